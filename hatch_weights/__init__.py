@@ -14,13 +14,13 @@ if TYPE_CHECKING:
     from ._convert.externalize import externalize
     from ._convert.generate import write_model
     from ._convert.report import Report
-    from .runtime._errors import WeightsError
+    from .runtime._shared.errors import WeightsError
 else:
     _HOMES = {
         "externalize": "._convert.externalize",
         "write_model": "._convert.generate",
         "Report": "._convert.report",
-        "WeightsError": ".runtime._errors",
+        "WeightsError": ".runtime._shared.errors",
     }
 
     # Hatch imports every installed plugin in every build, so nothing loads until it is used.

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Protocol
 
-from .runtime._errors import WeightsError
+from .runtime._shared.errors import WeightsError
 
 BLOCK = 1 << 20
 

@@ -21,9 +21,9 @@ from ._convert.scan import scan
 from ._convert.structure import Model
 from ._convert.survey import misaligned, survey
 from ._policy import is_model
-from .runtime import _manifest
-from .runtime._errors import WeightsError
-from .runtime._units import format_size
+from .runtime._shared import manifest
+from .runtime._shared.errors import WeightsError
+from .runtime._shared.units import format_size
 
 _REBUILD = "Build the wheel again."
 
@@ -89,16 +89,16 @@ class _WheelCheck:
     def run(self, threshold: int | None, expected: Config | None) -> None:
         problems = self._verdict.problems
         problems += self._record_problems()
-        listed: dict[str, tuple[_manifest.Manifest, _manifest.ModelEntry]] = {}
-        shipped: dict[str, _manifest.ModelEntry] = {}
+        listed: dict[str, tuple[manifest.Manifest, manifest.ModelEntry]] = {}
+        shipped: dict[str, manifest.ModelEntry] = {}
         for member in self._sizes:
-            if member.endswith(f"/_weights/{_manifest.NAME}"):
-                manifest = _manifest.decode(self._wheel.read(member), member, _REBUILD)
-                threshold = manifest["threshold"] if threshold is None else threshold
-                shipped.update(manifest["models"])
-                for name, entry in manifest["models"].items():
+            if member.endswith(f"/_weights/{manifest.NAME}"):
+                found = manifest.decode(self._wheel.read(member), member, _REBUILD)
+                threshold = found["threshold"] if threshold is None else threshold
+                shipped.update(found["models"])
+                for name, entry in found["models"].items():
                     folder = f"{posixpath.dirname(member)}/{name}"
-                    listed[f"{folder}/{entry['graph']}"] = manifest, entry
+                    listed[f"{folder}/{entry['graph']}"] = found, entry
                     problems += self._manifest_problems(folder, entry)
         if expected:
             problems += _missing_models(expected, shipped)
@@ -114,13 +114,13 @@ class _WheelCheck:
         self,
         member: str,
         threshold: int,
-        listing: tuple[_manifest.Manifest, _manifest.ModelEntry] | None,
+        listing: tuple[manifest.Manifest, manifest.ModelEntry] | None,
     ) -> None:
         model = scan_member(self._wheel, member)
         alignment, is_converted = PAGE, False
         if listing:
-            manifest, entry = listing
-            alignment, is_converted = manifest["alignment"], bool(entry["data"])
+            found, entry = listing
+            alignment, is_converted = found["alignment"], bool(entry["data"])
             if entry["externalize"] == "never" and (entry["reason"] or model.size < threshold):
                 reason = entry["reason"] or "it is under the threshold"
                 self._verdict.notes.append(f"{member} ships as it is: {reason}")
@@ -155,7 +155,7 @@ class _WheelCheck:
                 elif record_hash(self._digest(member, algorithm)) != expected.rstrip("="):
                     yield f"{member} does not match its hash in RECORD. {_REBUILD}"
 
-    def _manifest_problems(self, folder: str, entry: _manifest.ModelEntry) -> Iterator[str]:
+    def _manifest_problems(self, folder: str, entry: manifest.ModelEntry) -> Iterator[str]:
         for name, file in entry["files"].items():
             member = f"{folder}/{name}"
             if member not in self._sizes:
@@ -167,7 +167,7 @@ class _WheelCheck:
                 yield f"{member} does not match its size and sha256 in the manifest. {_REBUILD}"
 
 
-def _missing_models(config: Config, shipped: dict[str, _manifest.ModelEntry]) -> Iterator[str]:
+def _missing_models(config: Config, shipped: dict[str, manifest.ModelEntry]) -> Iterator[str]:
     for model in config.models:
         pinned = model.source.sha256
         if model.name not in shipped:

@@ -10,8 +10,8 @@ from ._content import SourceFile
 from ._convert.external import beside
 from ._convert.scan import scan
 from ._convert.structure import Model
-from .runtime._errors import WeightsError
-from .runtime._units import format_size
+from .runtime._shared.errors import WeightsError
+from .runtime._shared.units import format_size
 
 PYPI_LIMIT = 100 << 20
 

@@ -7,7 +7,7 @@ import sys
 import time
 from typing import TYPE_CHECKING, NoReturn
 
-from .runtime._units import format_size
+from .runtime._shared.units import format_size
 
 if TYPE_CHECKING:
     from tqdm import tqdm

@@ -7,7 +7,7 @@ import pytest
 
 import hatch_weights
 from hatch_weights import runtime
-from hatch_weights.runtime import _manifest
+from hatch_weights.runtime._shared import manifest
 from tests.support.apps import python, unpack
 
 MANIFEST_FORMAT_1 = """{
@@ -36,9 +36,9 @@ def test_a_manifest_of_format_1_opens_whole(app, tmp_path):
 
 
 def test_a_manifest_from_a_later_release_asks_for_an_upgrade():
-    later = json.dumps({"format": _manifest.FORMAT + 1}).encode()
+    later = json.dumps({"format": manifest.FORMAT + 1}).encode()
     with pytest.raises(hatch_weights.WeightsError, match="Upgrade hatch-weights"):
-        _manifest.decode(later, "manifest.json", "")
+        manifest.decode(later, "manifest.json", "")
 
 
 def test_the_public_surface():

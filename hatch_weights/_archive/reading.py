@@ -13,7 +13,7 @@ from typing import IO
 from .._content import SourceFile
 from .._convert.scan import scan
 from .._convert.structure import Model
-from ..runtime._errors import WeightsError
+from ..runtime._shared.errors import WeightsError
 
 
 @dataclass(frozen=True)

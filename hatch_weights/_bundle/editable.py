@@ -19,7 +19,7 @@ from .._sources.fetcher import Fetched
 from .._tree import Tree
 from ..runtime import __all__ as exported
 from ..runtime import _editable
-from ..runtime._manifest import sha256_of
+from ..runtime._shared.manifest import sha256_of
 from .resolve import Resolved
 
 

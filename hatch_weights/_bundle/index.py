@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from .._content import Content, Extent, size_of
 from .._convert.structure import Model, Reference, Tensor
-from ..runtime._manifest import TensorEntry
+from ..runtime._shared.manifest import TensorEntry
 
 
 def tensor_index(

@@ -9,7 +9,7 @@ from .. import runtime
 from .._archive.deflate import is_worth_deflating
 from .._archive.wheel import WheelWriter
 from .._config.model import Policy
-from ..runtime import _manifest
+from ..runtime._shared import manifest
 from .plan import ModelPlan
 
 
@@ -20,9 +20,10 @@ def folder_of(package: str) -> str:
 def add_weights(
     wheel: WheelWriter, folder: str, plans: Sequence[ModelPlan], policy: Policy
 ) -> None:
-    for path in sorted(Path(runtime.__file__).parent.iterdir(), key=lambda path: path.name):
-        if path.suffix in (".py", ".typed"):
-            wheel.add_text(f"{folder}/{path.name}", path.read_bytes())
+    loader = Path(runtime.__file__).parent
+    for name in sorted(path.relative_to(loader).as_posix() for path in loader.rglob("*")):
+        if name.endswith((".py", ".typed")):
+            wheel.add_text(f"{folder}/{name}", (loader / name).read_bytes())
     models = {}
     for plan in plans:
         deflated = deflated_files(plan, policy)
@@ -31,13 +32,13 @@ def add_weights(
             for name, content in plan.files.items()
         }
         models[plan.name] = plan.manifest_entry(hashes)
-    manifest = _manifest.Manifest(
-        format=_manifest.FORMAT,
+    contents = manifest.Manifest(
+        format=manifest.FORMAT,
         threshold=policy.threshold,
         alignment=policy.alignment,
         models=models,
     )
-    wheel.add_text(f"{folder}/{_manifest.NAME}", _manifest.encode(manifest))
+    wheel.add_text(f"{folder}/{manifest.NAME}", manifest.encode(contents))
 
 
 def deflated_files(plan: ModelPlan, policy: Policy) -> set[str]:

@@ -13,9 +13,9 @@ from .._config.model import Policy
 from .._content import Content
 from .._convert.conversion import plan_conversion
 from .._policy import Candidate, oversized
-from ..runtime._errors import WeightsError
-from ..runtime._manifest import FileEntry, ModelEntry, Origin, TensorEntry
-from ..runtime._units import format_size
+from ..runtime._shared.errors import WeightsError
+from ..runtime._shared.manifest import FileEntry, ModelEntry, Origin, TensorEntry
+from ..runtime._shared.units import format_size
 from .index import tensor_index
 from .resolve import Resolved
 

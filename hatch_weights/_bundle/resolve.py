@@ -17,8 +17,8 @@ from .._convert.scan import scan
 from .._convert.structure import Model
 from .._sources.fetcher import Fetched, Fetcher
 from .._tree import Tree
-from ..runtime._errors import WeightsError, suggestion
-from ..runtime._units import format_size
+from ..runtime._shared.errors import WeightsError, suggestion
+from ..runtime._shared.units import format_size
 
 
 @dataclass(frozen=True)

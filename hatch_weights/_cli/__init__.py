@@ -13,7 +13,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from .._config import values
-from ..runtime._errors import WeightsError
+from ..runtime._shared.errors import WeightsError
 from .outcome import Outcome
 
 _EXIT_CODES = "Exit codes: 0 success, 1 a bad model, config or release, 2 wrong usage."

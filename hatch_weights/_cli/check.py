@@ -11,7 +11,7 @@ from .._config.model import Config, Policy
 from .._gate import Verdict, check_model, check_wheel
 from .._hatch.project import open_project, project_name, read_config
 from .._policy import is_model
-from ..runtime._errors import WeightsError
+from ..runtime._shared.errors import WeightsError
 from .outcome import Outcome
 
 

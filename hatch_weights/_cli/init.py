@@ -12,7 +12,7 @@ from .._config.compose import models_section
 from .._hatch.project import TABLE, config_file, open_project
 from .._hatch.pyproject import own_requirement, with_hook
 from .._policy import is_model
-from ..runtime._errors import WeightsError
+from ..runtime._shared.errors import WeightsError
 from .outcome import Outcome
 
 _SKIPPED = {"__pycache__", "build", "dist", "node_modules", "site-packages"}

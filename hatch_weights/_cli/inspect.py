@@ -11,8 +11,8 @@ from .._convert.external import beside
 from .._convert.scan import scan
 from .._convert.structure import Tensor
 from .._convert.survey import misaligned, survey
-from ..runtime._onnx import DATA_TYPES
-from ..runtime._units import format_size
+from ..runtime._shared.onnx import DATA_TYPES
+from ..runtime._shared.units import format_size
 from .outcome import Outcome
 
 _BAR = 20

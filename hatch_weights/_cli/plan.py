@@ -8,8 +8,8 @@ from .._bundle.members import deflated_files, folder_of
 from .._hatch.builds import WheelBuild
 from .._hatch.project import TABLE, open_project, read_config
 from .._policy import PYPI_LIMIT
-from ..runtime._errors import WeightsError
-from ..runtime._units import format_size
+from ..runtime._shared.errors import WeightsError
+from ..runtime._shared.units import format_size
 from .outcome import Outcome
 
 

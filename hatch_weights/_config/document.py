@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import yaml
 
-from ..runtime._errors import WeightsError
+from ..runtime._shared.errors import WeightsError
 
 MAX_BYTES = 256 * 1024
 MAX_NODES = 50_000  # With aliases expanded.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from .. import _names
-from ..runtime._errors import suggestion
+from ..runtime._shared.errors import suggestion
 from .document import List, Map, Node, Scalar
 from .model import Where
 from .values import as_written

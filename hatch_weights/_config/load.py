@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import _urls
 from .._tree import Tree
-from ..runtime._errors import WeightsError
+from ..runtime._shared.errors import WeightsError
 from . import document
 from .kinds import Found, Problems
 from .model import Config, ModelConfig, Policy, Source, Where

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._content import BLOCK
-from ..runtime._onnx import DATA_TYPES, STRING
+from ..runtime._shared.onnx import DATA_TYPES, STRING
 from .typed import pack_bits
 
 _CODES = {kind.name: code for code, kind in DATA_TYPES.items()}

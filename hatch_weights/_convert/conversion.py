@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from .._content import Content, Piece, Zeros
-from ..runtime._errors import WeightsError
+from ..runtime._shared.errors import WeightsError
 from .layout import Allocator, Settings, first_copies, shard_name
 from .placement import Placement, inline_bytes, itemize
 from .report import Report

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from .._content import Blob, Extent, SourceFile
-from ..runtime._errors import WeightsError
+from ..runtime._shared.errors import WeightsError
 from . import formats
 from .structure import Reference
 

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._content import Memory, PieceReader
-from ..runtime._errors import WeightsError
-from ..runtime._onnx import STRING
+from ..runtime._shared.errors import WeightsError
+from ..runtime._shared.onnx import STRING
 from . import arrays, reasons
 from .conversion import make_report
 from .layout import Allocator, Settings, shard_name

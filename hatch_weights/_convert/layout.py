@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from .._content import Piece, PieceReader, size_of
-from ..runtime._errors import WeightsError
+from ..runtime._shared.errors import WeightsError
 from .structure import Reference
 
 PAGE = 4096

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from .._content import Blob, SourceFile, identity_of
-from ..runtime._cache import flush
-from ..runtime._errors import WeightsError
-from ..runtime._lock import locked
+from ..runtime._shared.cache import flush
+from ..runtime._shared.errors import WeightsError
+from ..runtime._shared.lock import locked
 from .layout import shard_name
 
 

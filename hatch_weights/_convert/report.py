@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ..runtime._units import format_size
+from ..runtime._shared.units import format_size
 
 
 @dataclass(frozen=True)

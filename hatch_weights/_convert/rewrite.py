@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from .._content import Blob, Content, Extent, Piece, size_of
-from ..runtime._onnx import RAW_DATA, external_fields
-from ..runtime._wire import header
+from ..runtime._shared.onnx import RAW_DATA, external_fields
+from ..runtime._shared.wire import header
 from .structure import Frame, Model, Reference, Tensor
 
 

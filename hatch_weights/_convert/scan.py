@@ -10,9 +10,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .._content import Blob
-from ..runtime._errors import WeightsError
-from ..runtime._onnx import CHILDREN, TENSOR_HOLDERS
-from ..runtime._wire import FIXED32, MAX_DEPTH, VARINT, Field, Reader, TooDeepError, WireError, tag
+from ..runtime._shared.errors import WeightsError
+from ..runtime._shared.onnx import CHILDREN, TENSOR_HOLDERS
+from ..runtime._shared.wire import (
+    FIXED32,
+    MAX_DEPTH,
+    VARINT,
+    Field,
+    Reader,
+    TooDeepError,
+    WireError,
+    tag,
+)
 from . import formats, reasons, typed
 from .external import DataFiles, Finder
 from .scan_tensor import TensorScanner

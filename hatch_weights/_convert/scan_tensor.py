@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from .._content import Blob, Extent, Piece
-from ..runtime import _onnx
-from ..runtime._errors import WeightsError
-from ..runtime._wire import VARINT, Reader, decode_varint, tag
+from ..runtime._shared import onnx
+from ..runtime._shared.errors import WeightsError
+from ..runtime._shared.wire import VARINT, Reader, decode_varint, tag
 from . import reasons, typed
 from .external import DataFiles
 from .structure import Frame, Graph, Tensor
@@ -16,7 +16,7 @@ from .validate import validate
 _DIM, _PACKED_DIMS, _SEGMENT = tag(1, VARINT), tag(1), tag(3)
 _STRING_DATA = tag(6)
 _TYPED = {t for n, kind in typed.WIRE_TYPES.items() for t in (tag(n), tag(n, kind))}
-_MESSAGES = _onnx.CHILDREN["Tensor"]
+_MESSAGES = onnx.CHILDREN["Tensor"]
 _MOST_ELEMENTS = 1 << 63
 
 
@@ -45,17 +45,17 @@ class _Fields:
                     self.kept.append((start, end))
 
     def _take_storage(self, reader: Reader, field: int, start: int, value: int, end: int) -> bool:
-        if field == _onnx.RAW_DATA:
+        if field == onnx.RAW_DATA:
             self.raw = value, end
         elif field in _TYPED:
             number, run = field >> 3, start == value
             count = typed.count_values(reader, number, value, end, run=run)
             self.flat[number] = None if run or number in self.counts else (value, end)
             self.counts[number] = self.counts.get(number, 0) + count
-        elif field == _onnx.EXTERNAL_DATA:
-            key, text = _onnx.read_entry(reader, value, end)
+        elif field == onnx.EXTERNAL_DATA:
+            key, text = onnx.read_entry(reader, value, end)
             self.entries[key] = text
-        elif field == _onnx.DATA_LOCATION and (place := _int32(reader.number(value, end))) in (
+        elif field == onnx.DATA_LOCATION and (place := _int32(reader.number(value, end))) in (
             0,
             1,
         ):
@@ -67,9 +67,9 @@ class _Fields:
     def _take_description(self, reader: Reader, field: int, value: int, end: int) -> None:
         if field in (_DIM, _PACKED_DIMS):
             self.dims.extend(_int64s(reader.read(value, end)))
-        elif field == _onnx.DATA_TYPE:
+        elif field == onnx.DATA_TYPE:
             self.data_type = _int32(reader.number(value, end))
-        elif field == _onnx.TENSOR_NAME:
+        elif field == onnx.TENSOR_NAME:
             self.name = reader.text(value, end)
         elif field == _SEGMENT:
             self.segmented = True
@@ -86,16 +86,16 @@ class TensorScanner:
     ) -> Tensor:
         fields = _Fields(self._reader, frames)
         name = name or fields.name
-        kind = None if fields.segmented else _onnx.DATA_TYPES.get(fields.data_type)
+        kind = None if fields.segmented else onnx.DATA_TYPES.get(fields.data_type)
         elements = self._elements(name, fields.dims) if kind else 0
         size = -(-elements * kind.bits // 8) if kind else None
         values: Piece | None = None
         reference = None
         if fields.external:
-            if fields.data_type == _onnx.STRING:
+            if fields.data_type == onnx.STRING:
                 raise self._error(name, "holds strings, which cannot be in a data file")
             reference, values = self._data_files.resolve(name, fields.entries, size)
-        elif fields.data_type == _onnx.STRING:
+        elif fields.data_type == onnx.STRING:
             held = reasons.STRINGS
         elif fields.raw:
             start, end = fields.raw
@@ -116,7 +116,7 @@ class TensorScanner:
         )
 
     def _typed(
-        self, name: str, fields: _Fields, kind: _onnx.DataType, elements: int, frames: list[Frame]
+        self, name: str, fields: _Fields, kind: onnx.DataType, elements: int, frames: list[Frame]
     ) -> Extent | typed.TypedValues:
         count = fields.counts.get(kind.field, 0)
         if count != (expected := typed.expected_values(kind, elements)):
@@ -136,7 +136,7 @@ class TensorScanner:
         return elements
 
     def _mismatch(self, name: str, fields: _Fields, found: str, expected: int) -> WeightsError:
-        kind = _onnx.DATA_TYPES[fields.data_type].name
+        kind = onnx.DATA_TYPES[fields.data_type].name
         return self._error(
             name,
             f"has a length of {found}, but its shape {fields.dims[:8]} and type {kind} "

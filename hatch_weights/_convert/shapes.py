@@ -10,7 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ..runtime._onnx import INT32, INT64
+from ..runtime._shared.onnx import INT32, INT64
 from .structure import Graph, Model, Node
 
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import IO, TYPE_CHECKING
 
 from .._content import Blob
-from ..runtime._onnx import DataType
-from ..runtime._wire import BYTES, FIXED32, FIXED64, VARINT, Reader, Runs, WireError, tag
+from ..runtime._shared.onnx import DataType
+from ..runtime._shared.wire import BYTES, FIXED32, FIXED64, VARINT, Reader, Runs, WireError, tag
 
 if TYPE_CHECKING:
     import numpy as np

@@ -5,8 +5,8 @@ from __future__ import annotations
 import io
 from functools import lru_cache
 
-from ..runtime._onnx import CHILDREN
-from ..runtime._wire import MAX_DEPTH, Reader, TooDeepError, WireError
+from ..runtime._shared.onnx import CHILDREN
+from ..runtime._shared.wire import MAX_DEPTH, Reader, TooDeepError, WireError
 
 _NONE: dict[int, str] = {}
 _SHORT = 256

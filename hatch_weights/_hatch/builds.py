@@ -20,9 +20,9 @@ from .._config.model import Config
 from .._policy import PYPI_LIMIT, Candidate, oversized
 from .._progress import Progress
 from .._tree import Tree
-from ..runtime._errors import WeightsError
-from ..runtime._store import stamp_of
-from ..runtime._units import format_size
+from ..runtime._files.store import stamp_of
+from ..runtime._shared.errors import WeightsError
+from ..runtime._shared.units import format_size
 from . import selection
 from .project import read_config, undeclared_dependencies
 

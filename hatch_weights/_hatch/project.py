@@ -10,7 +10,7 @@ from typing import Any
 from .. import _tree
 from .._config.load import DEFAULT_FILE, load_config
 from .._config.model import Config
-from ..runtime._errors import WeightsError, suggestion
+from ..runtime._shared.errors import WeightsError, suggestion
 
 TABLE = "[tool.hatch.build.hooks.weights]"
 # Hatchling reads all but the first.

@@ -9,7 +9,7 @@ from typing import Any
 import tomlkit
 
 from .. import _urls
-from ..runtime._errors import WeightsError
+from ..runtime._shared.errors import WeightsError
 from .project import TABLE, project_name
 
 _NAME = "hatch-weights"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from .._config.model import Config
 from .._content import SourceFile, identity_of
 from .._policy import Candidate, is_model
-from ..runtime._errors import WeightsError, suggestion
+from ..runtime._shared.errors import WeightsError, suggestion
 
 
 class Selected(NamedTuple):

@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from .. import _urls
-from ..runtime import _cache
-from ..runtime._manifest import fingerprint, sha256_of
+from ..runtime._shared import cache
+from ..runtime._shared.manifest import fingerprint, sha256_of
 
 _AREA = "downloads"
 
@@ -22,7 +22,7 @@ def fetch(url: str, expected: str | None, *, remember_as: str | None = None) -> 
 
     A file with no expected hash is downloaded each time, unless it has a `remember_as` key.
     """
-    folder = _cache.area(_AREA)
+    folder = cache.area(_AREA)
     note = folder / f"{fingerprint(remember_as)}.note" if remember_as and not expected else None
 
     def cached() -> tuple[Path, str] | None:
@@ -36,7 +36,7 @@ def fetch(url: str, expected: str | None, *, remember_as: str | None = None) -> 
         return found
     entry = folder / (expected or fingerprint(_urls.public(url), remember_as))
     try:
-        with _cache.writing(entry):
+        with cache.writing(entry):
             if found := cached():
                 return found
             digest = _download(url, entry.with_suffix(".partial"), expected)
@@ -45,7 +45,7 @@ def fetch(url: str, expected: str | None, *, remember_as: str | None = None) -> 
                 note.write_text(digest, "ascii")
             return folder / digest, digest
     except OSError as error:
-        raise _cache.unwritable(folder, error) from None
+        raise cache.unwritable(folder, error) from None
 
 
 def _download(url: str, partial: Path, expected: str | None) -> str:

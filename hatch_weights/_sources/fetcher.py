@@ -15,8 +15,8 @@ from .._content import SourceFile
 from .._convert import formats
 from .._convert.external import beside
 from ..runtime._editable import matches
-from ..runtime._errors import WeightsError
-from ..runtime._manifest import sha256_of
+from ..runtime._shared.errors import WeightsError
+from ..runtime._shared.manifest import sha256_of
 from . import downloads, hub
 
 

@@ -17,7 +17,7 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from .. import _urls
 from .._progress import Progress
-from ..runtime._errors import WeightsError
+from ..runtime._shared.errors import WeightsError
 
 TIMEOUT_VARIABLE = "HATCH_WEIGHTS_TIMEOUT"
 _TIMEOUT = 30.0

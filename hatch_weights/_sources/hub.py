@@ -8,8 +8,8 @@ from pathlib import Path
 
 from .. import _urls
 from .._config.values import HubFile
-from ..runtime import _cache
-from ..runtime._errors import WeightsError
+from ..runtime._shared import cache
+from ..runtime._shared.errors import WeightsError
 from .downloads import digest_of
 
 REQUIREMENT = "huggingface_hub>=0.26"
@@ -24,11 +24,11 @@ def fetch(file: HubFile, address: str, expected: str | None) -> tuple[Path, str]
             f"{address} needs huggingface_hub. A build asks for it by itself, unless isolation "
             f"is off. Run `pip install '{REQUIREMENT}'`."
         ) from None
-    own = str(_cache.root() / "huggingface") if os.environ.get(_cache.VARIABLE) else None
+    own = str(cache.root() / "huggingface") if os.environ.get(cache.VARIABLE) else None
 
     def copies() -> Iterator[Path]:
-        for cache in dict.fromkeys([own, None]):  # The user's own cache is worth a look too.
-            path = try_to_load_from_cache(file.repo, file.file, cache, file.revision, file.kind)
+        for folder in dict.fromkeys([own, None]):  # The user's own cache is worth a look too.
+            path = try_to_load_from_cache(file.repo, file.file, folder, file.revision, file.kind)
             if isinstance(path, str):
                 yield Path(path)
 

@@ -10,7 +10,7 @@ array or a session is asked for. The names in `__all__` are its whole interface.
 
 from __future__ import annotations
 
-from ._errors import WeightsError
 from ._model import Model, load, names
+from ._shared.errors import WeightsError
 
 __all__ = ["Model", "WeightsError", "load", "names"]

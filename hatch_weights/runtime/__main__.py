@@ -5,11 +5,12 @@ from __future__ import annotations
 import argparse
 import sys
 
-from . import _cache, _inventory
-from ._errors import WeightsError
+from ._files.shipped import Shipped, find
 from ._model import Model, names
-from ._shipped import Shipped, find
-from ._units import format_size
+from ._ort import inventory
+from ._shared import cache
+from ._shared.errors import WeightsError
+from ._shared.units import format_size
 
 
 def _prepare(shipped: Shipped) -> str:
@@ -34,16 +35,16 @@ def _info(shipped: Shipped) -> str:
     ]
     held = [
         f"{item.folder} ({item.kind}, {format_size(sum(f['size'] for f in item.files.values()))})"
-        for item in _inventory.cached(shipped)
+        for item in inventory.cached(shipped)
     ]
-    lines += [f"  cache:   {text}" for text in held or [f"nothing in {_cache.root()}"]]
+    lines += [f"  cache:   {text}" for text in held or [f"nothing in {cache.root()}"]]
     return "\n".join(lines)
 
 
 def _clear(shipped: Shipped) -> str:
-    items = list(_inventory.cached(shipped))
+    items = list(inventory.cached(shipped))
     for item in items:
-        _inventory.remove(item)
+        inventory.remove(item)
     return f"cache entries removed: {len(items)}"
 
 
@@ -57,7 +58,7 @@ _COMMANDS = {
 
 def main() -> int:
     parser = argparse.ArgumentParser(
-        prog=f"python -m {__package__}", epilog=f"{_cache.VARIABLE} moves the cache."
+        prog=f"python -m {__package__}", epilog=f"{cache.VARIABLE} moves the cache."
     )
     commands = parser.add_subparsers(dest="command", required=True)
     for command, (_, summary) in _COMMANDS.items():

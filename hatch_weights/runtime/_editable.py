@@ -8,8 +8,8 @@ import os
 from pathlib import Path
 from typing import TypedDict
 
-from ._errors import WeightsError
-from ._manifest import sha256_of
+from ._shared.errors import WeightsError
+from ._shared.manifest import sha256_of
 
 NAME = "editable.json"
 

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from . import _inventory, _mapping
-from ._entry import Entry
-from ._shipped import Shipped, find, models_in
-from ._store import Span, own_store
-from ._tensors import Tensors
+from ._files import mapping
+from ._files.shipped import Shipped, find, models_in
+from ._files.store import Span, own_store
+from ._files.tensors import Tensors
+from ._ort import inventory
+from ._ort.entry import Entry
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -78,10 +79,10 @@ class Model:
             options: Honoured, and free to be used again.
             providers: As for InferenceSession. The default is the CPU.
         """
-        from . import _session
+        from ._ort import session
 
-        session, self._prepared = _session.create(self._shipped, mode, options, providers)
-        return session
+        made, self._prepared = session.create(self._shipped, mode, options, providers)
+        return made
 
     def prefetch(self) -> None:
         """Page the weights in now: those of the last session if it was a prepared one."""
@@ -93,13 +94,13 @@ class Model:
             for name in self._shipped.model_files:
                 self.view(name)  # Keeps the mapping, and so the pages that it is about to get.
         for span in spans:
-            _mapping.prefetch(span)
+            mapping.prefetch(span)
 
     def verify(self) -> None:
         """Check the model's files and its cache entries by SHA-256, or raise WeightsError."""
         self._shipped.check_sizes()
         self._shipped.check_hashes(self._shipped.entry["files"])
-        _inventory.verify(self._shipped)
+        inventory.verify(self._shipped)
 
     def close(self) -> None:
         """Let go of the mappings. Each is unmapped when its last view or array is gone."""
@@ -128,7 +129,7 @@ class _Views:
     def by_name(self, name: str) -> memoryview:
         view = self._open.get(name)
         if view is None:
-            view = self._open[name] = _mapping.view(self._shipped.span(name))
+            view = self._open[name] = mapping.view(self._shipped.span(name))
         return view[:]  # The caller may release theirs.
 
     def by_number(self, number: int) -> memoryview:

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from onnx import helper
 
 from hatch_weights import WeightsError, externalize
-from hatch_weights.runtime._wire import delimited, tag
+from hatch_weights.runtime._shared.wire import delimited, tag
 from tests.convert import fuzz
 from tests.support.models import floats, mlp, model, point, save, tensor
 

@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from hatch_weights import externalize
-from hatch_weights.runtime import _onnx
+from hatch_weights.runtime._shared import onnx as tables
 from tests.support import cases, models
 from tests.support.apps import snapshot
 from tests.support.models import floats, meaning, model, places, point, save, tensor
@@ -173,12 +173,12 @@ def test_the_tables_agree_with_onnx():
         if children and name(message) not in found:
             found[name(message)] = {field: name(child) for field, child in children.items()}
             pending += children.values()
-    assert found == _onnx.CHILDREN
+    assert found == tables.CHILDREN
     holders = {"Tensor"}
     for _ in found:
         holders |= {message for message, fields in found.items() if holders & set(fields.values())}
-    assert holders - {"Tensor"} == _onnx.TENSOR_HOLDERS
+    assert holders - {"Tensor"} == tables.TENSOR_HOLDERS
     for code in set(TensorProto.DataType.values()) - {0, 8}:
         field = TensorProto.DESCRIPTOR.fields_by_name[helper.tensor_dtype_to_field(code)]
-        kind = _onnx.DATA_TYPES[code]
+        kind = tables.DATA_TYPES[code]
         assert (kind.name, kind.field) == (helper.tensor_dtype_to_np_dtype(code).name, field.number)

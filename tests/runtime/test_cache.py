@@ -49,7 +49,7 @@ def test_the_key_covers_what_shapes_the_result_and_nothing_else(site, entries, m
     assert count() == count(intra_op_num_threads=1, enable_cpu_mem_arena=False) == 1
     assert count(graph_optimization_level=onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC) == 2
     assert count("optimization.enable_gelu_approximation", "1") == 3
-    monkeypatch.setattr(private("_machine"), "cpu_features", lambda: ["another"])
+    monkeypatch.setattr(private("_ort.machine"), "cpu_features", lambda: ["another"])
     assert count() == 4
     before = entries()
     monkeypatch.setattr(onnxruntime, "get_build_info", lambda: "another build")
@@ -60,10 +60,11 @@ def test_the_key_covers_what_shapes_the_result_and_nothing_else(site, entries, m
 def test_workers_that_start_together_prepare_once(site, entries, tmp_path):
     code = """
         import pathlib, sys, time
-        from my_app._weights import _prepared, load
+        from my_app._weights import load
+        from my_app._weights._ort import prepared
         import onnxruntime
-        save = _prepared.Preparation._save
-        _prepared.Preparation._save = lambda *a: (print("saving"), time.sleep(0.5), save(*a))[2]
+        save = prepared.Preparation._save
+        prepared.Preparation._save = lambda *a: (print("saving"), time.sleep(0.5), save(*a))[2]
         pathlib.Path(sys.argv[1], sys.argv[2] + ".ready").touch()
         while len(list(pathlib.Path(sys.argv[1]).glob("*.ready"))) < 4:
             time.sleep(0.01)
@@ -177,7 +178,7 @@ def test_auto_falls_back_and_says_why_once(lack, site, cache, monkeypatch, caplo
     elif lack == "disk":
         monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     elif lack == "memory":
-        monkeypatch.setattr(private("_machine"), "available_memory", lambda: 1000)
+        monkeypatch.setattr(private("_ort.machine"), "available_memory", lambda: 1000)
     else:
         monkeypatch.setattr(onnxruntime, "__version__", "1.20.1")
     why = {"folder": "cannot be written", "trust": "Another user", "version": "1.21"}.get(
@@ -197,7 +198,7 @@ def test_a_model_that_onnxruntime_cannot_load_back_is_not_prepared_at_every_star
 ):
     model, attempts = site.load("big"), []
     with monkeypatch.context() as patch:
-        patch.setattr(private("_prepared"), "realign", lambda *_: attempts.append(1) or b"junk")
+        patch.setattr(private("_ort.prepared"), "realign", lambda *_: attempts.append(1) or b"junk")
         assert models.run(model.session()) == models.run(model.session())
     assert attempts == [1]
     assert "refused" in site.command("info", "big")

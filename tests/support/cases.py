@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import TensorProto, helper
 
-from hatch_weights.runtime._wire import delimited, tag, varint
+from hatch_weights.runtime._shared.wire import delimited, tag, varint
 from tests.support.models import ORT_VERSION, floats, function, graph, info, model, node, tensor
 
 RUNNABLE = {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ._wire import VARINT, Reader, delimited, tag, varint
+from .wire import VARINT, Reader, delimited, tag, varint
 
 # Every field that holds a message: message -> field number -> message. A test compares this
 # table with onnx's descriptors. Fields that are not listed are copied as they are.

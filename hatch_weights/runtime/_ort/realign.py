@@ -12,8 +12,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
-from ._onnx import INT64
-from ._relocate import drop_repeated_initializers, relocate
+from .._shared.onnx import INT64
+from .relocate import drop_repeated_initializers, relocate
 
 # 64 would stop the crash, but 1.32 makes a private copy of a blob that is not on 256.
 _ALIGNMENT = 4096

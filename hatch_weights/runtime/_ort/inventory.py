@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from . import _cache
-from ._entry import Entry, entries_of
-from ._errors import WeightsError
-from ._manifest import FileEntry, fingerprint_of
-from ._shipped import EXTRACTED, Shipped
+from .._files.shipped import EXTRACTED, Shipped
+from .._shared import cache
+from .._shared.errors import WeightsError
+from .._shared.manifest import FileEntry, fingerprint_of
+from .entry import Entry, entries_of
 
 
 class Cached(NamedTuple):
@@ -27,7 +27,7 @@ def cached(shipped: Shipped) -> Iterator[Cached]:
             entry.folder, f"{outcome} onnxruntime {record['onnxruntime']}", record["files"]
         )
     extracted = shipped.extracted_entry()
-    for folder in _cache.entries(EXTRACTED):
+    for folder in cache.entries(EXTRACTED):
         if folder.name == extracted:
             files = shipped.entry["files"].items()
             yield Cached(folder, "extracted", {n: f for n, f in files if (folder / n).exists()})
@@ -53,7 +53,7 @@ def verify(shipped: Shipped) -> None:
 
 def remove(item: Cached) -> None:
     try:
-        with _cache.writing(item.folder):
-            _cache.discard(item.folder)
+        with cache.writing(item.folder):
+            cache.discard(item.folder)
     except OSError as error:
-        raise _cache.unwritable(item.folder, error) from None
+        raise cache.unwritable(item.folder, error) from None

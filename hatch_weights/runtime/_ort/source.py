@@ -7,10 +7,10 @@ import posixpath
 import re
 from types import ModuleType
 
-from ._options import DATA_FOLDER
-from ._relocate import relocate
-from ._shipped import Shipped
-from ._store import Folder
+from .._files.shipped import Shipped
+from .._files.store import Folder
+from .options import DATA_FOLDER
+from .relocate import relocate
 
 
 def is_at_least(ort: ModuleType, *version: int) -> bool:

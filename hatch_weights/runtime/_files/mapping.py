@@ -8,8 +8,8 @@ import sys
 import weakref
 from contextlib import suppress
 
-from ._errors import WeightsError
-from ._store import REINSTALL, Span, stamp_of, unreadable
+from .._shared.errors import WeightsError
+from .store import REINSTALL, Span, stamp_of, unreadable
 
 _live: weakref.WeakValueDictionary[tuple[int, ...], mmap.mmap] = weakref.WeakValueDictionary()
 

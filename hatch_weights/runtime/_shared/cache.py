@@ -10,8 +10,8 @@ import time
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from ._errors import CacheUnavailableError
-from ._lock import locked
+from .errors import CacheUnavailableError
+from .lock import locked
 
 VARIABLE = "HATCH_WEIGHTS_CACHE_DIR"
 RELOCATE = f"Set {VARIABLE} to a writable folder of this user's, with free space."

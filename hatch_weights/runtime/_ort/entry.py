@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
-from . import _cache
-from ._manifest import FileEntry, sha256_of
+from .._shared import cache
+from .._shared.manifest import FileEntry, sha256_of
 
 PREPARED = "prepared"
 GRAPH = "model.onnx"
@@ -43,7 +43,7 @@ class Entry(NamedTuple):
         (self.folder / _USERS).mkdir(exist_ok=True)
         (self.folder / _RECORD).write_text(json.dumps(record, indent=1), encoding="utf-8")
         for name in (*record["files"], _RECORD):
-            _cache.flush(self.folder / name)
+            cache.flush(self.folder / name)
 
     def describe_files(self, names: list[str]) -> dict[str, FileEntry]:
         files = {}
@@ -66,26 +66,26 @@ class Entry(NamedTuple):
         """
         marker = self.folder / _USERS / user
         if marker.exists():
-            _cache.mark_used(marker)
+            cache.mark_used(marker)
             return
         try:
             marker.touch()
         except OSError:  # A read-only cache.
             return
-        for folder in _cache.entries(PREPARED):
-            with suppress(OSError), _cache.writing(folder, wait=False):
+        for folder in cache.entries(PREPARED):
+            with suppress(OSError), cache.writing(folder, wait=False):
                 if folder != self.folder and Entry(folder)._is_outdated(user, generation):
-                    _cache.discard(folder)
+                    cache.discard(folder)
 
     def _is_outdated(self, user: str, generation: str) -> bool:
         if self.folder.suffix:  # Its lock is free, so whoever was writing it has died.
             return True
         users = list((self.folder / _USERS).glob("*"))
         if not users:  # It may be so new that its maker has yet to claim it.
-            return _cache.is_unused(self.folder)
+            return cache.is_unused(self.folder)
         record = self.record()
         moved_on = record is not None and record["generation"] != generation
-        gone = [u for u in users if _cache.is_unused(u) or (moved_on and u.name == user)]
+        gone = [u for u in users if cache.is_unused(u) or (moved_on and u.name == user)]
         for marker in gone:
             marker.unlink()
         return len(gone) == len(users)
@@ -93,5 +93,5 @@ class Entry(NamedTuple):
 
 def entries_of(fingerprint: str) -> list[tuple[Entry, Record]]:
     """The whole entries that were made from one model."""
-    found = ((Entry(f), Entry(f).record()) for f in _cache.entries(PREPARED) if not f.suffix)
+    found = ((Entry(f), Entry(f).record()) for f in cache.entries(PREPARED) if not f.suffix)
     return [(entry, r) for entry, r in found if r and r["fingerprint"] == fingerprint]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ._errors import missing_dependency, unknown_name
-from ._log import warn_once
-from ._manifest import TensorEntry
-from ._onnx import DATA_TYPES, DataType
+from .._shared.errors import missing_dependency, unknown_name
+from .._shared.log import warn_once
+from .._shared.manifest import TensorEntry
+from .._shared.onnx import DATA_TYPES, DataType
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -6,23 +6,24 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from . import _cache, _editable, _manifest
-from ._errors import WeightsError, unknown_name
-from ._manifest import ModelEntry, TensorEntry, fingerprint_of, sha256_of
-from ._store import REINSTALL, Archive, Span, Store, own_store, unreadable
+from .. import _editable
+from .._shared import cache, manifest
+from .._shared.errors import WeightsError, unknown_name
+from .._shared.log import LOADER
+from .._shared.manifest import ModelEntry, TensorEntry, fingerprint_of, sha256_of
+from .store import REINSTALL, Archive, Span, Store, own_store, unreadable
 
 EXTRACTED = "extracted"
 
 
 def models_in(store: Store) -> dict[str, ModelEntry]:
-    where = store.root / _manifest.NAME
-    if store.size(_manifest.NAME) is None:
+    where = store.root / manifest.NAME
+    if store.size(manifest.NAME) is None:
         raise WeightsError(
-            f"{where} is missing. {REINSTALL} "
-            f"With PyInstaller, pass `--collect-data {__package__}`."
+            f"{where} is missing. {REINSTALL} With PyInstaller, pass `--collect-data {LOADER}`."
         )
-    with store.open(_manifest.NAME) as stream:
-        return _manifest.decode(stream.read(), str(where), REINSTALL)["models"]
+    with store.open(manifest.NAME) as stream:
+        return manifest.decode(stream.read(), str(where), REINSTALL)["models"]
 
 
 def find(name: str) -> Shipped:
@@ -30,7 +31,7 @@ def find(name: str) -> Shipped:
     _editable.require_fresh(store.root)
     models = models_in(store)
     if name not in models:
-        raise unknown_name("model", name, models, str(__package__))
+        raise unknown_name("model", name, models, str(LOADER))
     entry = models[name]
     entry["tensors"] = []  # Most programs never ask for the index, so it is read again if they do.
     shipped = Shipped(store, name, entry)
@@ -116,7 +117,7 @@ class Shipped:
             )
 
     def _extract(self, names: Iterable[str]) -> Path:
-        folder = _cache.trusted_area(EXTRACTED) / self.extracted_entry()
+        folder = cache.trusted_area(EXTRACTED) / self.extracted_entry()
 
         def lacking() -> list[str]:
             return [
@@ -128,16 +129,16 @@ class Shipped:
 
         try:
             if lacking():
-                with _cache.writing(folder):
+                with cache.writing(folder):
                     for name in lacking():
                         self._extract_one(name, folder)
                 # Only by age: a path that was handed out may be opened at any later time.
-                for other in _cache.entries(EXTRACTED):
-                    if other != folder and (other.suffix or _cache.is_unused(other)):
-                        _cache.evict(other)
+                for other in cache.entries(EXTRACTED):
+                    if other != folder and (other.suffix or cache.is_unused(other)):
+                        cache.evict(other)
         except OSError as error:
-            raise _cache.unwritable(folder, error) from None
-        _cache.mark_used(folder)
+            raise cache.unwritable(folder, error) from None
+        cache.mark_used(folder)
         return folder
 
     def _extract_one(self, name: str, folder: Path) -> None:
@@ -146,7 +147,7 @@ class Shipped:
         try:
             with self.store.open(f"{self.name}/{name}") as stream, (work / "file").open("wb") as to:
                 self._require_hash(name, sha256_of(stream, to))
-            _cache.flush(work / "file")
+            cache.flush(work / "file")
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (work / "file").replace(folder / name)
         finally:

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import IO, NamedTuple, TypedDict
 
-from ._errors import WeightsError
+from .errors import WeightsError
 
 NAME = "manifest.json"
 FORMAT = 1

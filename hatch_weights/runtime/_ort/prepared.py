@@ -7,16 +7,18 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from . import _cache, _machine
-from ._entry import GRAPH, PREPARED, Entry, Record
-from ._errors import CacheUnavailableError, WeightsError
-from ._manifest import fingerprint, fingerprint_of
-from ._onnx import FLOAT16
-from ._options import CPU, NO_PREPACKING, Options, lacks_operator
-from ._realign import realign
-from ._shipped import Shipped
-from ._source import is_at_least, source_of
-from ._units import format_size
+from .._files.shipped import Shipped
+from .._shared import cache
+from .._shared.errors import CacheUnavailableError, WeightsError
+from .._shared.log import LOADER
+from .._shared.manifest import fingerprint, fingerprint_of
+from .._shared.onnx import FLOAT16
+from .._shared.units import format_size
+from . import machine
+from .entry import GRAPH, PREPARED, Entry, Record
+from .options import CPU, NO_PREPACKING, Options, lacks_operator
+from .realign import realign
+from .source import is_at_least, source_of
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession  # type: ignore[import-untyped, unused-ignore]
@@ -44,13 +46,13 @@ class Preparation:
         self._shipped = shipped
         self._options = options
         self._fingerprint = fingerprint_of(shipped.entry, shipped.model_files)
-        cpu = _machine.cpu_features()
+        cpu = machine.cpu_features()
         build = ort.__version__, ort.get_build_info(), ort.get_available_providers()
         self._generation = fingerprint(_RECIPE, self._fingerprint, build, cpu)
         places = str(shipped.store.root), str(ort.__file__)
-        self._user = fingerprint(_machine.host_name(), cpu, places, shipped.name)
+        self._user = fingerprint(machine.host_name(), cpu, places, shipped.name)
         key = fingerprint(self._generation, options.shaping())
-        self.entry = Entry(_cache.trusted_area(PREPARED) / key)
+        self.entry = Entry(cache.trusted_area(PREPARED) / key)
 
     def session(self, providers: object, *, insist: bool) -> InferenceSession:
         """Load the entry, making it first if need be. `insist` retries one that was refused."""
@@ -58,7 +60,7 @@ class Preparation:
         try:
             session = self._load_if_whole(seen, providers, insist) or self._fill(seen, providers)
         except OSError as error:
-            raise _cache.unwritable(self.entry.folder.parent, error) from None
+            raise cache.unwritable(self.entry.folder.parent, error) from None
         self.entry.claim(self._user, self._generation)
         return session
 
@@ -68,7 +70,7 @@ class Preparation:
         if record is None:
             return None
         if record["refused"]:
-            if insist or _cache.age(self.entry.folder) > _cache.DAY:
+            if insist or cache.age(self.entry.folder) > cache.DAY:
                 return None
             raise CacheUnavailableError(record["refused"])
         try:
@@ -79,10 +81,10 @@ class Preparation:
             return None  # It is damaged, or was removed just now.
 
     def _fill(self, seen: Record | None, providers: object) -> InferenceSession:
-        with _cache.writing(self.entry.folder):
+        with cache.writing(self.entry.folder):
             record = self.entry.record()
             if record is None or record == seen:  # Otherwise another process has just made it.
-                _cache.discard(self.entry.folder)
+                cache.discard(self.entry.folder)
                 return self._make(providers)
         return self.session(providers, insist=False)
 
@@ -104,7 +106,7 @@ class Preparation:
             _require_writable(draft.folder)
             if not _is_circumstantial(error):
                 # It would fail the same way at every start, so the verdict is kept for a day.
-                _cache.discard(self.entry.folder)
+                cache.discard(self.entry.folder)
                 draft.folder.mkdir()
                 self._publish(draft, [], refused=str(failure))
             raise failure from error
@@ -137,7 +139,7 @@ class Preparation:
             "log_severity_level": 4,  # It warns that the result suits only this machine.
         }
         self._options.create(model, [CPU], entries, attributes, shaping_only=True)
-        _machine.release_free_memory()
+        machine.release_free_memory()
         data.touch()
         graph.write_bytes(realign(graph.read_bytes(), data))
         return [graph.name, data.name]
@@ -157,13 +159,13 @@ class Preparation:
         if free < disk:
             raise CacheUnavailableError(
                 f"Preparing needs {format_size(disk)} of disk space, and {folder} has "
-                f"{format_size(free)}. {_cache.RELOCATE}"
+                f"{format_size(free)}. {cache.RELOCATE}"
             )
-        memory, available = int(size * _MEMORY_FACTOR) + _SLACK, _machine.available_memory()
+        memory, available = int(size * _MEMORY_FACTOR) + _SLACK, machine.available_memory()
         if available is not None and available < memory:
             raise CacheUnavailableError(
                 f"Preparing needs {format_size(memory)} of memory, and {format_size(available)} "
-                f"is available. Run `python -m {__package__} prepare` once with more."
+                f"is available. Run `python -m {LOADER} prepare` once with more."
             )
 
     def _failed(self, error: Exception) -> CacheUnavailableError:

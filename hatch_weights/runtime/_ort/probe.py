@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ._onnx import FLOAT
-from ._wire import VARINT, delimited, tag, varint
+from .._shared.onnx import FLOAT
+from .._shared.wire import VARINT, delimited, tag, varint
 
 
 def probe_model(dimensions: Sequence[Sequence[str]]) -> bytes:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+# The loader's own import name, such as `my_app._weights`.
+LOADER = __name__.rsplit(".", 2)[0]
+
 _said: set[str] = set()
 
 
@@ -10,4 +13,4 @@ def warn_once(topic: str, message: str) -> None:
 
     if topic not in _said:
         _said.add(topic)
-        logging.getLogger(__package__).warning(message)
+        logging.getLogger(LOADER).warning(message)

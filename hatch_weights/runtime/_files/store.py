@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from ._errors import WeightsError
+from .._shared.errors import WeightsError
 
 REINSTALL = "Reinstall the app, for example with `pip install --force-reinstall`."
 
@@ -95,7 +95,7 @@ Store = Folder | Archive
 
 
 def own_store() -> Store:
-    root = Path(__file__).absolute().parent
+    root = Path(__file__).absolute().parent.parent
     archive = getattr(__spec__.loader, "archive", None)  # Set by zipimport.
     return Archive(Path(archive).absolute(), root) if archive else Folder(root)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 from collections.abc import Callable
 
-from ._onnx import (
+from .._shared.onnx import (
     CHILDREN,
     DATA_LOCATION,
     DATA_TYPE,
@@ -16,7 +16,7 @@ from ._onnx import (
     external_fields,
     read_entry,
 )
-from ._wire import Reader, delimited, tag
+from .._shared.wire import Reader, delimited, tag
 
 # Takes a tensor's data type and `external_data`. Returns the new entries, or the values to inline.
 Relocator = Callable[[int, dict[str, str]], dict[str, str] | bytes]

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from . import _machine
-from ._entry import Entry
-from ._errors import CacheUnavailableError, WeightsError, missing_dependency
-from ._log import warn_once
-from ._options import CPU, NO_PREPACKING, Options
-from ._prepared import Preparation
-from ._shipped import Shipped
-from ._source import source_of
-from ._store import Archive
+from .._files.shipped import Shipped
+from .._files.store import Archive
+from .._shared.errors import CacheUnavailableError, WeightsError, missing_dependency
+from .._shared.log import warn_once
+from . import machine
+from .entry import Entry
+from .options import CPU, NO_PREPACKING, Options
+from .prepared import Preparation
+from .source import source_of
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions  # type: ignore[import-untyped, unused-ignore]
@@ -63,7 +63,7 @@ def create(
                 )
         return _from_shipped(shipped, options, providers, plain=mode == "plain"), None
     finally:
-        _machine.release_free_memory()
+        machine.release_free_memory()
 
 
 def _from_shipped(

@@ -1,0 +1,1 @@
+"""Find, map and verify the files that were shipped. Nothing here knows of onnxruntime."""

@@ -1,0 +1,1 @@
+"""Make onnxruntime sessions, and prepare models so that their weights can be shared."""
