@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import struct
 import zlib
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from .._config.model import Compression
 from .._content import Content
-from .pipeline import in_order
 
 _engine: Any
 try:
@@ -23,6 +24,22 @@ except ImportError:
 END = b"\x03\x00"  # An empty final block.
 _LONGEST_STORED = 0xFFFF
 _SAMPLES, _SAMPLE_SIZE = 48, 8192
+_BLOCKS_AHEAD = 2
+_Result = TypeVar("_Result")
+
+
+def in_order(
+    work: Callable[[bytes], _Result], blocks: Iterable[bytes], *, workers: int = 1
+) -> Iterator[_Result]:
+    """Like `map`, but the work is done by threads while the caller uses earlier results."""
+    pending: deque[Future[_Result]] = deque()
+    with ThreadPoolExecutor(workers) as pool:
+        for block in blocks:
+            pending.append(pool.submit(work, block))
+            if len(pending) > workers + _BLOCKS_AHEAD:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
 
 
 def crc32(data: bytes, running: int) -> int:

@@ -12,7 +12,7 @@ from typing import IO
 
 from .._content import SourceFile
 from .._convert.scan import scan
-from .._convert.structure import Model
+from .._convert.structure import ScannedModel
 from ..runtime._shared.errors import WeightsError
 
 
@@ -26,7 +26,7 @@ class _Member:
         return self.wheel.open(self.name)
 
 
-def scan_member(wheel: zipfile.ZipFile, name: str) -> Model:
+def scan_member(wheel: zipfile.ZipFile, name: str) -> ScannedModel:
     """The model's structure. Its tensors' values cannot be read afterwards."""
 
     def find(location: str) -> _Member:

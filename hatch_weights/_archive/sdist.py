@@ -12,7 +12,7 @@ from .._config.model import Compression
 from .._content import BLOCK, Content
 from .._progress import Progress
 from . import deflate
-from .pipeline import in_order
+from .deflate import in_order
 
 
 def extend(

@@ -18,7 +18,7 @@ from .._content import Content, Extent, SourceFile
 from .._progress import Progress
 from ..runtime._files.store import data_offset
 from . import deflate
-from .pipeline import in_order
+from .deflate import in_order
 from .zip import DEFLATED, STORED, Member, ZipWriter
 
 

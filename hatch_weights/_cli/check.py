@@ -7,10 +7,10 @@ from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
 
+from .._checks.gate import Verdict, check_model, check_wheel
+from .._checks.rules import is_model
 from .._config.model import Config, Policy
-from .._gate import Verdict, check_model, check_wheel
 from .._hatch.project import open_project, project_name, read_config
-from .._policy import is_model
 from ..runtime._shared.errors import WeightsError
 from .outcome import Outcome
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from argparse import Namespace
 from dataclasses import asdict
 
+from .._alignment import Settings
 from .._convert.externalize import convert
-from .._convert.layout import Settings
 from .outcome import Outcome
 
 

@@ -8,10 +8,10 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
+from .._checks.rules import is_model
 from .._config.compose import models_section
 from .._hatch.project import TABLE, config_file, open_project
 from .._hatch.pyproject import own_requirement, with_hook
-from .._policy import is_model
 from ..runtime._shared.errors import WeightsError
 from .outcome import Outcome
 

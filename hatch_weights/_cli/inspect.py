@@ -8,9 +8,9 @@ from argparse import Namespace
 
 from .._content import SourceFile
 from .._convert.external import beside
+from .._convert.placement import misaligned, survey
 from .._convert.scan import scan
 from .._convert.structure import Tensor
-from .._convert.survey import misaligned, survey
 from ..runtime._shared.onnx import DATA_TYPES
 from ..runtime._shared.units import format_size
 from .outcome import Outcome

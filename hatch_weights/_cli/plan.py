@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from .._bundle.members import deflated_files, folder_of
+from .._build.members import deflated_files, folder_of
+from .._checks.rules import PYPI_LIMIT
 from .._hatch.builds import WheelBuild
 from .._hatch.project import TABLE, open_project, read_config
-from .._policy import PYPI_LIMIT
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.units import format_size
 from .outcome import Outcome

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .. import _urls
-from .._tree import Tree
+from .._paths import ProjectFolder
 from ..runtime._shared.errors import WeightsError
 from . import document
 from .kinds import Found, Problems
@@ -17,7 +17,7 @@ DEFAULT_FILE = "models.yaml"
 _MOST_PROBLEMS = 100
 
 
-def load_config(tree: Tree, file: str = DEFAULT_FILE) -> Config:
+def load_config(tree: ProjectFolder, file: str = DEFAULT_FILE) -> Config:
     try:
         with tree.locate(file).open("rb") as stream:
             raw = stream.read(document.MAX_BYTES + 1)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from .. import _urls
-from .._convert.layout import Settings
+from .._alignment import Settings
 
 Compression = Literal["auto", "store", "deflate"]
 Externalize = Literal["auto", "always", "never"]

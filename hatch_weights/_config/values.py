@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from .. import _names, _urls
-from .._convert.layout import ALIGNMENTS
+from .._alignment import ALIGNMENTS
 from ..runtime import _editable
 from ..runtime._shared import manifest
 from .document import Scalar

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from .._alignment import Settings
 from .._content import Content, Piece, Zeros
 from ..runtime._shared.errors import WeightsError
-from .layout import Allocator, Settings, first_copies, shard_name
+from .layout import Allocator, first_copies, shard_name
 from .placement import Placement, inline_bytes, itemize
 from .report import Report
 from .rewrite import rewrite
-from .structure import Model, Reference, Tensor
+from .structure import Reference, ScannedModel, Tensor
 
 _LARGEST_GRAPH = (1 << 31) - 1  # Protobuf's limit for one message.
 
@@ -23,7 +24,7 @@ class Conversion:
     report: Report
 
 
-def plan_conversion(model: Model, graph_name: str, settings: Settings) -> Conversion:
+def plan_conversion(model: ScannedModel, graph_name: str, settings: Settings) -> Conversion:
     placement = Placement(model, settings.min_tensor_size)
     inline: dict[Tensor, str] = {}
     moving: list[tuple[Tensor, Piece]] = []

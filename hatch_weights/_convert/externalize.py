@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from .._alignment import Settings
 from .._content import SourceFile
 from .._progress import Progress
 from .conversion import plan_conversion
 from .external import beside
-from .layout import Settings
 from .output import refuse_overwriting, staged
 from .report import Report
 from .scan import scan

@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .._alignment import Settings
 from .._content import Memory, PieceReader
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.onnx import STRING
-from . import arrays, reasons
+from . import arrays, placement
 from .conversion import make_report
-from .layout import Allocator, Settings, shard_name
+from .layout import Allocator, shard_name
 from .output import staged
 from .placement import Placement, inline_bytes, itemize
 from .report import Report
@@ -129,7 +130,7 @@ class _ModelWriter:
         tensor.data_type = data_type
         if data_type == STRING:
             tensor.string_data.extend(self._strings(name, array))
-            self._inline[reasons.STRINGS] += sum(map(len, tensor.string_data))
+            self._inline[placement.STRINGS] += sum(map(len, tensor.string_data))
             return
         size = arrays.raw_size(array, data_type)
         chunks = partial(arrays.raw_chunks, array, data_type)

@@ -1,18 +1,35 @@
-"""Decide which tensors stay in the graph, and account for the graph's bytes."""
+"""Decide which tensors stay in the graph, and account for every byte of a model."""
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 
+from .._alignment import PAGE
 from .._content import Extent
-from . import reasons
 from .shapes import ShapeInputs
-from .structure import Graph, Model, Tensor
+from .structure import Graph, ScannedModel, Tensor
+
+# Why bytes stay in the graph, in the words that reports use.
+SMALL = "tensors under min-tensor-size"
+SHAPE = "tensors that shape inference reads"
+STRINGS = "string tensors"
+SPARSE = "sparse tensors"
+TRAINING = "training_info"
+FUNCTION_DEFAULT = "default attributes of functions"
+FUNCTION_INITIALIZER = "initializers inside functions"
+UNKNOWN_LAYOUT = "tensors in segments or of an unknown type"
+STRUCTURE = "nodes, names and metadata"
+MOVABLE = "weights that could be external"
+
+
+def attributes_of(op_type: str) -> str:
+    return f"attributes of {op_type} nodes"
 
 
 class Placement:
-    def __init__(self, model: Model, min_tensor_size: int) -> None:
+    def __init__(self, model: ScannedModel, min_tensor_size: int) -> None:
         self._shape_inputs = ShapeInputs(model)
         self._min_size = max(min_tensor_size, 1)  # An empty tensor has nothing to move.
 
@@ -21,18 +38,18 @@ class Placement:
     ) -> str | None:
         """Why a tensor that is free to move stays inline all the same, if it does."""
         if size < self._min_size:
-            return reasons.SMALL
+            return SMALL
         if graph and self._shape_inputs.reads(graph, name, data_type, dims, size):
-            return reasons.SHAPE
+            return SHAPE
         return None
 
     def reason(self, tensor: Tensor) -> str | None:
-        return tensor.held or self.reason_for(
+        return tensor.inline_reason or self.reason_for(
             tensor.graph, tensor.name, tensor.data_type, tensor.dims, tensor.size
         )
 
 
-def inline_bytes(model: Model, inline: Mapping[Tensor, str]) -> Counter[str]:
+def inline_bytes(model: ScannedModel, inline: Mapping[Tensor, str]) -> Counter[str]:
     """The bytes of values in a graph that holds these tensors, by reason."""
     sizes = Counter(model.attribute_bytes)
     for tensor, reason in inline.items():
@@ -42,5 +59,40 @@ def inline_bytes(model: Model, inline: Mapping[Tensor, str]) -> Counter[str]:
 
 def itemize(values: Counter[str], graph_size: int) -> dict[str, int]:
     """All the bytes of a graph by reason, most first."""
-    structure = Counter({reasons.STRUCTURE: graph_size - values.total()})
+    structure = Counter({STRUCTURE: graph_size - values.total()})
     return dict((values + structure).most_common())
+
+
+@dataclass(frozen=True)
+class Survey:
+    external_bytes: int
+    padding_bytes: int  # Whatever is in a data file and belongs to no tensor.
+    inline_reasons: dict[str, int]
+    inline: dict[Tensor, str]
+
+
+def survey(model: ScannedModel, min_tensor_size: int) -> Survey:
+    """Account for every byte of a model as it lies on disk."""
+    placement = Placement(model, min_tensor_size)
+    inline = {}
+    ranges = defaultdict(list)
+    for tensor in model.tensors:
+        if place := tensor.reference:
+            ranges[model.data_files[place.location]].append((place.offset, tensor.size))
+        else:
+            inline[tensor] = placement.reason(tensor) or MOVABLE
+    external = sum(map(_covered, ranges.values()))
+    why = itemize(inline_bytes(model, inline), model.file.size)
+    return Survey(external, model.size - model.file.size - external, why, inline)
+
+
+def misaligned(model: ScannedModel, alignment: int = PAGE) -> list[Tensor]:
+    return [t for t in model.tensors if t.reference and t.size and t.reference.offset % alignment]
+
+
+def _covered(ranges: list[tuple[int, int]]) -> int:
+    total = reached = 0
+    for offset, size in sorted(ranges):
+        total += max(offset + size - max(offset, reached), 0)
+        reached = max(reached, offset + size)
+    return total

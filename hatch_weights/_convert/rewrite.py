@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from .._content import Blob, Content, Extent, Piece, size_of
 from ..runtime._shared.onnx import RAW_DATA, external_fields
 from ..runtime._shared.wire import header
-from .structure import Frame, Model, Reference, Tensor
+from .structure import Frame, Reference, ScannedModel, Tensor
 
 
 def reference_fields(reference: Reference, size: int) -> bytes:
@@ -17,7 +17,7 @@ def reference_fields(reference: Reference, size: int) -> bytes:
     return external_fields(zip(("location", "offset", "length"), values, strict=True))
 
 
-def rewrite(model: Model, places: Mapping[Tensor, Reference]) -> Content:
+def rewrite(model: ScannedModel, places: Mapping[Tensor, Reference]) -> Content:
     """Point the tensors in `places` there, and bring every other external tensor inline."""
     bodies: dict[Frame, list[Piece]] = {}
     for tensor in model.tensors:

@@ -22,10 +22,10 @@ from ..runtime._shared.wire import (
     WireError,
     tag,
 )
-from . import formats, reasons, typed
+from . import formats, placement, typed
 from .external import DataFiles, Finder
 from .scan_tensor import TensorScanner
-from .structure import Frame, Graph, Model, Node, Tensor
+from .structure import Frame, Graph, Node, ScannedModel, Tensor
 from .validate import validate
 
 _MODEL_LISTS = CHILDREN["Model"].keys() - {tag(7)}
@@ -43,7 +43,7 @@ _OPAQUE = {
 }
 
 
-def scan(file: Blob, find: Finder) -> Model:
+def scan(file: Blob, find: Finder) -> ScannedModel:
     """Read a model's structure and check it, with the data files that `find` locates."""
     try:
         with file.open() as stream:
@@ -64,14 +64,14 @@ def scan(file: Blob, find: Finder) -> Model:
 
 
 @dataclass(frozen=True)
-class _Holds:
+class _InlineReasons:
     """Why the tensors below some point of the model must stay inline, if they must."""
 
     constants: str | None = None
     initializers: str | None = None
 
-    def everything(self, reason: str) -> _Holds:
-        return self if self.constants else _Holds(reason, reason)
+    def everything(self, reason: str) -> _InlineReasons:
+        return self if self.constants else _InlineReasons(reason, reason)
 
 
 class _Scanner:
@@ -86,7 +86,7 @@ class _Scanner:
         self._attribute_bytes: Counter[str] = Counter()
         self._free_dimensions: dict[tuple[str, str], None] = {}
 
-    def model(self) -> Model:
+    def model(self) -> ScannedModel:
         parts = self._top_level()
         if tag(7) not in parts:
             raise WireError("it has no graph")
@@ -94,14 +94,19 @@ class _Scanner:
         # Opsets follow the graph, so this is how a cut at the graph's very end shows.
         if tag(8) not in parts and versions and versions[-1] >= 3:
             raise WireError("it has no opset_import")
-        self._graph(parts[tag(7)], None, "", _Holds())
+        self._graph(parts[tag(7)], None, "", _InlineReasons())
         for frame in parts.get(tag(25), []):
             self._function(frame)
         for frame in parts.get(tag(20), []):
             graphs = self._group([frame], "TrainingInfo")
             for field in {tag(1), tag(2)} & graphs.keys():
-                self._graph(graphs[field], None, "training/", _Holds().everything(reasons.TRAINING))
-        return Model(
+                self._graph(
+                    graphs[field],
+                    None,
+                    "training/",
+                    _InlineReasons().everything(placement.TRAINING),
+                )
+        return ScannedModel(
             self._file,
             self._data_files.found,
             self._graphs,
@@ -144,25 +149,31 @@ class _Scanner:
         return self._reader.text(frames[-1].body, frames[-1].end) if frames else ""
 
     def _tensor(
-        self, frames: list[Frame], graph: Graph | None, held: str | None, name: str | None = None
+        self,
+        frames: list[Frame],
+        graph: Graph | None,
+        inline_reason: str | None,
+        name: str | None = None,
     ) -> None:
         if frames[0].depth > MAX_DEPTH:
             raise TooDeepError
-        self._tensors.append(self._tensor_scanner.scan(frames, graph, held, name))
+        self._tensors.append(self._tensor_scanner.scan(frames, graph, inline_reason, name))
 
     def _sparse(self, frames: list[Frame]) -> None:
         parts = self._group(frames, "SparseTensor")
         for field in {tag(1), tag(2)} & parts.keys():
-            self._tensor(parts[field], None, reasons.SPARSE)
+            self._tensor(parts[field], None, placement.SPARSE)
 
-    def _graph(self, frames: list[Frame], parent: Graph | None, path: str, holds: _Holds) -> Graph:
+    def _graph(
+        self, frames: list[Frame], parent: Graph | None, path: str, inline: _InlineReasons
+    ) -> Graph:
         graph = Graph(parent, path)
         self._graphs.append(graph)
         for field in self._children(frames, "Graph"):
             if field.tag == _NODE:
-                self._node(field, graph, holds)
+                self._node(field, graph, inline)
             elif field.tag == _INITIALIZER:
-                self._tensor([field], graph, holds.initializers)
+                self._tensor([field], graph, inline.initializers)
             elif field.tag == _SPARSE_INITIALIZER:
                 self._sparse([field])
             elif field.tag in (_INPUT, _OUTPUT):
@@ -190,13 +201,13 @@ class _Scanner:
         body.outputs = [self._text([field]) for field in parts.get(tag(5), [])]
         self._graphs.append(body)
         self._functions[domain, name, overload] = body
-        holds = _Holds(initializers=reasons.FUNCTION_INITIALIZER)
+        inline = _InlineReasons(initializers=placement.FUNCTION_INITIALIZER)
         for field in parts.get(tag(7), []):
-            self._node(field, body, holds)
+            self._node(field, body, inline)
         for field in parts.get(tag(11), []):
-            self._attribute(field, Node(), body, holds.everything(reasons.FUNCTION_DEFAULT))
+            self._attribute(field, Node(), body, inline.everything(placement.FUNCTION_DEFAULT))
 
-    def _node(self, frame: Frame, graph: Graph, holds: _Holds) -> None:
+    def _node(self, frame: Frame, graph: Graph, inline: _InlineReasons) -> None:
         node = Node()
         attributes = []
         text = self._reader.text
@@ -210,11 +221,11 @@ class _Scanner:
             elif field in _NODE_TEXTS:
                 setattr(node, _NODE_TEXTS[field], text(value, end))
         for attribute in attributes:  # Only now is the operator known: fields come in any order.
-            self._attribute(attribute, node, graph, holds)
+            self._attribute(attribute, node, graph, inline)
         graph.nodes.append(node)
 
-    def _attribute(self, frame: Frame, node: Node, graph: Graph, holds: _Holds) -> None:
-        reason = holds.constants or reasons.attributes_of(node.op_type)
+    def _attribute(self, frame: Frame, node: Node, graph: Graph, inline: _InlineReasons) -> None:
+        reason = inline.constants or placement.attributes_of(node.op_type)
         parts: dict[int, list[Frame]] = {}
         for field in self._children([frame], "Attribute"):
             if field.tag in _ATTRIBUTE_VALUES:
@@ -232,11 +243,11 @@ class _Scanner:
         is_constant = node.op_type == "Constant" and node.domain in ("", "ai.onnx")
         for frames in messages(5, 10):
             if is_constant and name == "value" and node.outputs and frames[0].tag == tag(5):
-                self._tensor(frames, graph, holds.constants, node.outputs[0])
+                self._tensor(frames, graph, inline.constants, node.outputs[0])
             else:
                 self._tensor(frames, None, reason)
         for frames in messages(22, 23):
             self._sparse(frames)
         for frames in messages(6, 11):
             path = f"{graph.path}{node.name or f'{node.op_type}_{len(graph.nodes)}'}/{name}/"
-            node.subgraphs.append(self._graph(frames, graph, path, holds))
+            node.subgraphs.append(self._graph(frames, graph, path, inline))

@@ -8,7 +8,7 @@ from .._content import Blob, Extent, Piece
 from ..runtime._shared import onnx
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.wire import VARINT, Reader, decode_varint, tag
-from . import reasons, typed
+from . import placement, typed
 from .external import DataFiles
 from .structure import Frame, Graph, Tensor
 from .validate import validate
@@ -82,7 +82,11 @@ class TensorScanner:
         self._data_files = data_files
 
     def scan(
-        self, frames: list[Frame], graph: Graph | None, held: str | None, name: str | None = None
+        self,
+        frames: list[Frame],
+        graph: Graph | None,
+        inline_reason: str | None,
+        name: str | None = None,
     ) -> Tensor:
         fields = _Fields(self._reader, frames)
         name = name or fields.name
@@ -96,7 +100,7 @@ class TensorScanner:
                 raise self._error(name, "holds strings, which cannot be in a data file")
             reference, values = self._data_files.resolve(name, fields.entries, size)
         elif fields.data_type == onnx.STRING:
-            held = reasons.STRINGS
+            inline_reason = placement.STRINGS
         elif fields.raw:
             start, end = fields.raw
             values = Extent(self._file, start, end - start)
@@ -109,10 +113,19 @@ class TensorScanner:
         if size is not None and found != size:
             raise self._mismatch(name, fields, f"{found:,} bytes", size)
         if values is None or fields.segmented:
-            held = held or reasons.UNKNOWN_LAYOUT
+            inline_reason = inline_reason or placement.UNKNOWN_LAYOUT
         dims = tuple(fields.dims)
         return Tensor(
-            name, fields.data_type, dims, found, values, reference, held, graph, frames, fields.kept
+            name,
+            fields.data_type,
+            dims,
+            found,
+            values,
+            reference,
+            inline_reason,
+            graph,
+            frames,
+            fields.kept,
         )
 
     def _typed(

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ..runtime._shared.onnx import INT32, INT64
-from .structure import Graph, Model, Node
+from .structure import Graph, Node, ScannedModel
 
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
 _SECOND_INPUT = """
@@ -54,7 +54,7 @@ _Lead = tuple[Graph, str, int]
 
 
 class ShapeInputs:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ScannedModel) -> None:
         self._functions = model.functions
         self._producers: dict[Graph, dict[str, Node | None]] = {}
         self._callers: dict[Graph, list[tuple[Graph, Node]]] = defaultdict(list)

@@ -42,7 +42,7 @@ class Tensor:
     size: int  # Of the values in raw form.
     values: Piece | None  # The raw form, where the tensor has one.
     reference: Reference | None
-    held: str | None  # Why it must stay in the graph, if its type or position says so.
+    inline_reason: str | None  # Why it must stay in the graph, if its type or position says so.
     graph: Graph | None  # None for a tensor that no node can name.
     frames: list[Frame]
     kept: list[tuple[int, int]]  # The ranges of the fields that are not storage.
@@ -77,7 +77,7 @@ class Graph:
 
 
 @dataclass(frozen=True)
-class Model:
+class ScannedModel:
     file: Blob
     data_files: Mapping[str, Blob]  # By location.
     graphs: list[Graph]  # The main graph comes first.

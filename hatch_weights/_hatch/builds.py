@@ -13,13 +13,13 @@ from typing import IO, Any
 from .._archive import wheel
 from .._archive.publish import publishing
 from .._archive.reading import scan_member
-from .._bundle import editable, members, sources
-from .._bundle.plan import plan_models
-from .._bundle.resolve import resolve
+from .._build import editable, members, sources
+from .._build.plan import plan_models
+from .._build.resolve import resolve
+from .._checks.rules import PYPI_LIMIT, Candidate, oversized
 from .._config.model import Config
-from .._policy import PYPI_LIMIT, Candidate, oversized
+from .._paths import ProjectFolder
 from .._progress import Progress
-from .._tree import Tree
 from ..runtime._files.store import stamp_of
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.units import format_size
@@ -37,7 +37,7 @@ def start_build(builder: Any, settings: Mapping[str, Any], version: str) -> Buil
 class Build(ABC):
     is_released = True
 
-    def __init__(self, builder: Any, tree: Tree, config: Config) -> None:
+    def __init__(self, builder: Any, tree: ProjectFolder, config: Config) -> None:
         self.builder = builder
         self.tree = tree
         self.config = config
@@ -95,7 +95,7 @@ class Build(ABC):
 
 
 class WheelBuild(Build):
-    def __init__(self, builder: Any, tree: Tree, config: Config) -> None:
+    def __init__(self, builder: Any, tree: ProjectFolder, config: Config) -> None:
         super().__init__(builder, tree, config)
         self.plans = plan_models(self.models, config.policy)
         self.warnings += [warning for plan in self.plans for warning in plan.warnings]
@@ -158,7 +158,7 @@ class EditableBuild(WheelBuild):
 
 
 class SdistBuild(Build):
-    def __init__(self, builder: Any, tree: Tree, config: Config) -> None:
+    def __init__(self, builder: Any, tree: ProjectFolder, config: Config) -> None:
         super().__init__(builder, tree, config)
         self._members = sources.sdist_members(tree, config, self.models)
         self.warnings += [

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .. import _tree
+from .. import _paths
 from .._config.load import DEFAULT_FILE, load_config
 from .._config.model import Config
 from ..runtime._shared.errors import WeightsError, suggestion
@@ -31,11 +31,11 @@ def config_file(settings: Mapping[str, Any]) -> str:
     file = settings.get("config", DEFAULT_FILE)
     if not isinstance(file, str) or not file:
         raise WeightsError(f"pyproject.toml: {TABLE}: config must be the path of a YAML file.")
-    return _tree.join("", file.replace("\\", "/"))
+    return _paths.join("", file.replace("\\", "/"))
 
 
-def read_config(root: str, settings: Mapping[str, Any]) -> tuple[_tree.Tree, Config]:
-    tree = _tree.Tree(Path(root))
+def read_config(root: str, settings: Mapping[str, Any]) -> tuple[_paths.ProjectFolder, Config]:
+    tree = _paths.ProjectFolder(Path(root))
     return tree, load_config(tree, config_file(settings))
 
 

@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+from .._checks.rules import Candidate, is_model
 from .._config.model import Config
 from .._content import SourceFile, identity_of
-from .._policy import Candidate, is_model
 from ..runtime._shared.errors import WeightsError, suggestion
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
-from .. import _tree
+from .. import _paths
 from .._config import values
 from .._config.model import ModelConfig, Source
 from .._content import SourceFile
@@ -28,7 +28,7 @@ class Fetched:
 
 
 class Fetcher:
-    def __init__(self, tree: _tree.Tree, folder: str, model: ModelConfig) -> None:
+    def __init__(self, tree: _paths.ProjectFolder, folder: str, model: ModelConfig) -> None:
         self._tree = tree
         self._folder = folder  # Of models.yaml.
         self._model = model
@@ -38,7 +38,7 @@ class Fetcher:
 
     def one(self, source: Source) -> Fetched:
         if source.kind == "path":
-            path = _tree.join(self._folder, source.address)
+            path = _paths.join(self._folder, source.address)
             return _verified(SourceFile.at(self._tree.locate(path), path), source.sha256, path)
         fetched = _remote(source)
         if not source.sha256 and not _is_pinned(source):
@@ -54,7 +54,7 @@ class Fetcher:
         source = self._model.source
         expected = self._model.data_sha256.get(location)
         if graph.local is not None:
-            path = _tree.join(posixpath.dirname(graph.local), location)
+            path = _paths.join(posixpath.dirname(graph.local), location)
             fetched = _verified(beside(graph.file)(location), expected, path)
         else:
             data = replace(source, address=_sibling(source, location))
@@ -73,7 +73,7 @@ class Fetcher:
                 unquote(urlsplit(source.address).path) if source.kind == "url" else source.address
             )
             return [(source.name or posixpath.basename(name), self.one(source))]
-        path = _tree.join(self._folder, source.address)
+        path = _paths.join(self._folder, source.address)
         actual = self._tree.locate(path)
         if actual.is_dir():
             base, pattern, prefix = path, "**", source.name or posixpath.basename(path)
@@ -91,7 +91,7 @@ class Fetcher:
             raise WeightsError(f"{path} matches no files. Correct the path, or remove it.")
         names = (Path(found).relative_to(folder).as_posix() for found in self.patterns[whole])
         return [
-            (posixpath.normpath(posixpath.join(prefix, name)), self._local(_tree.join(base, name)))
+            (posixpath.normpath(posixpath.join(prefix, name)), self._local(_paths.join(base, name)))
             for name in sorted(names)
         ]
 

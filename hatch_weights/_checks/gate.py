@@ -10,20 +10,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ._archive.reading import scan_member
-from ._archive.wheel import read_record, record_hash, record_of
-from ._config.model import Config, Policy
-from ._content import BLOCK, SourceFile
-from ._convert import reasons
-from ._convert.external import beside
-from ._convert.layout import PAGE
-from ._convert.scan import scan
-from ._convert.structure import Model
-from ._convert.survey import misaligned, survey
-from ._policy import is_model
-from .runtime._shared import manifest
-from .runtime._shared.errors import WeightsError
-from .runtime._shared.units import format_size
+from .._alignment import PAGE
+from .._archive.reading import scan_member
+from .._archive.wheel import read_record, record_hash, record_of
+from .._config.model import Config, Policy
+from .._content import BLOCK, SourceFile
+from .._convert import placement
+from .._convert.external import beside
+from .._convert.placement import misaligned, survey
+from .._convert.scan import scan
+from .._convert.structure import ScannedModel
+from ..runtime._shared import manifest
+from ..runtime._shared.errors import WeightsError
+from ..runtime._shared.units import format_size
+from .rules import is_model
 
 _REBUILD = "Build the wheel again."
 
@@ -60,12 +60,12 @@ def check_wheel(path: Path, threshold: int | None, expected: Config | None) -> V
 
 
 def _model_problems(
-    model: Model, threshold: int, alignment: int, *, is_converted: bool
+    model: ScannedModel, threshold: int, alignment: int, *, is_converted: bool
 ) -> Iterator[str]:
     name = model.file.name
     fix = "List it in models.yaml and build with the hook, or run `hatch-weights convert`."
     if model.size >= threshold and not is_converted:
-        movable = survey(model, Policy.min_tensor_size).inline_reasons.get(reasons.MOVABLE, 0)
+        movable = survey(model, Policy.min_tensor_size).inline_reasons.get(placement.MOVABLE, 0)
         # A little external data does not excuse a model that is still mostly inline.
         if movable and (not model.data_files or movable >= threshold or movable * 2 > model.size):
             yield (

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from ._config.compose import models_section
-from ._content import SourceFile
-from ._convert.external import beside
-from ._convert.scan import scan
-from ._convert.structure import Model
-from .runtime._shared.errors import WeightsError
-from .runtime._shared.units import format_size
+from .._config.compose import models_section
+from .._content import SourceFile
+from .._convert.external import beside
+from .._convert.scan import scan
+from .._convert.structure import ScannedModel
+from ..runtime._shared.errors import WeightsError
+from ..runtime._shared.units import format_size
 
 PYPI_LIMIT = 100 << 20
 
@@ -27,7 +27,7 @@ class Candidate:
     name: str  # In the artifact.
     source: str  # As models.yaml would list it.
     size: int
-    scan: Callable[[], Model]
+    scan: Callable[[], ScannedModel]
 
     @classmethod
     def on_disk(cls, name: str, file: SourceFile) -> Candidate:

@@ -7,14 +7,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from .. import _names, _tree
+from .. import _names
+from .. import _paths
 from .._config.load import report
 from .._config.model import Policy
 from .._content import Content
 from .._convert.conversion import plan_conversion
-from .._policy import Candidate, oversized
+from .._checks.rules import Candidate, oversized
 from ..runtime._shared.errors import WeightsError
-from ..runtime._shared.manifest import FileEntry, ModelEntry, Origin, TensorEntry
+from ..runtime._shared.manifest import FileEntry
+from ..runtime._shared.manifest import ModelEntry
+from ..runtime._shared.manifest import Origin
+from ..runtime._shared.manifest import TensorEntry
 from ..runtime._shared.units import format_size
 from .index import tensor_index
 from .resolve import Resolved
@@ -42,7 +46,7 @@ class ModelPlan:
     @property
     def origin(self) -> Origin:
         source = self.resolved.config.source
-        is_anchored = source.kind == "path" and _tree.is_anchored(source.address)
+        is_anchored = source.kind == "path" and _paths.is_anchored(source.address)
         shown = posixpath.basename(source.address) if is_anchored else source.public
         return Origin(source=shown, sha256=self.resolved.graph.sha256)
 

@@ -16,7 +16,7 @@ from .._archive.wheel import WheelWriter
 from .._config.model import Config
 from .._content import SourceFile
 from .._sources.fetcher import Fetched
-from .._tree import Tree
+from .._paths import ProjectFolder
 from ..runtime import __all__ as exported
 from ..runtime import _editable
 from ..runtime._shared.manifest import sha256_of
@@ -31,7 +31,7 @@ def add_redirection(
     wheel: WheelWriter,
     project: str,
     package: str,
-    tree: Tree,
+    tree: ProjectFolder,
     config: Config,
     models: Sequence[Resolved],
 ) -> None:

@@ -6,16 +6,19 @@ import re
 from collections.abc import Sequence
 
 from .. import _urls
-from .._config.load import parse_config, report
-from .._config.model import Config, Source
-from .._content import Content, SourceFile
-from .._tree import Tree, archive_name
+from .._config.load import parse_config
+from .._config.load import report
+from .._config.model import Config
+from .._config.model import Source
+from .._content import Content
+from .._content import SourceFile
+from .._paths import ProjectFolder, archive_name
 from .resolve import Resolved
 
 _COMMENT = re.compile(r"(?<!\S)#.*")
 
 
-def sdist_members(tree: Tree, config: Config, models: Sequence[Resolved]) -> dict[str, Content]:
+def sdist_members(tree: ProjectFolder, config: Config, models: Sequence[Resolved]) -> dict[str, Content]:
     members = {archive_name(config.file): _config_without_credentials(tree, config)}
     for model in models:
         for fetched in (*model.weights, *model.companions.values()):
@@ -28,7 +31,7 @@ def private_sources(config: Config) -> list[Source]:
     return [source for source in config.sources if source.public != source.address]
 
 
-def _config_without_credentials(tree: Tree, config: Config) -> Content:
+def _config_without_credentials(tree: ProjectFolder, config: Config) -> Content:
     text = config.text
     for source in sorted(private_sources(config), key=lambda source: -len(source.address)):
         text = text.replace(source.address, source.public)

@@ -35,7 +35,7 @@ def archive_name(path: str) -> str:
 
 
 @dataclass(frozen=True)
-class Tree:
+class ProjectFolder:
     root: Path
 
     def locate(self, path: str) -> Path:

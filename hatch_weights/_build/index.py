@@ -6,13 +6,17 @@ import bisect
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from .._content import Content, Extent, size_of
-from .._convert.structure import Model, Reference, Tensor
+from .._content import Content
+from .._content import Extent
+from .._content import size_of
+from .._convert.structure import ScannedModel
+from .._convert.structure import Reference
+from .._convert.structure import Tensor
 from ..runtime._shared.manifest import TensorEntry
 
 
 def tensor_index(
-    model: Model, graph: Content, data: Sequence[str], places: Mapping[Tensor, Reference]
+    model: ScannedModel, graph: Content, data: Sequence[str], places: Mapping[Tensor, Reference]
 ) -> list[TensorEntry]:
     """Index a model that ships as `graph`, with the tensors in `places` in the `data` files."""
     numbers = {name: number for number, name in enumerate(data, 1)}
@@ -30,7 +34,7 @@ def tensor_index(
     return entries
 
 
-def _names(model: Model) -> dict[Tensor, str]:
+def _names(model: ScannedModel) -> dict[Tensor, str]:
     """A tensor goes by its own name, unless it is below the main graph and shares that name."""
     paths = {tensor: tensor.graph.path for tensor in model.tensors if tensor.graph}
     uses = Counter(tensor.name for tensor in paths)
@@ -49,7 +53,7 @@ def _names(model: Model) -> dict[Tensor, str]:
 class _GraphOffsets:
     """Where a range of the source has ended up in the graph that ships."""
 
-    def __init__(self, model: Model, graph: Content) -> None:
+    def __init__(self, model: ScannedModel, graph: Content) -> None:
         self._whole: dict[Extent, int] = {}  # For values that were brought in from a data file.
         self._shifts: list[tuple[int, int]] = []
         position = 0

@@ -11,20 +11,24 @@ from functools import partial
 from .. import _names
 from .._config.kinds import Problems
 from .._config.load import report
-from .._config.model import Config, ModelConfig, Where
+from .._config.model import Config
+from .._config.model import ModelConfig
+from .._config.model import Where
 from .._convert import formats
 from .._convert.scan import scan
-from .._convert.structure import Model
-from .._sources.fetcher import Fetched, Fetcher
-from .._tree import Tree
-from ..runtime._shared.errors import WeightsError, suggestion
+from .._convert.structure import ScannedModel
+from .._sources.fetcher import Fetched
+from .._sources.fetcher import Fetcher
+from .._paths import ProjectFolder
+from ..runtime._shared.errors import WeightsError
+from ..runtime._shared.errors import suggestion
 from ..runtime._shared.units import format_size
 
 
 @dataclass(frozen=True)
 class Resolved:
     config: ModelConfig
-    model: Model
+    model: ScannedModel
     graph: Fetched
     data: Mapping[str, Fetched]  # By location.
     companions: Mapping[str, Fetched]  # By name in the model's folder.
@@ -36,7 +40,7 @@ class Resolved:
         return [self.graph, *self.data.values()]
 
 
-def resolve(tree: Tree, config: Config) -> list[Resolved]:
+def resolve(tree: ProjectFolder, config: Config) -> list[Resolved]:
     problems: Problems = []
     found = [_resolve(tree, config, model, problems) for model in config.models]
     if problems:
@@ -52,7 +56,7 @@ def _noting(problems: Problems, where: Where) -> Iterator[None]:
         problems.append((where, str(error)))
 
 
-def _resolve(tree: Tree, config: Config, entry: ModelConfig, problems: Problems) -> Resolved | None:
+def _resolve(tree: ProjectFolder, config: Config, entry: ModelConfig, problems: Problems) -> Resolved | None:
     fetcher = Fetcher(tree, posixpath.dirname(config.file), entry)
     model = None
     with _noting(problems, entry.source.where):

@@ -1,0 +1,1 @@
+"""The release policy, and the checks on a finished wheel."""
