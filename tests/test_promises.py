@@ -23,11 +23,26 @@ MANIFEST_FORMAT_1 = """{
     "externalize": "always", "reason": null, "free_dimensions": [["batch", ""]],
     "tensors": [["w", 2, [1, 2], 1, 1, 2]]}}
 }"""
+MANIFEST_FORMAT_2 = """{
+  "format": 2, "version": null, "threshold": 100000000, "alignment": 4096,
+  "models": {"old": {
+    "graphs": ["old.onnx"], "data": ["old.onnx.data"], "paths": {}, "wheel": null,
+    "files": {
+      "old.onnx": {"size": 0,
+        "sha256": "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"},
+      "old.onnx.data": {"size": 3,
+        "sha256": "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"}},
+    "origin": {"source": "old.onnx", "sha256": null}, "license": null,
+    "externalize": "always", "reason": null, "free_dimensions": [["batch", ""]],
+    "test": {"max_private_memory": 1000, "has_inputs": false},
+    "tensors": [["w", 2, [1, 2], 1, 1, 2]]}}
+}"""
 
 
-def test_a_manifest_of_format_1_opens_whole(app, tmp_path):
+@pytest.mark.parametrize("text", [MANIFEST_FORMAT_1, MANIFEST_FORMAT_2], ids=["1", "2"])
+def test_a_manifest_of_every_format_opens_whole(text, app, tmp_path):
     folder = unpack(app.wheel(), tmp_path / "site") / "my_app/_weights"
-    (folder / "manifest.json").write_text(MANIFEST_FORMAT_1)
+    (folder / "manifest.json").write_text(text)
     (folder / "old").mkdir()
     (folder / "old/old.onnx").touch()
     (folder / "old/old.onnx.data").write_bytes(b"abc")

@@ -34,6 +34,7 @@ def add_weights(
         models[plan.name] = plan.manifest_entry(hashes)
     contents = manifest.Manifest(
         format=manifest.FORMAT,
+version=None,
         threshold=policy.threshold,
         alignment=policy.alignment,
         models=models,

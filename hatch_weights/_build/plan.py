@@ -59,7 +59,8 @@ class ModelPlan:
     def manifest_entry(self, hashes: Mapping[str, str]) -> ModelEntry:
         config = self.resolved.config
         return ModelEntry(
-            graph=self.graph,
+            graphs=[self.graph],
+ paths={}, wheel=None, test=None,
             data=self.data,
             files={n: FileEntry(size=c.size, sha256=hashes[n]) for n, c in self.files.items()},
             origin=self.origin,

@@ -98,7 +98,7 @@ class _WheelCheck:
                 shipped.update(found["models"])
                 for name, entry in found["models"].items():
                     folder = f"{posixpath.dirname(member)}/{name}"
-                    listed[f"{folder}/{entry['graph']}"] = found, entry
+                    listed[f"{folder}/{entry['graphs'][0]}"] = found, entry
                     problems += self._manifest_problems(folder, entry)
         if expected:
             problems += _missing_models(expected, shipped)

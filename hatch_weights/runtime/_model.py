@@ -44,7 +44,7 @@ class Model:
     @property
     def path(self) -> Path:
         """The .onnx file, with its data and the other files beside it."""
-        return self._shipped.path(self._shipped.entry["graph"])
+        return self._shipped.path(self._shipped.entry["graphs"][0])
 
     @property
     def files(self) -> Mapping[str, Path]:

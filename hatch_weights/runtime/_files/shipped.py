@@ -44,7 +44,7 @@ class Shipped:
         self.store = store
         self.name = name
         self.entry = entry
-        self.model_files = [entry["graph"], *entry["data"]]
+        self.model_files = [entry["graphs"][0], *entry["data"]]
 
     @property
     def size(self) -> int:
@@ -87,7 +87,7 @@ class Shipped:
 
     def path(self, name: str) -> Path:
         self._size_of(name)
-        is_graph = name == self.entry["graph"]
+        is_graph = name == self.entry["graphs"][0]
         if isinstance(self.store, Archive):
             # Whoever has the graph's path will look beside it.
             return self._extract(self.entry["files"] if is_graph else [name]) / name

@@ -71,7 +71,7 @@ def _from_shipped(
 ) -> InferenceSession:
     if plain and isinstance(shipped.store, Archive) and not shipped.entry["data"]:
         try:  # A session keeps the bytes that it was made from, so a path is worth extracting.
-            path = shipped.path(shipped.entry["graph"])
+            path = shipped.path(shipped.entry["graphs"][0])
         except CacheUnavailableError:
             pass
         else:

@@ -19,7 +19,7 @@ def is_at_least(ort: ModuleType, *version: int) -> bool:
 
 def source_of(shipped: Shipped, ort: ModuleType) -> tuple[str | bytes, dict[str, str]]:
     """The model argument of InferenceSession, and the config entries that it needs."""
-    graph, data = shipped.entry["graph"], shipped.entry["data"]
+    graph, data = shipped.entry["graphs"][0], shipped.entry["data"]
     if isinstance(shipped.store, Folder):
         path = shipped.path(graph)
         folder = path.parent.resolve()

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Mapping
-from typing import IO, NamedTuple, TypedDict
+from typing import IO, Any, NamedTuple, TypedDict
 
 from .errors import WeightsError
 
 NAME = "manifest.json"
-FORMAT = 1
+FORMAT = 2
 
 
 class FileEntry(TypedDict):
@@ -22,7 +23,7 @@ class TensorEntry(NamedTuple):
     name: str
     data_type: int  # TensorProto.DataType
     shape: list[int]
-    file: int  # 0 is the graph, and the data files follow.
+    file: int  # An index into the graphs followed by the data files.
     offset: int
     size: int
 
@@ -32,23 +33,53 @@ class Origin(TypedDict):
     sha256: str | None
 
 
+class WheelPin(TypedDict):
+    """The model wheel that holds a model."""
+
+    name: str
+    version: str
+    extra: str | None
+    app: str  # The project that requires it.
+
+
+class TestEntry(TypedDict):
+    """What `check --run` needs to know of a model's `test` where there is no models.yaml."""
+
+    max_private_memory: int | None
+    has_inputs: bool
+
+
 class ModelEntry(TypedDict):
-    graph: str
+    graphs: list[str]
     data: list[str]
     files: dict[str, FileEntry]  # Everything in the model's folder.
+    paths: dict[str, str]  # With keep-path: where each file lies, from the manifest's folder.
+    wheel: WheelPin | None  # If set, the files are listed in that wheel's manifest and not here.
     origin: Origin
     license: str | None
     externalize: str
     reason: str | None
+    test: TestEntry | None
     free_dimensions: list[tuple[str, str]]
     tensors: list[TensorEntry]
 
 
 class Manifest(TypedDict):
     format: int
+    version: str | None  # Of the model wheel, if this is the manifest of one.
     threshold: int
     alignment: int
     models: dict[str, ModelEntry]
+
+
+def member_of(model: str, entry: ModelEntry, name: str) -> str:
+    """The path of one of a model's files, from the manifest's folder."""
+    return entry["paths"].get(name) or f"{model}/{name}"
+
+
+def package_of(project: str) -> str:
+    """The top-level package in which a model wheel or an editable install keeps its models."""
+    return f"_{re.sub(r'[^a-z0-9]+', '_', project.lower())}_weights"
 
 
 def encode(manifest: Manifest) -> bytes:
@@ -63,14 +94,22 @@ def decode(text: bytes, where: str, fix: str) -> Manifest:
                 f"{where} has format {manifest['format']}, and this release reads up to "
                 f"{FORMAT}. Upgrade hatch-weights."
             )
+        if manifest["format"] == 1:
+            _migrate_format_1(manifest)
         _require(manifest, Manifest)
         for model in manifest["models"].values():
             _require(model, ModelEntry)
-            for name in (model["graph"], *model["data"], *model["files"]):
+            for name in (*model["graphs"], *model["data"], *model["files"]):
                 _require(model["files"][name], FileEntry)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise WeightsError(f"{where} is damaged ({error!r}). {fix}") from None
     return manifest
+
+
+def _migrate_format_1(manifest: Any) -> None:
+    manifest["version"] = None
+    for model in manifest["models"].values():
+        model.update(graphs=[model.pop("graph")], paths={}, wheel=None, test=None)
 
 
 def _require(entry: Mapping[str, object], kind: type) -> None:
