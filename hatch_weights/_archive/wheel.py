@@ -16,7 +16,7 @@ from typing import IO
 
 from .._content import Content, Extent, SourceFile
 from .._progress import Progress
-from ..runtime._files.store import data_offset
+from ..runtime._shared.disk import data_offset
 from . import deflate
 from .deflate import in_order
 from .zip import DEFLATED, STORED, Member, ZipWriter

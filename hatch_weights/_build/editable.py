@@ -18,8 +18,8 @@ from .._content import SourceFile
 from .._sources.fetcher import Fetched
 from .._paths import ProjectFolder
 from ..runtime import __all__ as exported
-from ..runtime import _editable
-from ..runtime._shared.manifest import sha256_of
+from . import staleness
+from ..runtime._shared.disk import sha256_of
 from .resolve import Resolved
 
 
@@ -39,14 +39,15 @@ def add_redirection(
     local = [Fetched(SourceFile.at(tree.locate(config.file)), None, config.file)]
     for model in models:
         local += [f for f in (*model.weights, *model.companions.values()) if f.local]
-    install = _editable.Editable(
+    install = staleness.Editable(
         package=package,
         project=project,
         root=str(tree.root),
         files={str(fetched.file.path): _watched(fetched) for fetched in local},
         patterns={pattern: found for m in models for pattern, found in m.patterns.items()},
     )
-    wheel.add_text(f"{folder}/{_editable.NAME}", json.dumps(install, indent=1).encode())
+    wheel.add_text(f"{folder}/{staleness.NAME}", json.dumps(install, indent=1).encode())
+    wheel.add_text(f"{folder}/_editable.py", Path(staleness.__file__).read_bytes())
     wheel.add_text(f"{folder}_finder.py", Path(__file__).with_name("finder.py").read_bytes())
     wheel.add_text(f"{folder}.pth", f"import {folder}_finder; {folder}_finder.install()\n".encode())
 
@@ -56,8 +57,8 @@ def add_redirection(
     wheel.add_text(f"{top}-stubs/py.typed", b"partial\n")
 
 
-def _watched(fetched: Fetched) -> _editable.Watched:
+def _watched(fetched: Fetched) -> staleness.Watched:
     file = fetched.file
     with file.open() as stream:
         digest = fetched.sha256 or sha256_of(stream)  # A given hash has just been checked.
-    return _editable.Watched(size=file.size, modified=file.modified, sha256=digest)
+    return staleness.Watched(size=file.size, modified=file.modified, sha256=digest)

@@ -9,7 +9,6 @@ from urllib.parse import unquote, urlsplit
 
 from .. import _names, _urls
 from .._alignment import ALIGNMENTS
-from ..runtime import _editable
 from ..runtime._shared import manifest
 from .document import Scalar
 
@@ -21,7 +20,7 @@ _HF = re.compile(
     r"hf://(?:(?P<kind>datasets|spaces)/)?(?P<repo>[\w.-]+/[\w.-]+)"
     r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?/(?P<file>.*[^/])"
 )
-_RESERVED_NAMES = {manifest.NAME, _editable.NAME, "py.typed"}
+_RESERVED_NAMES = {manifest.NAME, "editable.json", "py.typed"}
 
 
 def size(text: str, *, always_binary: bool = False) -> int:

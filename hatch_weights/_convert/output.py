@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from .._content import Blob, SourceFile, identity_of
-from ..runtime._shared.cache import flush
+from ..runtime._shared.disk import flush
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.lock import locked
 from .layout import shard_name

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .._content import Blob
+from ..runtime._shared import onnx
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.onnx import CHILDREN, TENSOR_HOLDERS
 from ..runtime._shared.wire import (
@@ -33,8 +34,6 @@ _MOST_SINGLE_FIELDS = 100_000  # A model has about ten.
 _ATTRIBUTE_LISTS = tag(7, FIXED32), tag(8, VARINT), tag(9)
 _ATTRIBUTE_VALUES = {*_ATTRIBUTE_LISTS, tag(4), tag(7), tag(8)}
 _RUNS = {"Attribute": typed.runs(*_ATTRIBUTE_LISTS)}
-_NODE, _INITIALIZER, _INPUT, _OUTPUT, _SPARSE_INITIALIZER = map(tag, (1, 5, 11, 12, 15))
-_NODE_INPUT, _NODE_OUTPUT, _NODE_ATTRIBUTE = tag(1), tag(2), tag(5)
 _NODE_TEXTS = {tag(3): "name", tag(4): "op_type", tag(7): "domain", tag(8): "overload"}
 # The submessages that the scan does not go on to read, and so only validates.
 _OPAQUE = {
@@ -170,15 +169,15 @@ class _Scanner:
         graph = Graph(parent, path)
         self._graphs.append(graph)
         for field in self._children(frames, "Graph"):
-            if field.tag == _NODE:
+            if field.tag == onnx.GRAPH_NODE:
                 self._node(field, graph, inline)
-            elif field.tag == _INITIALIZER:
+            elif field.tag == onnx.GRAPH_INITIALIZER:
                 self._tensor([field], graph, inline.initializers)
-            elif field.tag == _SPARSE_INITIALIZER:
+            elif field.tag == onnx.GRAPH_SPARSE:
                 self._sparse([field])
-            elif field.tag in (_INPUT, _OUTPUT):
+            elif field.tag in (onnx.GRAPH_INPUT, onnx.GRAPH_OUTPUT):
                 info = self._group([field], "ValueInfo")
-                is_input = field.tag == _INPUT
+                is_input = field.tag == onnx.GRAPH_INPUT
                 (graph.inputs if is_input else graph.outputs).append(self._text(info.get(tag(1))))
                 if is_input and not path:
                     self._note_free_dimensions(info.get(tag(2), []))
@@ -212,11 +211,11 @@ class _Scanner:
         attributes = []
         text = self._reader.text
         for field, start, value, end in self._fields(frame, "Node"):
-            if field == _NODE_INPUT:
+            if field == onnx.NODE_INPUT:
                 node.inputs.append(text(value, end))
-            elif field == _NODE_OUTPUT:
+            elif field == onnx.NODE_OUTPUT:
                 node.outputs.append(text(value, end))
-            elif field == _NODE_ATTRIBUTE:
+            elif field == onnx.NODE_ATTRIBUTE:
                 attributes.append(frame.child(field, start, value, end))
             elif field in _NODE_TEXTS:
                 setattr(node, _NODE_TEXTS[field], text(value, end))

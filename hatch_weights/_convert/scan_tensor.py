@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from .._content import Blob, Extent, Piece
 from ..runtime._shared import onnx
 from ..runtime._shared.errors import WeightsError
-from ..runtime._shared.wire import VARINT, Reader, decode_varint, tag
+from ..runtime._shared.wire import VARINT, Reader, tag
 from . import placement, typed
 from .external import DataFiles
 from .structure import Frame, Graph, Tensor
 from .validate import validate
 
-_DIM, _PACKED_DIMS, _SEGMENT = tag(1, VARINT), tag(1), tag(3)
+_PACKED_DIMS, _SEGMENT = tag(1), tag(3)
 _STRING_DATA = tag(6)
 _TYPED = {t for n, kind in typed.WIRE_TYPES.items() for t in (tag(n), tag(n, kind))}
 _MESSAGES = onnx.CHILDREN["Tensor"]
@@ -65,8 +63,8 @@ class _Fields:
         return True
 
     def _take_description(self, reader: Reader, field: int, value: int, end: int) -> None:
-        if field in (_DIM, _PACKED_DIMS):
-            self.dims.extend(_int64s(reader.read(value, end)))
+        if field in (onnx.DIMS, _PACKED_DIMS):
+            self.dims.extend(onnx.int64s(reader.read(value, end)))
         elif field == onnx.DATA_TYPE:
             self.data_type = _int32(reader.number(value, end))
         elif field == onnx.TENSOR_NAME:
@@ -164,10 +162,3 @@ class TensorScanner:
 
 def _int32(number: int) -> int:
     return (number + (1 << 31) & 0xFFFF_FFFF) - (1 << 31)
-
-
-def _int64s(packed: bytes) -> Iterator[int]:
-    at = 0
-    while at < len(packed):
-        number, at = decode_varint(packed, at)
-        yield number - (number >> 63 << 64)

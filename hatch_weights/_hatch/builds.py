@@ -20,7 +20,7 @@ from .._checks.rules import PYPI_LIMIT, Candidate, oversized
 from .._config.model import Config
 from .._paths import ProjectFolder
 from .._progress import Progress
-from ..runtime._files.store import stamp_of
+from ..runtime._shared.disk import stamp_of
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.units import format_size
 from . import selection

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from .. import _urls
 from ..runtime._shared import cache
-from ..runtime._shared.manifest import fingerprint, sha256_of
+from ..runtime._shared.disk import sha256_of
+from ..runtime._shared.manifest import fingerprint
 
 _AREA = "downloads"
 

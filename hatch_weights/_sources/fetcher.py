@@ -9,14 +9,14 @@ from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
 from .. import _paths
+from .._build.staleness import matches
 from .._config import values
 from .._config.model import ModelConfig, Source
 from .._content import SourceFile
 from .._convert import formats
 from .._convert.external import beside
-from ..runtime._editable import matches
+from ..runtime._shared.disk import sha256_of
 from ..runtime._shared.errors import WeightsError
-from ..runtime._shared.manifest import sha256_of
 from . import downloads, hub
 
 

@@ -1,51 +1,66 @@
-"""`python -m <package>._weights`: fill, check, show or empty the cache."""
+"""`python -m <package>._weights`: fill, check, show or empty the cache, or print a folder."""
 
 from __future__ import annotations
 
 import argparse
+import io
+import os
 import sys
+from collections.abc import Iterable
+from pathlib import Path
 
-from ._files.shipped import Shipped, find
-from ._model import Model, names
+from ._files.catalog import MissingExtraError, find, names
+from ._files.installed import InstalledModel
+from ._model import Model, load
 from ._ort import inventory
 from ._shared import cache
 from ._shared.errors import WeightsError
 from ._shared.units import format_size
 
 
-def _prepare(shipped: Shipped) -> str:
-    if not shipped.entry["data"]:
+def _prepare(model: InstalledModel) -> str:
+    if not model.entry["data"]:
         return "not externalized, so there is nothing to prepare"
-    Model(shipped).session("prepared")
+    for graph in model.graphs:
+        Model(model).session("prepared", graph=graph)
     return "prepared"
 
 
-def _verify(shipped: Shipped) -> str:
-    Model(shipped).verify()
+def _verify(model: InstalledModel) -> str:
+    Model(model).verify()
     return "ok"
 
 
-def _info(shipped: Shipped) -> str:
-    entry = shipped.entry
+def _info(model: InstalledModel) -> str:
+    entry = model.entry
     lines = [
-        f"{format_size(shipped.size)}, {'externalized' if entry['data'] else 'inline'}",
-        f"  folder:  {shipped.store.root / shipped.name}",
+        f"{format_size(model.size)}, {'externalized' if entry['data'] else 'inline'}",
+        *(f"  graph:   {model.where(graph)}" for graph in model.graphs),
         f"  origin:  {entry['origin']['source']}",
         f"  license: {entry['license'] or 'not stated'}",
     ]
-    held = [
-        f"{item.folder} ({item.kind}, {format_size(sum(f['size'] for f in item.files.values()))})"
-        for item in inventory.cached(shipped)
+    items = [
+        f"{item.entry} ({item.kind}, {format_size(sum(f['size'] for f in item.files.values()))})"
+        for item in inventory.cached(model)
     ]
-    lines += [f"  cache:   {text}" for text in held or [f"nothing in {cache.root()}"]]
+    lines += [f"  cache:   {text}" for text in items or [f"nothing in {cache.root()}"]]
     return "\n".join(lines)
 
 
-def _clear(shipped: Shipped) -> str:
-    items = list(inventory.cached(shipped))
-    for item in items:
-        inventory.remove(item)
-    return f"cache entries removed: {len(items)}"
+def _clear(model: InstalledModel) -> str:
+    return _remove([item.entry for item in inventory.cached(model)])
+
+
+def _remove(entries: list[Path]) -> str:
+    problems = []
+    for entry in entries:
+        try:
+            inventory.remove(entry)
+        except WeightsError as error:
+            problems.append(str(error))
+    if problems:
+        raise WeightsError("\n".join(problems))
+    return f"cache entries removed: {len(entries)}"
 
 
 _COMMANDS = {
@@ -56,27 +71,52 @@ _COMMANDS = {
 }
 
 
-def main() -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=f"python -m {__package__}", epilog=f"{cache.VARIABLE} moves the cache."
     )
     commands = parser.add_subparsers(dest="command", required=True)
     for command, (_, summary) in _COMMANDS.items():
-        subparser = commands.add_parser(command, help=summary, description=summary)
-        subparser.add_argument("models", nargs="*", metavar="MODEL", help="default: all")
-    arguments = parser.parse_args()
+        sub = commands.add_parser(command, help=summary, description=summary)
+        sub.add_argument("models", nargs="*", metavar="MODEL", help="default: all")
+        if command == "clear":
+            sub.add_argument("--all", action="store_true", help="those of every app and version")
+    summary = "print a folder with the model's files, for another program to open"
+    path = commands.add_parser("path", help=summary, description=summary)
+    path.add_argument("model", metavar="MODEL")
+    path.add_argument("--mode", choices=("auto", "prepared", "plain"), default="auto")
+    return parser
+
+
+def _for_each(command: str, models: Iterable[str], *, are_named: bool) -> int:
     status = 0
-    try:
-        chosen = arguments.models or names()
-    except WeightsError as error:
-        parser.exit(1, f"{error}\n")
-    for name in chosen:
+    for name in models:
         try:
-            print(f"{name}: {_COMMANDS[arguments.command][0](find(name))}")
+            print(f"{name}: {_COMMANDS[command][0](find(name))}")
         except WeightsError as error:
             print(error, file=sys.stderr)
-            status = 1
+            if are_named or not isinstance(error, MissingExtraError):
+                status = 1
     return status
+
+
+def main() -> int:
+    arguments = _parser().parse_args()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A pipe on Windows is not Unicode.
+    try:
+        if arguments.command == "path":
+            folder = load(arguments.model).folder(arguments.mode)
+            sys.stdout.buffer.write(os.fsencode(folder) + b"\n")  # UTF-8 on Windows.
+        elif arguments.command == "clear" and arguments.all:
+            print(_remove(inventory.all_entries()))
+        else:
+            named = arguments.models
+            return _for_each(arguments.command, named or names(), are_named=bool(named))
+    except WeightsError as error:
+        print(error, file=sys.stderr)
+        return 1
+    return 0
 
 
 if __name__ == "__main__":

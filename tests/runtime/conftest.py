@@ -1,4 +1,5 @@
 import importlib
+import os
 import shutil
 import sys
 from dataclasses import dataclass
@@ -85,6 +86,10 @@ class Site:
         self.monkeypatch.syspath_prepend(self.path)
         return importlib.import_module("my_app._weights")
 
+    def private(self, module):
+        """A module of the loader that was imported last."""
+        return sys.modules[f"my_app._weights.{module}"]
+
     def load(self, name):
         return self.loader().load(name)
 
@@ -114,6 +119,25 @@ def site(project, tmp_path, site_at):
 
 
 @pytest.fixture
+def install(tmp_path, site_at):
+    """Build and unpack an app whose models are given by name, each as a proto or a folder's."""
+
+    def make(protos, *, to="site", policy="threshold: 0", hard_links=False):
+        app = App.bare(tmp_path / f"project-{len(list(tmp_path.iterdir()))}")
+        for name, proto in protos.items():
+            models.save(proto, app.root / name)
+        sources = dict.fromkeys(name.split("/")[0] for name in protos)
+        listed = "".join(f"  {source.removesuffix('.onnx')}: {source}\n" for source in sources)
+        app.write("models.yaml", f"policy: {{{policy}}}\nmodels:\n{listed}")
+        path = unpack(app.wheel(), app.root / "unpacked")
+        shutil.rmtree(tmp_path / to, ignore_errors=True)
+        shutil.copytree(path, tmp_path / to, copy_function=os.link if hard_links else shutil.copy)
+        return site_at(tmp_path / to)
+
+    return make
+
+
+@pytest.fixture
 def expected(project):
     """The outputs of the model `big`, from its source."""
     return models.run(project.root / "models/big.onnx")
@@ -121,4 +145,4 @@ def expected(project):
 
 @pytest.fixture
 def entries(cache):
-    return lambda: sorted(cache.glob("prepared/*"))
+    return lambda: sorted(cache.glob("prepared-2/*"))

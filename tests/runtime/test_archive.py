@@ -1,6 +1,7 @@
 import os
 import sys
 import zipapp
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -49,7 +50,7 @@ def test_stored_members_are_mapped_in_place(archive, cache, site):
 @pytest.mark.prepares
 def test_preparing_from_an_archive_extracts_nothing(archive, cache, expected):
     assert models.run(archive.load("big").session("prepared")) == expected
-    assert os.listdir(cache) == ["prepared"]
+    assert os.listdir(cache) == ["prepared-2"]
 
 
 def test_paths_extract_once_and_again_if_cut_short(archive, cache, expected):
@@ -57,7 +58,7 @@ def test_paths_extract_once_and_again_if_cut_short(archive, cache, expected):
     assert "big.json" in model.files
     assert not cache.exists()
     assert model.files["big.json"].read_text() == '{"rate": 1}'
-    assert len(snapshot(cache)) == 1
+    assert [path.name for path in cache.rglob("big.*")] == ["big.json"]
     assert models.run(model.path) == expected
     inode = model.path.stat().st_ino
     os.truncate(model.files["big.onnx.data"], 9)
@@ -89,7 +90,7 @@ def test_a_damaged_member_is_never_extracted(site, site_at, tmp_path, cache):
     loader = site_at(tmp_path / "bad.pyz").loader()
     with pytest.raises(loader.WeightsError, match=r"big\.json is damaged"):
         loader.load("big").files["big.json"]
-    assert snapshot(cache) == {}
+    assert not any(snapshot(cache).values())
 
 
 def test_an_archive_that_is_replaced_is_not_misread(archive):
@@ -105,3 +106,15 @@ def test_a_zipapp_runs_by_a_relative_path_after_chdir(site, tmp_path):
     (site.path / "__main__.py").write_text(code + "print(m.session().get_inputs()[0].name)")
     zipapp.create_archive(site.path, tmp_path / "run.pyz", "/usr/bin/env python3")
     assert call(sys.executable, "run.pyz", cwd=tmp_path).stdout == "x\n"
+
+
+def test_extracting_many_files_reads_the_archives_directory_once(tmp_path, site_at, monkeypatch):
+    app = App.standard(tmp_path / "project")
+    for number in range(30):
+        app.write(f"voices/{number}.txt", str(number))
+    app.edit("models.yaml", "models/big.json", "voices")
+    loader, reads = site_at(app.wheel()).loader(), []
+    opened = zipfile.ZipFile
+    monkeypatch.setattr(zipfile, "ZipFile", lambda *a: reads.append(a) or opened(*a))
+    assert (loader.load("big").path.parent / "voices/29.txt").read_text() == "29"
+    assert len(reads) == 1

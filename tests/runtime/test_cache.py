@@ -6,10 +6,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import numpy
 import onnxruntime
 import pytest
 
-from tests.support import models
+from tests.support import models, needs
 from tests.support.apps import App, snapshot, unpack
 
 pytestmark = pytest.mark.prepares
@@ -17,13 +18,8 @@ SESSION = "from my_app._weights import load; load('big').session()"
 
 
 def data_of(entry):
-    (path,) = entry.glob("*.data")
+    (path,) = entry.glob("*/*.data")
     return path
-
-
-def private(name):
-    __import__(f"my_app._weights.{name}")
-    return sys.modules[f"my_app._weights.{name}"]
 
 
 def test_a_warm_cache_is_private_and_is_not_written_again(site, cache, entries):
@@ -31,7 +27,7 @@ def test_a_warm_cache_is_private_and_is_not_written_again(site, cache, entries):
     before = snapshot(cache)
     site.load("big").session(options=onnxruntime.SessionOptions())
     assert snapshot(cache) == before
-    assert stat.S_IMODE(entries()[0].parent.stat().st_mode) == 0o700
+    assert sys.platform == "win32" or stat.S_IMODE(entries()[0].parent.stat().st_mode) == 0o700
 
 
 def test_the_key_covers_what_shapes_the_result_and_nothing_else(site, entries, monkeypatch):
@@ -49,22 +45,26 @@ def test_the_key_covers_what_shapes_the_result_and_nothing_else(site, entries, m
     assert count() == count(intra_op_num_threads=1, enable_cpu_mem_arena=False) == 1
     assert count(graph_optimization_level=onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC) == 2
     assert count("optimization.enable_gelu_approximation", "1") == 3
-    monkeypatch.setattr(private("_ort.machine"), "cpu_features", lambda: ["another"])
+    monkeypatch.setattr(site.private("_ort.machine"), "cpu_features", lambda: ["another"])
     assert count() == 4
+    features = numpy._core._multiarray_umath.__cpu_features__
+    monkeypatch.setitem(features, "Another", True)
+    assert count() == 5
     before = entries()
     monkeypatch.setattr(onnxruntime, "get_build_info", lambda: "another build")
-    assert count() == 4  # The same install with a new onnxruntime: one entry replaces another.
+    assert count() == 5  # The same install with a new onnxruntime: one entry replaces another.
     assert entries() != before
+    assert count("optimization.minimal_build_optimizations", "apply") == 6
 
 
 def test_workers_that_start_together_prepare_once(site, entries, tmp_path):
     code = """
         import pathlib, sys, time
         from my_app._weights import load
-        from my_app._weights._ort import prepared
+        from my_app._weights._ort.making import Making
         import onnxruntime
-        save = prepared.Preparation._save
-        prepared.Preparation._save = lambda *a: (print("saving"), time.sleep(0.5), save(*a))[2]
+        save = Making._save
+        Making._save = lambda *a: (print("saving"), time.sleep(0.5), save(*a))[2]
         pathlib.Path(sys.argv[1], sys.argv[2] + ".ready").touch()
         while len(list(pathlib.Path(sys.argv[1]).glob("*.ready"))) < 4:
             time.sleep(0.01)
@@ -84,6 +84,7 @@ def test_a_kill_midway_leaves_nothing_that_is_used(site, entries, expected):
     assert [path.suffix for path in entries()] == [""]
 
 
+@needs.rlimits
 @pytest.mark.parametrize("limit", [100, 200_000, 500_000])
 def test_a_disk_that_fills_midway_leaves_nothing_and_auto_carries_on(limit, site, entries):
     code = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))\n"
@@ -97,8 +98,8 @@ def test_a_disk_that_fills_midway_leaves_nothing_and_auto_carries_on(limit, site
         lambda entry: os.truncate(data_of(entry), 5000),
         lambda entry: data_of(entry).unlink(),
         lambda entry: (entry / "entry.json").write_text("[1"),
-        lambda entry: (entry / "model.onnx").write_bytes(
-            bytes((entry / "model.onnx").stat().st_size)
+        lambda entry: next(entry.glob("*/big.onnx")).write_bytes(
+            bytes(next(entry.glob("*/big.onnx")).stat().st_size)
         ),
         shutil.rmtree,
     ],
@@ -152,8 +153,7 @@ def test_an_entry_goes_when_its_last_user_moves_on(site, site_at, entries, expec
 
     unpack(upgrade, other.path)
     other.load("big").session()
-    assert len(entries()) == 1
-    assert old not in entries()
+    assert (old in entries()) == (sys.platform == "win32")  # There a session holds its entry.
     assert models.run(running) == expected
 
 
@@ -167,18 +167,20 @@ def test_an_entry_that_nobody_has_used_for_a_month_goes(site, entries):
     assert not old.exists()
 
 
-@pytest.mark.parametrize("lack", ["folder", "trust", "disk", "memory", "version"])
+@pytest.mark.parametrize(
+    "lack", ["folder", pytest.param("trust", marks=needs.modes), "disk", "memory", "version"]
+)
 def test_auto_falls_back_and_says_why_once(lack, site, cache, monkeypatch, caplog, entries):
     loader = site.loader()
     if lack == "folder":
         cache.write_text("a file is in the way")
     elif lack == "trust":
-        (cache / "prepared").mkdir(parents=True)
-        (cache / "prepared").chmod(0o777)
+        (cache / "prepared-2").mkdir(parents=True)
+        (cache / "prepared-2").chmod(0o777)
     elif lack == "disk":
         monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     elif lack == "memory":
-        monkeypatch.setattr(private("_ort.machine"), "available_memory", lambda: 1000)
+        monkeypatch.setattr(site.private("_ort.runners"), "available_memory", lambda: 1000)
     else:
         monkeypatch.setattr(onnxruntime, "__version__", "1.20.1")
     why = {"folder": "cannot be written", "trust": "Another user", "version": "1.21"}.get(
@@ -197,8 +199,13 @@ def test_a_model_that_onnxruntime_cannot_load_back_is_not_prepared_at_every_star
     site, monkeypatch
 ):
     model, attempts = site.load("big"), []
+
+    def junk(_):
+        attempts.append(1)
+        return b"junk"
+
     with monkeypatch.context() as patch:
-        patch.setattr(private("_ort.prepared"), "realign", lambda *_: attempts.append(1) or b"junk")
+        patch.setattr(site.private("_ort.message").Message, "encode", junk)
         assert models.run(model.session()) == models.run(model.session())
     assert attempts == [1]
     assert "refused" in site.command("info", "big")
@@ -216,8 +223,8 @@ def test_a_cache_made_at_image_build_time_works_read_only(site, cache):
             if writes or event in ("os.mkdir", "os.utime", "os.rename", "os.remove"):
                 raise OSError(errno.EROFS, "Read-only file system")
         sys.addaudithook(guard)
-        os.uname = lambda real=os.uname(): os.uname_result((real[0], "container", *real[2:]))
         from my_app._weights import load
+        sys.modules["my_app._weights._ort.machine"].host_name = lambda: "container"
         load("big").session("prepared")
         load("big").verify()
     """
@@ -233,3 +240,106 @@ def test_the_command_prepares_shows_verifies_and_clears(site, entries):
     assert "big: cache entries removed: 1" in site.command("clear")
     assert entries() == []
     assert "Did you mean 'big'" in site.command("prepare", "bog", ok=False)
+
+
+def age(folder, days):
+    for path in (folder, *folder.rglob("*")):
+        os.utime(path, (time.time() - days * 86400,) * 2)
+
+
+def test_the_cache_removes_only_what_it_made(site, cache):
+    names = ["a.tsv", "v1.0/a.txt", f"{'a' * 32}/a.txt", f"{'b' * 32}.{'c' * 8}.partial/a.txt"]
+    areas = ["", "prepared/", "prepared-2/", "copies/"]
+    theirs = [models.save(b"mine", cache / f"{area}{name}") for area in areas for name in names]
+    age(cache, 40)
+    site.load("big").session("prepared")
+    assert "removed: 1" in site.command("clear", "--all")
+    assert all(path.exists() for path in theirs)
+
+
+def test_clear_all_reaches_models_that_are_gone(install, cache, entries):
+    install({"old.onnx": models.mlp(64, 64)}).load("old").session("prepared")
+    earlier_release = models.save(b"{}", cache / "prepared" / ("a" * 32) / "entry.json")
+    site = install({"new.onnx": models.mlp(64, 32)})
+    assert "removed: 0" in site.command("clear")
+    assert "removed: 2" in site.command("clear", "--all")
+    assert entries() == []
+    assert not earlier_release.exists()
+
+
+def test_a_folder_outlasts_pruning_and_clearing_while_its_process_lives(site, cache, expected):
+    folder = site.load("big").folder()
+    age(cache, 40)
+    site.python(SESSION.replace("big", "heavy"))
+    assert "is in use" in site.command("clear", "big", ok=False)
+    assert models.run(folder / "big.onnx") == expected
+    assert not list(cache.rglob("*.partial"))
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="only Windows cannot remove a mapped file")
+def test_clear_says_when_a_session_holds_its_entry(site, entries, expected):
+    session = site.load("big").session("prepared")
+    assert "is in use" in site.command("clear", "big", ok=False)
+    assert models.run(session) == expected
+    del session
+    assert "removed: 1" in site.command("clear", "big")
+    assert entries() == []
+
+
+@needs.modes
+@pytest.mark.parametrize("folder", [".", "prepared-2"])
+@pytest.mark.parametrize("members", [[], ["someone"]])
+def test_a_cache_that_a_shared_group_can_write_is_not_trusted(
+    members, folder, site, cache, monkeypatch, caplog
+):
+    import grp
+    import pwd
+
+    (cache / "prepared-2").mkdir(mode=0o700, parents=True)
+    (cache / folder).chmod(0o770)
+    monkeypatch.setattr(pwd, "getpwuid", lambda _: SimpleNamespace(pw_name="me"))
+    monkeypatch.setattr(grp, "getgrgid", lambda _: SimpleNamespace(gr_name="me", gr_mem=members))
+    site.load("big").session()
+    assert ("Another user can write" in caplog.text) == bool(members)
+
+
+MISHAPS = {
+    "a wrong initializer": """
+        options = onnxruntime.SessionOptions()
+        wrong = onnxruntime.OrtValue.ortvalue_from_numpy(numpy.ones((257, 129), "d"))
+        options.add_initializer("w0", wrong)
+    """,
+    "a global thread pool": """
+        getattr(onnxruntime, "set_global_thread_pool_sizes", max)(1, 1)
+        sys.frozen = True
+    """,
+    "a cache that is deleted": """
+        making = sys.modules["my_app._weights._ort.making"]
+        request = making._request
+        def request_and_delete(*arguments, **more):
+            shutil.rmtree(os.environ["HATCH_WEIGHTS_CACHE_DIR"], ignore_errors=True)
+            return request(*arguments, **more)
+        making._request = request_and_delete
+    """,
+    **{
+        f"{spare} descriptors": f"""
+        import logging, resource, subprocess
+        resource.setrlimit(resource.RLIMIT_NOFILE, (os.dup(0) + {spare},) * 2)
+        """
+        for spare in ([2, 3, 4, 6] if sys.platform != "win32" else [])
+    },
+}
+
+
+@pytest.mark.parametrize("mishap", MISHAPS)
+def test_one_callers_trouble_is_not_remembered(mishap, site):
+    code = f"""
+        import contextlib, os, shutil, sys, numpy, onnxruntime
+        from my_app._weights import load
+        model, options = load("big"), None
+        {MISHAPS[mishap]}
+        with contextlib.suppress(Exception):
+            model.session(options=options)
+    """
+    site.python(code)
+    assert site.python(SESSION).stderr == ""

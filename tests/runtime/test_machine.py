@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from hatch_weights.runtime._ort.machine import available_memory
 from hatch_weights.runtime._shared.lock import locked
+from hatch_weights.runtime._shared.memory import available_memory
 from tests.support.models import save
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Linux's /proc and /sys")

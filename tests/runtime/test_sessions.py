@@ -1,5 +1,6 @@
 import shutil
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -7,9 +8,10 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from tests.support import cases, models
+from tests.support import cases, models, needs
 from tests.support.apps import App, call, unpack
 
+CUDA = "CUDAExecutionProvider"
 MODES = ["auto", "plain", "mapped", pytest.param("prepared", marks=pytest.mark.prepares)]
 
 
@@ -80,19 +82,40 @@ def test_weights_are_private_only_in_plain_mode(mode, site):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_small_prepacked_weights_are_aligned_and_mapped(site, entries):
     session = site.load("big").session("prepared")
-    place = models.places(entries()[0] / "model.onnx")["w0"]
+    place = models.places(next(entries()[0].glob("*/big.onnx")))["w0"]
     assert int(place["prepacked_0"].split("|")[1].split(";")[0]) % 64 == 0
     assert place["location"] in Path("/proc/self/maps").read_text()
     assert models.run(session)
 
 
-def test_auto_is_plain_for_inline_models_and_other_providers(site, entries, expected):
+def test_auto_is_plain_for_inline_models(site, entries):
+    assert entry(site.load("small").session(), "session.disable_prepacking") is None
+    assert entries() == []
+
+
+@pytest.mark.prepares
+@pytest.mark.filterwarnings("ignore:Specified provider")
+@pytest.mark.parametrize("is_listed", [False, True], ids=["not installed", "cannot start"])
+def test_providers_that_will_not_run_do_not_count(is_listed, site, entries, expected, monkeypatch):
+    available = onnxruntime.get_available_providers()
+    if is_listed:
+        monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA, *available])
+    for providers in ([CUDA, ("CPUExecutionProvider", {})], available):
+        assert models.run(site.load("big").session(providers=providers)) == expected
+        assert len(entries()) == 1
+        site.command("clear", "--all")
+
+
+def test_a_provider_that_runs_gets_the_installed_model(site, entries, expected, monkeypatch):
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA])
+    monkeypatch.setattr(onnxruntime.InferenceSession, "get_providers", lambda _: [CUDA])
     loader = site.loader()
-    assert entry(loader.load("small").session(), "session.disable_prepacking") is None
-    providers = ["AzureExecutionProvider", ("CPUExecutionProvider", {})]
-    assert models.run(loader.load("big").session(providers=providers)) == expected
-    with pytest.raises(loader.WeightsError, match="only with CPUExecutionProvider"):
-        loader.load("big").session("prepared", providers=providers)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert models.run(loader.load("big").session(providers=[CUDA])) == expected
+        with pytest.raises(loader.WeightsError, match="only with CPUExecutionProvider"):
+            loader.load("big").session("prepared", providers=[CUDA])
+    assert loader.load("big").folder() == site.folder / "big"
     assert entries() == []
 
 
@@ -145,6 +168,42 @@ def test_custom_operators_work_in_every_mode(tmp_path, site_at, entries, can_pre
     assert models.run(onnxruntime.InferenceSession(source, options)) == expected
 
 
+def test_a_custom_operator_wins_over_a_function_of_its_name(install):
+    extensions = pytest.importorskip("onnxruntime_extensions")
+    domain, proto = "ai.onnx.contrib", models.mlp(257, 129)
+    body = [models.node("Identity", ["a"], [name]) for name in "bc"]
+    proto.functions.append(models.function("NegPos", ["a"], ["b", "c"], body))
+    proto.functions[0].domain = domain
+    proto.opset_import.add(domain=domain, version=1)
+    proto.graph.node.append(models.node("NegPos", ["y"], ["neg", "pos"], domain=domain))
+    proto.graph.output[0].name = "pos"
+    model = install({"m.onnx": proto}).load("m")
+    options = onnxruntime.SessionOptions()
+    options.register_custom_ops_library(extensions.get_library_path())
+    answers = []
+    for given in (onnxruntime.SessionOptions(), options, None):
+        answers.append(models.run(onnxruntime.InferenceSession(proto.SerializeToString(), given)))
+        for mode in ("auto", "mapped", "plain"):
+            assert is_close(models.run(model.session(mode, given)), answers[-1])
+    assert not is_close(answers[0], answers[1])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the C locale and raw names")
+@pytest.mark.parametrize("folder", ["modèles", "mod\udce8les"], ids=["UTF-8", "Latin-1"])
+def test_any_name_works_in_the_c_locale(folder, install, can_prepare, tmp_path):
+    site = install({"声.onnx": models.mlp(64, 64)}, to=folder)
+    code = f"""
+        from my_app._weights import load, names
+        model = load(names()[0])
+        for mode in ["mapped", "plain", *["prepared"] * {can_prepare}]:
+            assert model.session(mode).get_inputs()[0].name == "x"
+        print(model.tensors["w0"].shape)
+    """
+    locale = {"LC_ALL": "C", "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0}
+    cache = {"HATCH_WEIGHTS_CACHE_DIR": tmp_path / f"{folder}-cache"}
+    assert site.python(code, env={**locale, **cache}).output == "(64, 64)\n"
+
+
 def test_threads_can_share_a_model_and_options(site, expected):
     model, options = site.load("big"), onnxruntime.SessionOptions()
     with ThreadPoolExecutor(6) as pool:
@@ -154,7 +213,7 @@ def test_threads_can_share_a_model_and_options(site, expected):
     assert all(is_close(models.run(session), expected) for session in sessions)
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["spawn", pytest.param("fork", marks=needs.fork)])
 def test_workers_make_their_own_sessions(method, site, tmp_path):
     script = tmp_path / "site/main.py"
     script.write_text(
@@ -171,6 +230,7 @@ def test_workers_make_their_own_sessions(method, site, tmp_path):
     assert call(sys.executable, script, method).stdout == "True\n"
 
 
+@needs.symlinks
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("layout", ["side by side", "scattered"])
 def test_installed_files_may_be_symlinks(layout, mode, site, expected, tmp_path):

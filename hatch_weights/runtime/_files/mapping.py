@@ -8,16 +8,42 @@ import sys
 import weakref
 from contextlib import suppress
 
+from .._shared.disk import Stamp, stamp_of
 from .._shared.errors import WeightsError
-from .store import REINSTALL, Span, stamp_of, unreadable
+from .._shared.fork import forks_delayed
+from .copies import span_of
+from .installed import InstalledModel
+from .store import REINSTALL, Span, Status, unreadable
 
-_live: weakref.WeakValueDictionary[tuple[int, ...], mmap.mmap] = weakref.WeakValueDictionary()
+_live: weakref.WeakValueDictionary[Stamp, mmap.mmap] = weakref.WeakValueDictionary()
 
 
-def view(span: Span) -> memoryview:
-    if not span.size:
-        return memoryview(b"")  # An empty file cannot be mapped.
-    return memoryview(_map(span))[span.offset : span.offset + span.size]
+class Views:
+    """The open views of one model's files."""
+
+    def __init__(self, model: InstalledModel) -> None:
+        self._model = model
+        self._open: dict[str, tuple[Status | None, memoryview]] = {}
+
+    def by_name(self, name: str) -> memoryview:
+        model = self._model
+        status = model.status(name)
+        if name not in self._open or _is_overwritten(self._open[name][0], status):
+            with forks_delayed():
+                mapped = model.while_unchanged([name], lambda: _view(span_of(model, name)))
+            self._open[name] = status, mapped
+        return self._open[name][1][:]  # The caller may release theirs.
+
+    def by_number(self, number: int) -> memoryview:
+        return self.by_name(self._model.weights[number])
+
+    def clear(self) -> None:
+        self._open.clear()
+
+
+def _is_overwritten(before: Status | None, now: Status | None) -> bool:
+    """A mapping outlives the removal of its file, but shows whatever is written into that file."""
+    return bool(before and now and before != now and before.stamp.inode == now.stamp.inode)
 
 
 def prefetch(span: Span) -> None:
@@ -29,6 +55,12 @@ def prefetch(span: Span) -> None:
         with suppress(OSError):
             mapping.madvise(mmap.MADV_WILLNEED, start, end - start)
     mapping[start : end : mmap.PAGESIZE]  # Advice may be ignored; a byte of each page is not.
+
+
+def _view(span: Span) -> memoryview:
+    if not span.size:
+        return memoryview(b"")  # An empty file cannot be mapped.
+    return memoryview(_map(span))[span.offset : span.offset + span.size]
 
 
 def _map(span: Span) -> mmap.mmap:

@@ -1,14 +1,16 @@
-"""Where the loader's files are: in a folder, or in a zip archive on `sys.path`."""
+"""Where a manifest and its models are: in a folder, or in a zip archive on `sys.path`."""
 
 from __future__ import annotations
 
 import os
-import struct
+import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
+from .._shared.disk import Stamp, below, data_offset, stamp_of
 from .._shared.errors import WeightsError
 
 REINSTALL = "Reinstall the app, for example with `pip install --force-reinstall`."
@@ -22,47 +24,52 @@ class Span(NamedTuple):
     size: int
 
 
+class Status(NamedTuple):
+    """A file as it is now. While this stays the same, so does its content."""
+
+    size: int
+    stamp: Stamp
+    changed: int  # Tools can keep a file's inode and modification time, but never its ctime.
+
+
 class Folder:
     def __init__(self, root: Path) -> None:
         self.root = root
 
-    def size(self, member: str) -> int | None:
+    def status(self, member: str) -> Status | None:
         try:
-            return (self.root / member).stat().st_size
+            status = below(self.root, member).stat()
         except (FileNotFoundError, NotADirectoryError):
             return None
+        except OSError as error:
+            raise unreadable(below(self.root, member), error) from None
+        return Status(status.st_size, stamp_of(status), status.st_ctime_ns)
 
     def span(self, member: str, size: int) -> Span | None:
-        return Span(self.root / member, 0, size)
+        return Span(below(self.root, member), 0, size)
 
     @contextmanager
     def open(self, member: str) -> Iterator[IO[bytes]]:
-        try:
-            stream = (self.root / member).open("rb")
-        except OSError as error:
-            raise unreadable(self.root / member, error) from None
-        with stream:
+        with open_file(below(self.root, member)) as stream:
             yield stream
 
 
 class Archive:
     def __init__(self, archive: Path, root: Path) -> None:
-        import zipfile
-
         self.root = root
         self._archive = archive
         self._prefix = root.relative_to(archive).as_posix()
         self._stamp = stamp_of(archive.stat())
-        with zipfile.ZipFile(archive) as opened:  # Its offsets allow for a shebang line in front.
-            self._members = {info.filename: info for info in opened.infolist()}
+        self._members = _directory_of(archive, self._stamp)
 
-    def size(self, member: str) -> int | None:
-        info = self._members.get(f"{self._prefix}/{member}")
-        return info.file_size if info else None
+    def status(self, member: str) -> Status | None:
+        with self._open_archive():
+            info = self._info(member)
+        return Status(info.file_size, self._stamp, 0) if info else None
 
     def span(self, member: str, size: int) -> Span | None:
         """The member's bytes in the archive, or None if it is compressed."""
-        info = self._members[f"{self._prefix}/{member}"]
+        info = self._info(member)
         if info.compress_type:
             return None
         with self._open_archive() as file:
@@ -73,19 +80,23 @@ class Archive:
         import zipfile
         import zlib
 
+        info = self._info(member)
         try:
-            with (
-                self._open_archive() as file,
-                zipfile.ZipFile(file) as opened,
-                opened.open(f"{self._prefix}/{member}") as stream,
-            ):
+            # A ZipFile for each member would read the whole directory each time, and a shared
+            # one would share its position with forked children.
+            with self._open_archive() as file:
+                file.seek(data_offset(file, info.header_offset))
+                stream: Any = zipfile.ZipExtFile(file, "r", info)
                 yield stream
         except (zipfile.BadZipFile, zlib.error, EOFError) as error:
             raise WeightsError(f"{self.root / member} is damaged ({error}). {REINSTALL}") from None
 
+    def _info(self, member: str) -> Any:
+        return self._members.get(posixpath.normpath(f"{self._prefix}/{member}"))
+
     @contextmanager
     def _open_archive(self) -> Iterator[IO[bytes]]:
-        with Folder(self._archive.parent).open(self._archive.name) as file:
+        with open_file(self._archive) as file:
             if stamp_of(os.fstat(file.fileno())) != self._stamp:
                 raise WeightsError(f"{self._archive} was replaced while in use. Restart the app.")
             yield file
@@ -94,22 +105,28 @@ class Archive:
 Store = Folder | Archive
 
 
-def own_store() -> Store:
-    root = Path(__file__).absolute().parent.parent
-    archive = getattr(__spec__.loader, "archive", None)  # Set by zipimport.
-    return Archive(Path(archive).absolute(), root) if archive else Folder(root)
+def store_at(root: Path) -> Store:
+    """The store for a path as `sys.path` and `__file__` give them, which may lead into a zip."""
+    archive = None if os.path.isdir(root) else next(filter(os.path.isfile, root.parents), None)
+    return Archive(archive, root) if archive else Folder(root)
 
 
-def data_offset(archive: IO[bytes], header_offset: int) -> int:
-    """Where a member's bytes begin. Only its local header knows how long that header is."""
-    archive.seek(header_offset + 26)
-    name_length, extra_length = struct.unpack("<HH", archive.read(4))
-    return int(header_offset + 30 + name_length + extra_length)
+@lru_cache(maxsize=8)
+def _directory_of(archive: Path, _: Stamp) -> dict[str, Any]:
+    import zipfile
+
+    try:
+        with zipfile.ZipFile(archive) as opened:  # Its offsets allow for a shebang line in front.
+            return {info.filename: info for info in opened.infolist()}
+    except zipfile.BadZipFile:  # sys.path may name any file.
+        return {}
 
 
-def stamp_of(status: os.stat_result) -> tuple[int, ...]:
-    """What changes when a file is rewritten or replaced."""
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+def open_file(path: Path) -> IO[bytes]:
+    try:
+        return path.open("rb")
+    except OSError as error:
+        raise unreadable(path, error) from None
 
 
 def unreadable(path: Path, error: OSError) -> WeightsError:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .._shared.errors import missing_dependency, unknown_name
+from .._shared.fork import forks_delayed
 from .._shared.log import warn_once
 from .._shared.manifest import TensorEntry
 from .._shared.onnx import DATA_TYPES, DataType
@@ -28,7 +29,8 @@ class Tensors(Mapping[str, "NDArray[Any]"]):
         if name not in self._index:
             raise unknown_name("tensor", name, self._index, f"Model {self._model!r}")
         try:
-            import numpy
+            with forks_delayed():
+                import numpy
         except ImportError as error:
             raise missing_dependency("numpy", "Reading a tensor", error) from None
         _, data_type, shape, file, offset, size = self._index[name]
@@ -58,12 +60,12 @@ def _scalar_type(kind: DataType) -> Any:
     if not kind.name.startswith(_ML_DTYPES):
         return kind.name
     try:
-        import ml_dtypes  # type: ignore[import-not-found, unused-ignore]
+        with forks_delayed():
+            import ml_dtypes  # type: ignore[import-not-found, unused-ignore]
 
         return getattr(ml_dtypes, kind.name)
     except (ImportError, AttributeError):
         warn_once(
-            kind.name,
             f"{kind.name} tensors are given as their bits (uint{kind.bits}). "
             "Run `pip install --upgrade ml_dtypes` to get their values.",
         )

@@ -3,60 +3,69 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
 from .._shared import cache
-from .._shared.manifest import FileEntry, sha256_of
+from .._shared.disk import below, flush, sha256_of
+from .._shared.manifest import FileEntry
 
-PREPARED = "prepared"
-GRAPH = "model.onnx"
-_RECORD = "entry.json"
+# Apps built with hatch-weights 0.1 prune whatever they find in `prepared`, even while it is in use.
+PREPARED = "prepared-2"
+RECORD = "entry.json"
 _USERS = "users"
+
+
+class Refusal(TypedDict):
+    """Why a graph could not be prepared."""
+
+    reason: str
+    memory: int | None  # If memory was the cause: how much must be available to try again.
 
 
 class Record(TypedDict):
     model: str
-    fingerprint: str  # Of the shipped graph and data.
+    fingerprint: str  # Of the installed files.
     generation: str  # Of the model, onnxruntime and the CPU: all of the key but the options.
     onnxruntime: str
     options: dict[str, object]
-    files: dict[str, FileEntry]
-    refused: str | None  # Why onnxruntime could not prepare it.
+    # The subfolder with the files. Its name is new each time, so that nobody can pair the graph
+    # of one making with the data of another.
+    folder: str
+    files: dict[str, FileEntry]  # Empty if every graph was refused.
+    refused: dict[str, Refusal]  # By graph. Beside prepared graphs, such a one is as installed.
+    unshared: dict[str, int]  # The private bytes of each graph that is mostly private even so.
+    peak_memory: int  # Of the process that prepared it, or 0 if that is not known.
 
 
 class Entry(NamedTuple):
     folder: Path
 
     def record(self) -> Record | None:
-        """The record, if the entry has all its files at their full size."""
-        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-            record: Record = json.loads((self.folder / _RECORD).read_bytes())
-            sizes = ((self.folder / name).stat().st_size for name in record["files"])
-            whole = list(sizes) == [file["size"] for file in record["files"].values()]
+        """The record, if the entry has all its files at their full size.
+
+        Raises OSError if that cannot be told, as when the process is out of descriptors.
+        """
+        absent = FileNotFoundError, NotADirectoryError
+        with suppress(*absent, ValueError, KeyError, TypeError, AttributeError):
+            record: Record = json.loads((self.folder / RECORD).read_bytes())
+            sizes = [below(self.files(record), name).stat().st_size for name in record["files"]]
+            whole = sizes == [file["size"] for file in record["files"].values()]
             if whole and record.keys() >= Record.__annotations__.keys():
                 return record
         return None
 
+    def files(self, record: Record) -> Path:
+        return self.folder / record["folder"]
+
     def write(self, record: Record) -> None:
-        (self.folder / _USERS).mkdir(exist_ok=True)
-        (self.folder / _RECORD).write_text(json.dumps(record, indent=1), encoding="utf-8")
-        for name in (*record["files"], _RECORD):
-            cache.flush(self.folder / name)
-
-    def describe_files(self, names: list[str]) -> dict[str, FileEntry]:
-        files = {}
-        for name in names:
-            with (self.folder / name).open("rb") as file:
-                files[name] = FileEntry(sha256=sha256_of(file), size=file.tell())
-        return files
-
-    def holds(self, files: dict[str, FileEntry]) -> bool:
-        try:
-            return self.describe_files(list(files)) == files
-        except OSError:
-            return False
+        (self.folder / _USERS).mkdir()
+        (self.folder / RECORD).write_bytes(json.dumps(record, indent=1).encode())
+        flush(self.folder / RECORD)
+        for name in record["files"]:
+            flush(below(self.files(record), name))
 
     def claim(self, user: str, generation: str) -> None:
         """Note that an install uses this entry, and drop the entries that it used before.
@@ -78,20 +87,33 @@ class Entry(NamedTuple):
                     cache.discard(folder)
 
     def _is_outdated(self, user: str, generation: str) -> bool:
-        if self.folder.suffix:  # Its lock is free, so whoever was writing it has died.
+        if self.folder.suffix:  # A draft whose lock is free: whoever was writing it has died.
             return True
         users = list((self.folder / _USERS).glob("*"))
-        if not users:  # It may be so new that its maker has yet to claim it.
+        if (
+            not users
+        ):  # Keep an entry with no users yet: the process that made it may be loading it.
             return cache.is_unused(self.folder)
         record = self.record()
         moved_on = record is not None and record["generation"] != generation
         gone = [u for u in users if cache.is_unused(u) or (moved_on and u.name == user)]
+        if len(gone) == len(users):
+            return True
         for marker in gone:
             marker.unlink()
-        return len(gone) == len(users)
+        return False
 
 
-def entries_of(fingerprint: str) -> list[tuple[Entry, Record]]:
-    """The whole entries that were made from one model."""
-    found = ((Entry(f), Entry(f).record()) for f in cache.entries(PREPARED) if not f.suffix)
-    return [(entry, r) for entry, r in found if r and r["fingerprint"] == fingerprint]
+def describe_files(folder: Path, names: Iterable[str]) -> dict[str, FileEntry]:
+    files = {}
+    for name in names:
+        with below(folder, name).open("rb") as file:
+            files[name] = FileEntry(sha256=sha256_of(file), size=file.tell())
+    return files
+
+
+def is_intact(folder: Path, files: dict[str, FileEntry]) -> bool:
+    try:
+        return describe_files(folder, files) == files
+    except FileNotFoundError:
+        return False

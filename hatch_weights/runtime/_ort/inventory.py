@@ -1,4 +1,4 @@
-"""What the cache holds for one model: list it, check it, remove it."""
+"""What the cache holds: list it, check it, remove it."""
 
 from __future__ import annotations
 
@@ -7,53 +7,65 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from .._files.shipped import EXTRACTED, Shipped
+from .._files.copies import COPIES, FILES
+from .._files.installed import InstalledModel
 from .._shared import cache
+from .._shared.disk import below
 from .._shared.errors import WeightsError
-from .._shared.manifest import FileEntry, fingerprint_of
-from .entry import Entry, entries_of
+from .._shared.manifest import FileEntry
+from .entry import PREPARED, RECORD, Entry, is_intact
 
 
 class Cached(NamedTuple):
-    folder: Path
+    entry: Path
     kind: str
+    folder: Path  # Of the files.
     files: dict[str, FileEntry]
 
 
-def cached(shipped: Shipped) -> Iterator[Cached]:
-    for entry, record in entries_of(fingerprint_of(shipped.entry, shipped.model_files)):
-        outcome = "refused by" if record["refused"] else "prepared for"
-        yield Cached(
-            entry.folder, f"{outcome} onnxruntime {record['onnxruntime']}", record["files"]
-        )
-    extracted = shipped.extracted_entry()
-    for folder in cache.entries(EXTRACTED):
-        if folder.name == extracted:
-            files = shipped.entry["files"].items()
-            yield Cached(folder, "extracted", {n: f for n, f in files if (folder / n).exists()})
+def cached(model: InstalledModel) -> Iterator[Cached]:
+    for entry in map(Entry, cache.entries(PREPARED)):
+        with suppress(OSError):
+            record = None if entry.folder.suffix else entry.record()
+            if record and record["fingerprint"] == model.fingerprint:
+                outcome = "prepared for" if record["files"] else "refused by"
+                kind = f"{outcome} onnxruntime {record['onnxruntime']}"
+                yield Cached(entry.folder, kind, entry.files(record), record["files"])
+    for path in cache.entries(COPIES):
+        if path.name == model.fingerprint:
+            files = {n: f for n, f in model.files.items() if below(path / FILES, n).exists()}
+            yield Cached(path, "copied", path / FILES, files)
 
 
-def verify(shipped: Shipped) -> None:
-    damaged = [item for item in cached(shipped) if not Entry(item.folder).holds(item.files)]
-    for item in damaged:
+def all_entries() -> list[Path]:
+    """Those of every model and app, with the ones that hatch-weights 0.1 prepared."""
+    return [*cache.entries(PREPARED), *cache.entries(COPIES), *cache.entries("prepared", RECORD)]
+
+
+def verify(model: InstalledModel) -> None:
+    damaged = [item.entry for item in cached(model) if not is_intact(item.folder, item.files)]
+    for entry in damaged:
         with suppress(WeightsError):
-            remove(item)
+            remove(entry, is_damaged=True)
     if damaged:
-        folders = ", ".join(str(item.folder) for item in damaged)
         fix = (
-            "Delete it, and it will be made again."
-            if any(item.folder.exists() for item in damaged)
+            "Stop the processes that use it and delete it, and it will be made again."
+            if any(entry.exists() for entry in damaged)
             else "It has been removed and will be made again. Restart the processes that use it."
         )
         raise WeightsError(
-            f"The cache of model {shipped.name!r} is damaged: {folders} fails its SHA-256 check. "
-            + fix
+            f"The cache of model {model.name!r} is damaged: {', '.join(map(str, damaged))} fails "
+            f"its SHA-256 check. {fix}"
         )
 
 
-def remove(item: Cached) -> None:
+def remove(entry: Path, *, is_damaged: bool = False) -> None:
     try:
-        with cache.writing(item.folder):
-            cache.discard(item.folder)
+        with cache.writing(entry):
+            cache.discard(entry, is_damaged=is_damaged)
+    except BlockingIOError:
+        raise WeightsError(
+            f"{entry} is in use, and was not removed. Stop the processes that use it and try again."
+        ) from None
     except OSError as error:
-        raise cache.unwritable(item.folder, error) from None
+        raise cache.unwritable(entry, error) from None

@@ -2,36 +2,47 @@
 
 from __future__ import annotations
 
-import os
 import shutil
+import sys
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
-from .._files.shipped import Shipped
+from .._files.installed import InstalledModel, ReplacedError
 from .._shared import cache
+from .._shared.disk import below
 from .._shared.errors import CacheUnavailableError, WeightsError
-from .._shared.log import LOADER
-from .._shared.manifest import fingerprint, fingerprint_of
-from .._shared.onnx import FLOAT16
+from .._shared.log import warn_once
+from .._shared.manifest import fingerprint
+from .._shared.memory import available_memory
 from .._shared.units import format_size
-from . import machine
-from .entry import GRAPH, PREPARED, Entry, Record
-from .options import CPU, NO_PREPACKING, Options, lacks_operator
-from .realign import realign
-from .source import is_at_least, source_of
+from . import machine, worker
+from .entry import PREPARED, Entry, Record, Refusal, is_intact
+from .making import Making, widened_size
+from .options import Options
+from .source import is_at_least
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession  # type: ignore[import-untyped, unused-ignore]
 
-_RECIPE = 1  # Raise this when entries are made differently, and the old ones are not used again.
-# What preparing takes, as multiples of the model's size. docs/performance.md has the measurements.
-_MEMORY_FACTOR = 2.2
-_DISK_FACTOR = 2.1
-_SLACK = 32 << 20
+_Result = TypeVar("_Result")
+_RECIPE = 2  # Raise this when entries are made differently, and the old ones are not used again.
+_DISK_FACTOR = 2.1  # What most entries stay under, as a multiple of the model's size.
+_DISK_SLACK = 32 << 20
+
+
+class _DamagedError(Exception):
+    """An entry failed to load, and no longer has the bytes that were proven."""
 
 
 class Preparation:
-    def __init__(self, shipped: Shipped, options: Options) -> None:
+    """The entry for one model, one onnxruntime, one CPU and one set of options.
+
+    With `retries`, a refusal that the cache remembers is put to the test again.
+    """
+
+    def __init__(self, model: InstalledModel, options: Options, *, retries: bool) -> None:
         ort = options.ort
         if not is_at_least(ort, 1, 21):
             raise CacheUnavailableError(
@@ -43,146 +54,159 @@ class Preparation:
                 "These SessionOptions add initializers or save the model, which a cached model "
                 'cannot honour. Leave those out, or use mode="plain".'
             )
-        self._shipped = shipped
+        self._model = model
         self._options = options
-        self._fingerprint = fingerprint_of(shipped.entry, shipped.model_files)
-        cpu = machine.cpu_features()
-        build = ort.__version__, ort.get_build_info(), ort.get_available_providers()
-        self._generation = fingerprint(_RECIPE, self._fingerprint, build, cpu)
-        places = str(shipped.store.root), str(ort.__file__)
-        self._user = fingerprint(machine.host_name(), cpu, places, shipped.name)
-        key = fingerprint(self._generation, options.shaping())
+        self._retries = retries
+        identity = worker.identify(ort)
+        cpu = machine.cpu_features(), identity[-1]
+        build = identity, ort.get_available_providers()
+        self._generation = fingerprint(_RECIPE, model.fingerprint, build, cpu)
+        places = str(model.store.root), str(ort.__file__)
+        self._user = fingerprint(machine.host_name(), cpu, places, model.name)
+        key = fingerprint(self._generation, options.shaping(), options.custom_operators)
         self.entry = Entry(cache.trusted_area(PREPARED) / key)
 
-    def session(self, providers: object, *, insist: bool) -> InferenceSession:
-        """Load the entry, making it first if need be. `insist` retries one that was refused."""
-        seen = self.entry.record()
+    def session(self, graph: str, providers: object) -> InferenceSession:
+        return self._use([graph], lambda record: self._load(record, graph, providers))
+
+    def folder(self) -> Path:
+        def lease(record: Record) -> Path:
+            cache.lease_for_life(self.entry.folder)
+            return self.entry.files(record)
+
+        return self._use(self._model.graphs, lease)
+
+    def _use(self, graphs: list[str], use: Callable[[Record], _Result]) -> _Result:
+        """Call `use` on an entry in which some of `graphs` are prepared, making it if need be."""
         try:
-            session = self._load_if_whole(seen, providers, insist) or self._fill(seen, providers)
+            record, lease = None, None
+            with suppress(FileNotFoundError):
+                lease = cache.lease(self.entry.folder)
+                record = self.entry.record()
+            is_damaged = record is None
+            if record and not self._is_worth_retrying(record, graphs):
+                with suppress(_DamagedError):
+                    return self._use_record(record, graphs, use)
+                is_damaged = True
+            del lease
+            with cache.writing(self.entry.folder):
+                latest = self.entry.record()
+                if latest is None or latest == record:  # Otherwise another process just made it.
+                    latest = self._replace(None if is_damaged else latest)
+                lease = cache.lease(self.entry.folder)  # noqa: F841 (held until this returns)
+            return self._use_record(latest, graphs, use)
         except OSError as error:
             raise cache.unwritable(self.entry.folder.parent, error) from None
+        except (_DamagedError, MemoryError) as error:
+            cause = "Memory ran out" if isinstance(error, MemoryError) else "Its entry was removed"
+            raise CacheUnavailableError(f"{cause} meanwhile. The next start tries again.") from None
+
+    def _use_record(
+        self, record: Record, graphs: list[str], use: Callable[[Record], _Result]
+    ) -> _Result:
+        refused = {
+            graph: record["refused"][graph] for graph in graphs if graph in record["refused"]
+        }
+        if len(refused) == len(graphs):
+            raise CacheUnavailableError(refused[graphs[0]]["reason"])
+        result = use(record)
         self.entry.claim(self._user, self._generation)
-        return session
+        for graph in graphs:
+            title = f"Model {self._model.name!r}: {graph}"
+            if graph in refused:
+                warn_once(f"{title} is left unprepared. {refused[graph]['reason']}")
+            elif graph in record["unshared"]:
+                warn_once(
+                    f"{title} holds {format_size(record['unshared'][graph])} that processes cannot "
+                    "share, since onnxruntime does not save the packed form of all its weights. "
+                    "Quantized convolutions are the usual cause."
+                )
+        return result
 
-    def _load_if_whole(
-        self, record: Record | None, providers: object, insist: bool
-    ) -> InferenceSession | None:
-        if record is None:
-            return None
-        if record["refused"]:
-            if insist or cache.age(self.entry.folder) > cache.DAY:
-                return None
-            raise CacheUnavailableError(record["refused"])
+    def _is_worth_retrying(self, record: Record, graphs: list[str]) -> bool:
+        def may_pass_now(refusal: Refusal) -> bool:
+            if refusal["memory"] and (available_memory() or 0) >= refusal["memory"]:
+                return True
+            return not record["files"] and cache.age(self.entry.folder) > cache.DAY
+
+        refusals = [record["refused"][graph] for graph in graphs if graph in record["refused"]]
+        return (self._retries and len(refusals) == len(graphs)) or any(map(may_pass_now, refusals))
+
+    def _replace(self, sound: Record | None) -> Record:
+        """Make the entry anew. `sound` is the present one, unless that is absent or damaged."""
         try:
-            return self._load(providers)
-        except Exception as error:  # onnxruntime's errors have no common base.
-            if self.entry.record() == record and self.entry.holds(record["files"]):
-                raise self._failed(error) from error
-            return None  # It is damaged, or was removed just now.
-
-    def _fill(self, seen: Record | None, providers: object) -> InferenceSession:
-        with cache.writing(self.entry.folder):
-            record = self.entry.record()
-            if record is None or record == seen:  # Otherwise another process has just made it.
-                cache.discard(self.entry.folder)
-                return self._make(providers)
-        return self.session(providers, insist=False)
-
-    def _make(self, providers: object) -> InferenceSession:
-        self._require_room()
-        # The key has the manifest's hashes, so damage would outlive a reinstall and spread to
-        # other venvs.
-        self._shipped.check_hashes(self._shipped.model_files)
-        draft = Entry(self.entry.folder.with_suffix(".partial"))
-        draft.folder.mkdir()
+            cache.discard(self.entry.folder, is_damaged=sound is None)
+        except BlockingIOError:
+            if sound is None:
+                raise CacheUnavailableError(
+                    f"{self.entry.folder} is damaged and in use. Restart the processes that use it."
+                ) from None
+            return sound
+        for draft in cache.entries(PREPARED):  # What a killed process left needs to make room.
+            if draft.name.startswith(self.entry.folder.name):
+                cache.discard(draft)
+        self._require_disk()
+        draft = cache.new_draft(self.entry.folder)
         try:
-            names = self._save(draft.folder)
-            self._publish(draft, names, refused=None)
-            return self._load(providers)
-        except (OSError, WeightsError):
-            raise
-        except Exception as error:
-            failure = self._failed(error)
-            _require_writable(draft.folder)
-            if not _is_circumstantial(error):
-                # It would fail the same way at every start, so the verdict is kept for a day.
-                cache.discard(self.entry.folder)
-                draft.folder.mkdir()
-                self._publish(draft, [], refused=str(failure))
-            raise failure from error
+            record = self._make(draft)
+            Entry(draft).write(record)
+            draft.rename(self.entry.folder)
         finally:
-            shutil.rmtree(draft.folder, ignore_errors=True)
+            with suppress(OSError):
+                cache.discard(draft)
+        return record
 
-    def _publish(self, draft: Entry, names: list[str], refused: str | None) -> None:
-        record = Record(
-            model=self._shipped.name,
-            fingerprint=self._fingerprint,
+    def _make(self, draft: Path) -> Record:
+        model = self._model
+        before = model.confirm(model.weights)
+        making = Making(model, self._options, draft)
+        try:
+            files = making.run()
+        except (OSError, WeightsError, MemoryError):
+            raise
+        except Exception as error:  # No model may cost the app more than a fallback.
+            raise CacheUnavailableError(
+                f"What onnxruntime saved is not usable: {error!r}."
+            ) from error
+        # An equal hash afterwards is not enough: another version may have been there in between.
+        if model.confirm(model.weights) != before:
+            raise CacheUnavailableError(str(ReplacedError(model.name)))
+        return Record(
+            model=model.name,
+            fingerprint=model.fingerprint,
             generation=self._generation,
             onnxruntime=self._options.ort.__version__,
             options=self._options.shaping(),
-            files=draft.describe_files(names),
-            refused=refused,
+            folder=making.folder.name,
+            files=files,
+            refused=making.refused,
+            unshared=making.unshared,
+            peak_memory=making.peak_memory,
         )
-        draft.write(record)
-        draft.folder.rename(self.entry.folder)
 
-    def _save(self, folder: Path) -> list[str]:
-        # No two makings share a name, so a reader cannot pair one's graph with another's data.
-        graph, data = folder / GRAPH, folder / f"{os.urandom(8).hex()}.data"
-        model, entries = source_of(self._shipped, self._options.ort)
-        entries["session.optimized_model_external_initializers_file_name"] = data.name
-        if self._options.entries.get(NO_PREPACKING) != "1":
-            entries["session.save_external_prepacked_constant_initializers"] = "1"
-        attributes = {
-            "optimized_model_filepath": str(graph),
-            "intra_op_num_threads": 1,
-            "log_severity_level": 4,  # It warns that the result suits only this machine.
-        }
-        self._options.create(model, [CPU], entries, attributes, shaping_only=True)
-        machine.release_free_memory()
-        data.touch()
-        graph.write_bytes(realign(graph.read_bytes(), data))
-        return [graph.name, data.name]
-
-    def _load(self, providers: object) -> InferenceSession:
+    def _load(self, record: Record, graph: str, providers: object) -> InferenceSession:
         level = self._options.ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        graph = str(self.entry.folder / GRAPH)
-        attributes = {**self._options.frugal, "graph_optimization_level": level}
-        return self._options.create(graph, providers, {}, attributes)
-
-    def _require_room(self) -> None:
-        folder = self.entry.folder.parent
-        # On a CPU, onnxruntime widens most half-precision weights.
-        widened = sum(t.size for t in self._shipped.tensor_index() if t.data_type == FLOAT16)
-        size = self._shipped.size + widened
-        disk, free = int(size * _DISK_FACTOR) + _SLACK, shutil.disk_usage(folder).free
-        if free < disk:
+        attributes = {**self._options.memory_saving, "graph_optimization_level": level}
+        folder = self.entry.files(record)
+        try:
+            session = self._options.create(str(below(folder, graph)), providers, {}, attributes)
+        except Exception as error:  # onnxruntime's errors have no common base.
+            if not is_intact(folder, record["files"]):
+                raise _DamagedError from error
+            # The entry has been proven, so the cause lies with this caller and is not remembered.
+            cause = " ".join(str(error).split())[-300:]
             raise CacheUnavailableError(
-                f"Preparing needs {format_size(disk)} of disk space, and {folder} has "
+                f"Its entry does not load in this process ({cause}). Check the options and limits."
+            ) from error
+        if sys.platform == "win32":  # Windows cannot remove a file that is mapped.
+            session._weights_lease = cache.lease(self.entry.folder)
+        return session
+
+    def _require_disk(self) -> None:
+        folder = self.entry.folder.parent
+        needed = int(widened_size(self._model) * _DISK_FACTOR) + _DISK_SLACK
+        if (free := shutil.disk_usage(folder).free) < needed:
+            raise CacheUnavailableError(
+                f"Preparing needs {format_size(needed)} of disk space, and {folder} has "
                 f"{format_size(free)}. {cache.RELOCATE}"
             )
-        memory, available = int(size * _MEMORY_FACTOR) + _SLACK, machine.available_memory()
-        if available is not None and available < memory:
-            raise CacheUnavailableError(
-                f"Preparing needs {format_size(memory)} of memory, and {format_size(available)} "
-                f"is available. Run `python -m {LOADER} prepare` once with more."
-            )
-
-    def _failed(self, error: Exception) -> CacheUnavailableError:
-        cause = " ".join(str(error).split())[-300:]
-        return CacheUnavailableError(
-            f"onnxruntime {self._options.ort.__version__} cannot save it and load it back "
-            f'({cause}). Try a later onnxruntime, or use mode="mapped".'
-        )
-
-
-def _require_writable(folder: Path) -> None:
-    """Raise the OSError behind a failed save, if there is one. onnxruntime does not pass it on."""
-    for path in folder.glob("*"):
-        with path.open("ab") as file:
-            file.write(bytes(1 << 20))
-
-
-def _is_circumstantial(error: Exception) -> bool:
-    """Whether more memory, or another caller's custom operators, might have avoided it."""
-    return isinstance(error, MemoryError) or "alloc" in str(error) or lacks_operator(error)

@@ -1,22 +1,30 @@
-"""The cache folder: where it is, whom it belongs to, and how entries leave it."""
+"""The cache folder: where it is, whom it belongs to, and how entries enter and leave it.
+
+An entry is a folder that is named for its key and holds a marker file. Nothing else is ever
+removed, since the user may have pointed the cache at a folder with files of their own.
+"""
 
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import stat
 import sys
 import time
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 from .errors import CacheUnavailableError
-from .lock import locked
+from .lock import Lease, locked, without_leases
 
 VARIABLE = "HATCH_WEIGHTS_CACHE_DIR"
 RELOCATE = f"Set {VARIABLE} to a writable folder of this user's, with free space."
-
 DAY = 24 * 60 * 60
+
+_MARKER = "hatch-weights-entry"
+_ENTRY_NAME = re.compile(r"[0-9a-f]{32}(\.[0-9a-f]{8}\.partial)?")
+_lifelong_leases: dict[Path, Lease] = {}
 
 
 def root() -> Path:
@@ -49,13 +57,33 @@ def area(name: str) -> Path:
 def trusted_area(name: str) -> Path:
     """For entries that are used without hashing them: only this user or root can write there."""
     folder = area(name)
-    status = folder.stat()
-    # On Windows the profile's ACL does this job.
-    if sys.platform != "win32" and (
-        status.st_uid not in (0, os.geteuid()) or status.st_mode & stat.S_IWOTH
-    ):
-        raise CacheUnavailableError(f"Another user can write to the cache {folder}. {RELOCATE}")
+    if sys.platform != "win32":  # On Windows the profile's ACL does this job.
+        try:
+            status, above = folder.stat(), folder.parent.stat()
+        except OSError as error:
+            raise unwritable(folder, error) from None
+        is_open = status.st_uid not in (0, os.geteuid()) or status.st_mode & stat.S_IWOTH
+        # A folder that is open to all, such as a container's volume, may hold a private area.
+        # One that is open to a group is meant to be that group's cache.
+        is_a_groups = not above.st_mode & stat.S_IWOTH and _shared_group_can_write(above)
+        if is_open or is_a_groups or _shared_group_can_write(status):
+            raise CacheUnavailableError(f"Another user can write to the cache {folder}. {RELOCATE}")
     return folder
+
+
+if sys.platform != "win32":
+
+    def _shared_group_can_write(status: os.stat_result) -> bool:
+        if not status.st_mode & stat.S_IWGRP:
+            return False
+        import grp
+        import pwd
+
+        try:  # Many systems give each user a group of their own, and a umask that lets it write.
+            owner, group = pwd.getpwuid(status.st_uid).pw_name, grp.getgrgid(status.st_gid)
+        except KeyError:
+            return True
+        return {group.gr_name, *group.gr_mem} != {owner}
 
 
 def unwritable(path: Path, error: OSError) -> CacheUnavailableError:
@@ -63,34 +91,58 @@ def unwritable(path: Path, error: OSError) -> CacheUnavailableError:
     return CacheUnavailableError(f"The cache {path} cannot be written: {cause}. {RELOCATE}")
 
 
-def entries(name: str) -> list[Path]:
-    """The entries of an area, whole or not. Creates nothing."""
+def entries(name: str, marker: str = _MARKER) -> list[Path]:
+    """The entries of an area, with the drafts, whose suffix is `.partial`. Creates nothing."""
     try:
-        return sorted(path for path in (root() / name).iterdir() if path.suffix != ".lock")
+        named = (path for path in (root() / name).iterdir() if _ENTRY_NAME.fullmatch(path.name))
+        return sorted(path for path in named if os.path.exists(path / marker))
     except (OSError, CacheUnavailableError):
         return []
 
 
 def writing(entry: Path, *, wait: bool = True) -> AbstractContextManager[None]:
-    """Hold the lock that covers an entry and its `.partial` twin."""
-    return locked(entry.with_suffix(".lock"), wait=wait)
+    """Hold the lock that covers an entry and its drafts."""
+    return locked(entry.with_name(f"{_key_of(entry)}.lock"), wait=wait)
 
 
-def discard(entry: Path) -> None:
-    """Remove an entry whose lock is held. Processes that have mapped its files keep them."""
-    partial = entry.with_suffix(".partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    if entry != partial:
-        # It vanishes in one step. Windows refuses this while its files are open, which is right.
-        with suppress(FileNotFoundError):
-            entry.rename(partial)
-        shutil.rmtree(partial, ignore_errors=True)
+def new_draft(entry: Path) -> Path:
+    """A folder to fill and then rename to `entry`, whose lock is held."""
+    draft = _draft_path(entry)
+    draft.mkdir()
+    (draft / _MARKER).touch()
+    return draft
 
 
-def evict(entry: Path) -> None:
-    """Remove an entry unless it is being written or cannot be removed."""
-    with suppress(OSError), writing(entry, wait=False):
-        discard(entry)
+def lease(entry: Path) -> Lease:
+    """Keep other processes from removing an entry. Raises OSError if it is gone."""
+    return Lease(entry / _MARKER)
+
+
+def lease_for_life(entry: Path) -> None:
+    """For an entry whose path is handed out, and so may be opened at any later time."""
+    _lifelong_leases[entry] = lease(entry)
+
+
+def discard(entry: Path, *, is_damaged: bool = False) -> None:
+    """Remove an entry whose lock is held. Processes that have mapped its files keep them.
+
+    Raises BlockingIOError if it is leased, unless it is damaged and the system can do without it.
+    """
+    if not entry.exists():
+        return
+    if is_damaged:
+        _lifelong_leases.pop(entry, None)
+    ignores_leases = (is_damaged and sys.platform != "win32") or not (entry / _MARKER).exists()
+    with nullcontext() if ignores_leases else without_leases(entry / _MARKER):
+        doomed = entry.rename(_draft_path(entry))  # So that it vanishes in one step.
+    # The marker goes last, so that what cannot be removed now is still known to be ours later.
+    with suppress(OSError):
+        for path in [path for path in doomed.iterdir() if path.name != _MARKER]:
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+        shutil.rmtree(doomed)
 
 
 def age(path: Path) -> float:
@@ -110,7 +162,10 @@ def is_unused(path: Path) -> bool:
     return age(path) > 30 * DAY
 
 
-def flush(path: Path) -> None:
-    """Reach the disk before a rename publishes the file, or a power cut could leave it hollow."""
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
+def _key_of(entry: Path) -> str:
+    return entry.name.partition(".")[0]
+
+
+def _draft_path(entry: Path) -> Path:
+    # Each has a new name, so that one which Windows will not let go of blocks nothing.
+    return entry.with_name(f"{_key_of(entry)}.{os.urandom(4).hex()}.partial")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from .fork import forks_delayed
+
 
 class WeightsError(Exception):
     """A model cannot be used. The message names the file, the cause and the fix."""
@@ -26,7 +28,8 @@ class CacheUnavailableError(WeightsError):
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or nothing."""
-    import difflib
+    with forks_delayed():
+        import difflib
 
     by_fold = {name.casefold(): name for name in known}
     close = difflib.get_close_matches(word.casefold(), by_fold, n=1)

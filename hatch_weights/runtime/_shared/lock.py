@@ -1,40 +1,60 @@
-"""An exclusive lock between processes and threads, which the system frees if its holder dies."""
+"""File locks between processes and threads, which the system frees if their holder dies."""
 
 from __future__ import annotations
 
 import os
 import sys
+import time
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from .fork import forks_allowed
 
 _descriptors: set[int] = set()
 
 if sys.platform == "win32":
     import msvcrt
-    import time
 
-    def _acquire(descriptor: int, wait: bool) -> None:
-        while True:
-            try:
-                return msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-            except PermissionError as error:
-                if not wait:
-                    raise BlockingIOError from error
-                time.sleep(0.05)
+    # These locks are all exclusive. To share one, each holder takes a byte of its own in a range,
+    # and whoever wants it alone takes the whole range.
+    _RANGE = 1 << 30
+
+    def _try_lock(descriptor: int, *, shared: bool = False) -> bool:
+        start = int.from_bytes(os.urandom(4), "big") % _RANGE if shared else 0
+        os.lseek(descriptor, start, os.SEEK_SET)
+        try:
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1 if shared else _RANGE)
+        except PermissionError:
+            return False
+        return True
+
+    def _open(path: Path) -> int:
+        # Windows refuses to open a file while its last holder is removing it.
+        for _ in range(40):
+            with suppress(PermissionError):
+                return os.open(path, os.O_RDWR | os.O_CREAT)
+            time.sleep(0.025)
+        return os.open(path, os.O_RDWR | os.O_CREAT)
 
     def _release(descriptor: int, path: Path) -> None:
         os.close(descriptor)
-        with suppress(
-            OSError
-        ):  # Refused while a waiter has the file open, which is as it should be.
+        with suppress(OSError):  # Refused while a waiter has the file open, as it should be.
             path.unlink()
 
 else:
     import fcntl
 
-    def _acquire(descriptor: int, wait: bool) -> None:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    def _try_lock(descriptor: int, *, shared: bool = False) -> bool:
+        try:
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def _open(path: Path) -> int:
+        return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
 
     def _release(descriptor: int, path: Path) -> None:
         with suppress(OSError):
@@ -49,14 +69,23 @@ else:
     os.register_at_fork(after_in_child=_close_in_child)
 
 
+def _wait_for(descriptor: int, *, shared: bool = False) -> None:
+    while not _try_lock(descriptor, shared=shared):
+        with forks_allowed():
+            time.sleep(0.02)
+
+
 @contextmanager
 def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
     """Hold the lock, and remove its file afterwards. Without `wait`, raises BlockingIOError."""
     while True:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        descriptor = _open(path)
         _descriptors.add(descriptor)
         try:
-            _acquire(descriptor, wait)
+            if wait:
+                _wait_for(descriptor)
+            elif not _try_lock(descriptor):
+                raise BlockingIOError
             # The last holder removed the file that it locked, so this one may be an orphan.
             with suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(descriptor), path.stat()):
@@ -73,3 +102,25 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
         if descriptor in _descriptors:
             _descriptors.discard(descriptor)
             _release(descriptor, path)
+
+
+class Lease:
+    """A shared lock on a file, for as long as this object lives. Forked children hold it too."""
+
+    def __init__(self, path: Path) -> None:
+        descriptor = os.open(path, os.O_RDONLY)
+        self.release = weakref.finalize(self, os.close, descriptor)
+        self.release.atexit = False  # The app's own exit handlers may still need what is leased.
+        with suppress(OSError):  # A file system with no locks can still be read from.
+            _wait_for(descriptor, shared=True)
+
+
+@contextmanager
+def without_leases(path: Path) -> Iterator[None]:
+    """Keep new leases on a file waiting. Raises BlockingIOError if there is one already."""
+    with path.open("r+b") as file:
+        if not _try_lock(file.fileno()):
+            raise BlockingIOError
+        if sys.platform == "win32":
+            file.close()  # Windows cannot move the folder of an open file.
+        yield

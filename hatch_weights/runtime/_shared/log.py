@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from .fork import forks_delayed
+
 # The loader's own import name, such as `my_app._weights`.
 LOADER = __name__.rsplit(".", 2)[0]
 
 _said: set[str] = set()
 
 
-def warn_once(topic: str, message: str) -> None:
-    import logging
-
-    if topic not in _said:
-        _said.add(topic)
+def warn_once(message: str, topic: str | None = None) -> None:
+    """Log a message, unless it or another on the same topic has been logged."""
+    if (topic or message) not in _said:
+        _said.add(topic or message)
+        with forks_delayed():
+            import logging
         logging.getLogger(LOADER).warning(message)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Mapping
-from typing import IO, Any, NamedTuple, TypedDict
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypedDict
 
 from .errors import WeightsError
 
@@ -117,19 +117,6 @@ def _require(entry: Mapping[str, object], kind: type) -> None:
         raise KeyError(min(missing))
 
 
-def sha256_of(stream: IO[bytes], copy: IO[bytes] | None = None) -> str:
-    hasher = hashlib.sha256()
-    while block := stream.read(1 << 20):
-        hasher.update(block)
-        if copy:
-            copy.write(block)
-    return hasher.hexdigest()
-
-
 def fingerprint(*facts: object) -> str:
     """A short, stable name for some JSON values."""
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
-
-
-def fingerprint_of(model: ModelEntry, names: Iterable[str]) -> str:
-    return fingerprint({name: model["files"][name]["sha256"] for name in names})

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from .wire import VARINT, Reader, delimited, tag, varint
+from .wire import VARINT, Reader, decode_varint, delimited, tag, varint
 
 # Every field that holds a message: message -> field number -> message. A test compares this
 # table with onnx's descriptors. Fields that are not listed are copied as they are.
@@ -75,7 +75,16 @@ CHILDREN = {
 }
 TENSOR_HOLDERS = {"Model", "Graph", "Node", "Attribute", "Function", "SparseTensor", "TrainingInfo"}
 
+# Fields of ModelProto, GraphProto, NodeProto, ValueInfoProto and SparseTensorProto.
+MODEL_GRAPH, MODEL_OPSET, MODEL_FUNCTION = map(tag, (7, 8, 25))
+GRAPH_NODE, GRAPH_INITIALIZER, GRAPH_INPUT, GRAPH_OUTPUT, GRAPH_SPARSE = map(
+    tag, (1, 5, 11, 12, 15)
+)
+NODE_INPUT, NODE_OUTPUT, NODE_OP_TYPE, NODE_ATTRIBUTE, NODE_DOMAIN = map(tag, (1, 2, 4, 5, 7))
+VALUE_NAME = SPARSE_VALUES = tag(1)
+
 # Fields of TensorProto.
+DIMS = tag(1, VARINT)
 DATA_TYPE = tag(2, VARINT)
 TENSOR_NAME = tag(8)
 RAW_DATA = tag(9)
@@ -136,3 +145,10 @@ def external_fields(entries: Iterable[tuple[str, str]]) -> bytes:
         for key, value in entries
     )
     return b"".join(delimited(EXTERNAL_DATA, e) for e in encoded) + varint(DATA_LOCATION) + b"\1"
+
+
+def int64s(packed: bytes) -> Iterator[int]:
+    at = 0
+    while at < len(packed):
+        number, at = decode_varint(packed, at)
+        yield number - (number >> 63 << 64)

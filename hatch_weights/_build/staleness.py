@@ -1,15 +1,16 @@
-"""Notice that the sources of an editable install have changed since it was built."""
+"""Notice that the sources of an editable install have changed since it was built.
+
+Only an editable wheel carries this file, as the loader's `_editable` module.
+"""
 
 from __future__ import annotations
 
 import glob
+import hashlib
 import json
 import os
 from pathlib import Path
 from typing import TypedDict
-
-from ._shared.errors import WeightsError
-from ._shared.manifest import sha256_of
 
 NAME = "editable.json"
 
@@ -36,22 +37,21 @@ def matches(pattern: str) -> list[str]:
     )
 
 
-def require_fresh(folder: Path) -> None:
-    try:
-        install: Editable = json.loads((folder / NAME).read_bytes())
-    except OSError:
-        return  # An ordinary install.
+def check() -> str | None:
+    """What to tell the user, if the models are out of date."""
+    install: Editable = json.loads(Path(__file__).with_name(NAME).read_bytes())
     changed = [path for path, before in install["files"].items() if _differs(Path(path), before)]
     for pattern, before_paths in install["patterns"].items():
         changed += sorted(set(matches(pattern)) - set(before_paths))
     if changed:
-        raise WeightsError(
+        return (
             f"{changed[0]} has changed since {install['project']} was installed in editable mode, "
             "so its models are out of date. Install it again, with the tool that you used:\n"
             f'  pip install -e "{install["root"]}"\n'
             f"  uv sync --reinstall-package {install['project']}\n"
             "  hatch env remove"
         )
+    return None
 
 
 def _differs(path: Path, before: Watched) -> bool:
@@ -61,7 +61,10 @@ def _differs(path: Path, before: Watched) -> bool:
             return True
         if status.st_mtime_ns == before["modified"]:
             return False
+        hasher = hashlib.sha256()
         with path.open("rb") as file:  # A checkout can touch a file without changing it.
-            return sha256_of(file) != before["sha256"]
+            while block := file.read(1 << 20):
+                hasher.update(block)
+        return hasher.hexdigest() != before["sha256"]
     except OSError:
         return True

@@ -1,0 +1,98 @@
+"""Repair the model that onnxruntime saves, which it often cannot itself load, run or share."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import IO
+
+from .._shared import onnx
+from .message import Message
+from .pool import Pool
+from .proof import UnprovenError
+from .runners import Interface
+
+_LONGEST_SHAPE_INPUT = 1 << 16
+# A tensor names each of its packed forms as `prepacked_N`: OpType+hash|offset;length;0|...
+_PACKED = "prepacked_"
+_BLOB = re.compile(r"(?<=\|)(\d+);(\d+)(?=;)")
+
+_Range = tuple[int, int]  # An offset and a length.
+
+
+def repair(model: Message, interface: Interface, data: Path, pool: Pool, location: str) -> int:
+    """Mend a saved graph, and move its data into the pool. Returns the bytes of its tensors."""
+    for graph in model.subgraphs():
+        _drop_repeated_initializers(graph)
+    _drop_stale_inputs(model.all(onnx.MODEL_GRAPH)[0], interface)
+    with data.open("r+b") as file:
+        tensors = _settle_shape_inputs(model, file, data.name)
+        ranges = {place: False for _, place, _ in tensors}
+        blobs = (blob for _, _, packed in tensors for blob in _BLOB.findall("".join(packed)))
+        ranges.update(((int(offset), int(length)), True) for offset, length in blobs)
+        offsets = _move_to_pool(ranges, file, pool)
+
+    def moved(blob: re.Match[str]) -> str:
+        return f"{offsets[int(blob[1]), int(blob[2])]};{blob[2]}"
+
+    # Of tensors with equal bytes, onnxruntime names the packed form on only one, and then packs
+    # the others privately. It finds a form by hash, so every twin can list those of them all.
+    forms: dict[int, dict[str, None]] = defaultdict(dict)
+    for _, place, packed in tensors:
+        forms[offsets[place]].update((_BLOB.sub(moved, form), None) for form in packed)
+    for tensor, place, _ in tensors:
+        entries = {"location": location, "offset": str(offsets[place]), "length": str(place[1])}
+        entries.update((f"{_PACKED}{n}", form) for n, form in enumerate(forms[offsets[place]]))
+        tensor.store(entries)
+    return sum({offsets[place]: place[1] for _, place, _ in tensors}.values())
+
+
+def _drop_repeated_initializers(graph: Message) -> None:
+    """Some versions save each initializer of a subgraph twice. The later one is right."""
+    last = {part.text(onnx.TENSOR_NAME): part for part in graph.all(onnx.GRAPH_INITIALIZER)}
+    kept = set(last.values())
+    graph.parts[:] = [p for p in graph.parts if p.tag != onnx.GRAPH_INITIALIZER or p in kept]
+
+
+def _drop_stale_inputs(graph: Message, interface: Interface) -> None:
+    """IR 3 lists initializers as inputs too, and one that was optimized away stays listed."""
+    listed = {part: part.text(onnx.VALUE_NAME) for part in graph.all(onnx.GRAPH_INPUT)}
+    if extra := set(listed.values()) - {name for name, *_ in interface["inputs"]}:
+        extra -= {part.text(onnx.TENSOR_NAME) for part in graph.all(onnx.GRAPH_INITIALIZER)}
+        graph.parts[:] = [part for part in graph.parts if listed.get(part) not in extra]
+
+
+def _settle_shape_inputs(
+    model: Message, file: IO[bytes], location: str
+) -> list[tuple[Message, _Range, list[str]]]:
+    """Bring inline what shape inference may read. Returns the others, with their packed forms."""
+    tensors = []
+    for tensor, entries in model.external_tensors():
+        if entries["location"] != location:
+            raise UnprovenError("it leaves a tensor in the installed data file")
+        offset, length = int(entries.get("offset", 0)), int(entries["length"])
+        # A form with an empty blob, as a depthwise QLinearConv has, cannot be loaded.
+        packed = [
+            form
+            for key, form in entries.items()
+            if key.startswith(_PACKED) and all(int(size) for _, size in _BLOB.findall(form))
+        ]
+        is_short_list = tensor.number(onnx.DATA_TYPE) == onnx.INT64 and not packed
+        if not length or (is_short_list and length <= _LONGEST_SHAPE_INPUT):
+            file.seek(offset)
+            if len(values := file.read(length)) == length:
+                tensor.store(values)
+                continue
+        tensors.append((tensor, (offset, length), packed))
+    return tensors
+
+
+def _move_to_pool(ranges: dict[_Range, bool], file: IO[bytes], pool: Pool) -> dict[_Range, int]:
+    """Work from the end and cut the file as it empties, so that the disk never holds both."""
+    offsets = {}
+    for offset, length in sorted(ranges, key=sum, reverse=True):
+        if file.seek(0, 2) > offset + length:
+            file.truncate(offset + length)
+        offsets[offset, length] = pool.add(file, offset, length, is_blob=ranges[offset, length])
+    return offsets

@@ -1,0 +1,64 @@
+"""Files on disk: naming them, telling when they change, hashing and flushing them."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import struct
+import sys
+from pathlib import Path
+from typing import IO, NamedTuple
+
+BLOCK = 1 << 20
+
+
+class Stamp(NamedTuple):
+    """What changes when a file is rewritten or replaced."""
+
+    device: int
+    inode: int
+    size: int
+    modified: int
+
+
+def stamp_of(status: os.stat_result) -> Stamp:
+    return Stamp(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+def below(folder: Path, name: str) -> Path:
+    """The path of a manifest's name, also in a locale that cannot spell it."""
+    try:
+        os.fsencode(name)
+    except UnicodeEncodeError:
+        name = os.fsdecode(name.encode())
+    return Path(os.path.normpath(folder / name)) if name.startswith("..") else folder / name
+
+
+def sha256_of(stream: IO[bytes], copy: IO[bytes] | None = None) -> str:
+    hasher = hashlib.sha256()
+    while block := stream.read(BLOCK):
+        hasher.update(block)
+        if copy:
+            copy.write(block)
+    return hasher.hexdigest()
+
+
+def flush(path: Path) -> None:
+    """Reach the disk before a rename publishes the file, or a power cut could leave it hollow."""
+    with path.open("r+b") as file:
+        if sys.platform == "darwin":
+            import fcntl
+
+            try:  # On macOS, fsync stops at the drive's own cache.
+                fcntl.fcntl(file, fcntl.F_FULLFSYNC)
+            except OSError:  # Network file systems lack it.
+                os.fsync(file.fileno())
+        else:
+            os.fsync(file.fileno())
+
+
+def data_offset(archive: IO[bytes], header_offset: int) -> int:
+    """Where a zip member's bytes begin. Only its local header knows how long that header is."""
+    archive.seek(header_offset + 26)
+    name_length, extra_length = struct.unpack("<HH", archive.read(4))
+    return int(header_offset + 30 + name_length + extra_length)

@@ -1,0 +1,83 @@
+"""How much memory a process holds privately, and how much more it may take."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+_CGROUP_FILES = {
+    # By controller (none in cgroup v2): the limit, the use, and the prefix of memory.stat's keys.
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+
+
+def private_memory(pid: int) -> int:
+    """The bytes of a process that no file backs, or 0 if the system does not say."""
+    if sys.platform == "win32":
+        import ctypes
+
+        kernel = ctypes.WinDLL("kernel32")
+        process = kernel.OpenProcess(0x1010, False, pid)  # The rights to query and to read.
+        counters = (ctypes.c_size_t * 10)()  # PROCESS_MEMORY_COUNTERS, after two 32-bit fields.
+        kernel.K32GetProcessMemoryInfo(process, counters, ctypes.sizeof(counters))
+        kernel.CloseHandle(process)
+        return int(counters[8 // ctypes.sizeof(ctypes.c_size_t) + 6])  # PagefileUsage
+    elif sys.platform == "darwin":  # noqa: RET505 (mypy follows platforms only through branches)
+        import ctypes
+
+        usage = (ctypes.c_uint64 * 12)()  # rusage_info_v0
+        ctypes.CDLL(None).proc_pid_rusage(pid, 0, usage)
+        return int(usage[9])  # ri_phys_footprint
+    else:
+        return read_figures(Path(f"/proc/{pid}/status")).get("RssAnon", 0)
+
+
+def available_memory(root: Path = Path("/")) -> int | None:
+    """Bytes that this process and its children can still take without a kill, if that is known."""
+    if sys.platform == "win32":
+        import ctypes
+
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which begins with its own size.
+        return int(status[2]) if ctypes.windll.kernel32.GlobalMemoryStatusEx(status) else None
+    elif sys.platform == "darwin":  # noqa: RET505
+        # macOS swaps on demand and has no cheap figure for free memory.
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    else:
+        system = read_figures(root / "proc/meminfo").get("MemAvailable")
+        return min([*_cgroup_room(root), *([] if system is None else [system])], default=None)
+
+
+def read_figures(path: Path) -> dict[str, int]:
+    """Read lines such as `MemAvailable: 12 kB` or `inactive_file 4096`, in bytes."""
+    figures = {}
+    with suppress(OSError):
+        for key, *words in filter(None, map(bytes.split, path.read_bytes().splitlines())):
+            if words and words[0].isdigit():
+                scale = 1024 if words[1:] == [b"kB"] else 1
+                figures[key.decode().rstrip(":")] = int(words[0]) * scale
+    return figures
+
+
+def _cgroup_room(root: Path) -> Iterator[int]:
+    try:
+        memberships = os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines()
+    except OSError:
+        return
+    for line in memberships:
+        _, controllers, group = line.split(":", 2)
+        for controller in _CGROUP_FILES.keys() & controllers.split(","):
+            limit_file, use_file, prefix = _CGROUP_FILES[controller]
+            # Every ancestor's limit applies, and in a container only the top may be visible.
+            own = PurePosixPath(group.lstrip("/"))
+            for level in (own, *own.parents):
+                folder = root / "sys/fs/cgroup" / controller / level
+                with suppress(OSError, ValueError):  # No such level, or its limit is "max".
+                    limit = int((folder / limit_file).read_bytes())
+                    used = int((folder / use_file).read_bytes())
+                    stat = read_figures(folder / "memory.stat")
+                    cache = sum(stat.get(f"{prefix}{k}_file", 0) for k in ("active", "inactive"))
+                    yield max(limit - used + cache, 0)
