@@ -13,9 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Protocol
 
+from .runtime._shared.disk import BLOCK as BLOCK
 from .runtime._shared.errors import WeightsError
-
-BLOCK = 1 << 20
 
 
 class Blob(Protocol):
@@ -26,6 +25,11 @@ class Blob(Protocol):
     @property
     def size(self) -> int: ...
     def open(self) -> IO[bytes]: ...
+
+
+def read_all(blob: Blob) -> bytes:
+    with blob.open() as stream:
+        return stream.read()
 
 
 def identity_of(path: Path) -> object:

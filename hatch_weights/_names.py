@@ -1,4 +1,4 @@
-"""Which names are safe as file names on every platform."""
+"""Names: which are safe as file names on every platform, and which count as the same."""
 
 from __future__ import annotations
 
@@ -35,3 +35,8 @@ def folded(name: str) -> str:
 
 def _is_invisible(character: str) -> bool:
     return unicodedata.category(character) in ("Cc", "Cs", "Zl", "Zp")
+
+
+def project_name(requirement: str) -> str:
+    """The normalized name that a requirement, or a bare project name, refers to."""
+    return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", requirement.strip())[0]).lower()

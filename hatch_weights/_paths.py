@@ -36,7 +36,13 @@ def archive_name(path: str) -> str:
 
 @dataclass(frozen=True)
 class ProjectFolder:
+    """The folder that a project is built in: its repository, or an unpacked sdist."""
+
     root: Path
+
+    @property
+    def is_sdist(self) -> bool:
+        return (self.root / "PKG-INFO").is_file()
 
     def locate(self, path: str) -> Path:
         if (self.root / OUTSIDE).is_dir():

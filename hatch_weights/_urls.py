@@ -17,8 +17,7 @@ _BROKEN_USERINFO = re.compile(r"(?<=://)[^/:@\[]*:(?!\d+/).*@")  # A password wi
 
 def public(url: str) -> str:
     """The URL without its user name, password and any query parameter that may be a secret."""
-    url = _BROKEN_USERINFO.sub("", _USERINFO.sub("", url, count=1), count=1)
-    address, _, query = url.partition("#")[0].partition("?")
+    address, _, query = _without_login(url).partition("#")[0].partition("?")
     kept = [part for part in query.split("&") if part.partition("=")[0].lower() in _HARMLESS]
     return f"{address}?{'&'.join(kept)}" if kept else address
 
@@ -26,6 +25,15 @@ def public(url: str) -> str:
 def redact(text: str) -> str:
     """The text with each URL in it made public."""
     return _URL.sub(lambda match: public(match[0]), text)
+
+
+def without_logins(text: str) -> str:
+    """The text with the user name and password removed from each URL, and all else kept."""
+    return _URL.sub(lambda match: _without_login(match[0]), text)
+
+
+def _without_login(url: str) -> str:
+    return _BROKEN_USERINFO.sub("", _USERINFO.sub("", url, count=1), count=1)
 
 
 def is_loopback(url: str) -> bool:

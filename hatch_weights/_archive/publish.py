@@ -5,28 +5,78 @@ from __future__ import annotations
 import os
 import shutil
 import sys
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+from ..runtime._shared.errors import WeightsError
+
+_CURRENT_FOLDER, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE.
+
+
+class Draft:
+    """An artifact that is being written. It is gone after its `with` block, unless published."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._partial = folder / f".hatch-weights-{os.urandom(6).hex()}.partial"
+        folder.mkdir(parents=True, exist_ok=True)
+        self._nameless = _open_nameless(folder)
+        self.file: IO[bytes] = self._nameless or self._partial.open("w+b")
+
+    def __enter__(self) -> Draft:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(OSError):  # It flushes, which fails again on a full disk.
+            self.file.close()
+        with suppress(OSError):
+            self._partial.unlink()
+
+    @property
+    def size(self) -> int:
+        return self.file.seek(0, os.SEEK_END)
+
+    def publish(self, name: str) -> Path:
+        target = self._folder / name
+        with writing(target):
+            if self._nameless:
+                _give_name(self._nameless, self._partial)
+            self.file.close()
+            self._partial.chmod(0o644)  # As Hatchling leaves its artifacts.
+            if not (target.is_file() and _exchange(self._partial, target)):
+                self._partial.replace(target)
+        return target
+
 
 @contextmanager
-def publishing(target: Path) -> Iterator[IO[bytes]]:
-    """Yield a file that gets the name `target` when the block ends well."""
-    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
-    nameless = _open_nameless(target.parent)
+def writing(target: Path) -> Iterator[None]:
+    """Explain a failure to write an artifact."""
     try:
-        with nameless or partial.open("wb") as output:
-            yield output
-            if nameless:
-                _give_name(nameless, partial)
-        partial.chmod(0o644)  # As Hatchling leaves its artifacts.
-        # ext4 writes a file out before it lets it replace another, which doubles the time.
-        target.unlink(missing_ok=True)
-        partial.rename(target)
-    finally:
-        partial.unlink(missing_ok=True)
+        yield
+    except (OSError, zipfile.BadZipFile) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise WeightsError(
+            f"{target} cannot be written: {cause}. Check the space and permissions there, and "
+            "close any program that has it open."
+        ) from None
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two files in one step, where the system can.
+
+    ext4 writes a file out before it lets a rename replace another, which doubles a build's time.
+    Removing the old one first would leave a moment with none, on which a second build trips.
+    """
+    if sys.platform == "linux":
+        with suppress(ImportError, OSError, AttributeError):
+            import ctypes
+
+            places = _CURRENT_FOLDER, os.fsencode(first), _CURRENT_FOLDER, os.fsencode(second)
+            return bool(ctypes.CDLL(None).renameat2(*places, _EXCHANGE) == 0)
+    return False
 
 
 def _open_nameless(folder: Path) -> IO[bytes] | None:

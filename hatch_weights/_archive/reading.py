@@ -1,44 +1,187 @@
-"""Scan the models inside a wheel."""
+"""Read a finished wheel. Its members are blobs, so they are scanned and converted as files are."""
 
 from __future__ import annotations
 
-import posixpath
+import csv
+import hashlib
+import io
 import shutil
 import tempfile
 import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
-from .._content import SourceFile
-from .._convert.scan import scan
-from .._convert.structure import ScannedModel
+from .._content import BLOCK, SourceFile
+from ..runtime._shared.disk import data_offset
 from ..runtime._shared.errors import WeightsError
 
+REBUILD = "Build the wheel again."
+_ZIP_ERRORS = zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, csv.Error
 
-@dataclass(frozen=True)
-class _Member:
-    wheel: zipfile.ZipFile
-    name: str
-    size: int
+
+class WheelFile:
+    """An open wheel. It is read through one handle, so replacing the file cannot mix two wheels."""
+
+    def __init__(self, file: IO[bytes], name: str) -> None:
+        self.name = name
+        self._file = file
+        self._closing = ExitStack()
+        self._unpacked: dict[str, _Unpacking] = {}
+        self._digests: dict[tuple[str, str], bytes] = {}
+        with self._reading():
+            self._zip = zipfile.ZipFile(file)
+        self.infos = self._zip.infolist()
+        files = (info for info in self.infos if not info.filename.endswith("/"))
+        self.members = {info.filename: Member(self, info) for info in files}
+
+    @classmethod
+    def at(cls, path: Path) -> WheelFile:
+        with ExitStack() as closing:
+            wheel = cls(closing.enter_context(SourceFile.at(path).open()), str(path))
+            wheel._closing = closing.pop_all()
+        return wheel
+
+    def __enter__(self) -> WheelFile:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._closing.close()
+
+    @cached_property
+    def record(self) -> zipfile.ZipInfo:
+        for name, member in self.members.items():
+            if name.count("/") == 1 and name.endswith(".dist-info/RECORD"):
+                return member.info
+        raise WeightsError(f"{self.name} has no RECORD, so it is not a whole wheel. {REBUILD}")
+
+    def record_rows(self) -> list[list[str]]:
+        with self._reading():
+            text = self.read(self.record.filename).decode()
+            return [row for row in csv.reader(io.StringIO(text)) if row]
+
+    def read(self, member: str) -> bytes:
+        with self._reading(member):
+            return self._zip.read(member)
+
+    def digest(self, member: str, algorithm: str = "sha256") -> bytes:
+        if (member, algorithm) not in self._digests:
+            hasher = hashlib.new(algorithm)
+            with self._reading(member), self._zip.open(member) as stream:
+                while block := stream.read(BLOCK):
+                    hasher.update(block)
+            self._digests[member, algorithm] = hasher.digest()
+        return self._digests[member, algorithm]
+
+    def packed_blocks(self, info: zipfile.ZipInfo) -> Iterator[bytes]:
+        """A member's bytes as they lie in the archive."""
+        start = data_offset(self._file, info.header_offset)
+        for done in range(0, info.compress_size, BLOCK):
+            self._file.seek(start + done)
+            yield self._file.read(min(BLOCK, info.compress_size - done))
+
+    def unpack(self, site: Path) -> None:
+        """Put the importable files in a folder, as an installer would. Names must be safe."""
+        for name in self.members:
+            if place := installed_path(name):
+                (site / place).parent.mkdir(parents=True, exist_ok=True)
+                with self._reading(name), self._zip.open(name) as stream:  # noqa: SIM117
+                    with (site / place).open("wb") as copy:
+                        shutil.copyfileobj(stream, copy, BLOCK)
+
+    def read_range(self, info: zipfile.ZipInfo, offset: int, size: int) -> bytes:
+        size = max(min(size, info.file_size - offset), 0)
+        with self._reading(info.filename):
+            if info.compress_type == zipfile.ZIP_STORED:
+                self._file.seek(data_offset(self._file, info.header_offset) + offset)
+                return self._file.read(size)
+            if offset + size <= BLOCK and info.filename not in self._unpacked:
+                with self._zip.open(info) as stream:  # Most members are only glanced at.
+                    return stream.read(offset + size)[offset:]
+            if info.filename not in self._unpacked:
+                copy = self._closing.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+                self._unpacked[info.filename] = _Unpacking(self._zip.open(info), copy)
+            return self._unpacked[info.filename].read(offset, size)
+
+    @contextmanager
+    def _reading(self, member: str | None = None) -> Iterator[None]:
+        try:
+            yield
+        except _ZIP_ERRORS as error:
+            cause = f"{member}: {error}" if member else error
+            raise WeightsError(
+                f"{self.name} is damaged or is not a wheel ({cause}). {REBUILD}"
+            ) from None
+
+
+def installed_path(member: str) -> str | None:
+    """Where a member lands below site-packages, or None for scripts, headers and shared data."""
+    top, _, rest = member.partition("/")
+    if not (top.endswith(".data") and "-" in top):
+        return member
+    scheme, _, path = rest.partition("/")
+    return path if scheme in ("purelib", "platlib") else None
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    wheel: WheelFile
+    info: zipfile.ZipInfo
+
+    @property
+    def name(self) -> str:
+        return self.info.filename
+
+    @property
+    def size(self) -> int:
+        return self.info.file_size
 
     def open(self) -> IO[bytes]:
-        return self.wheel.open(self.name)
+        return io.BufferedReader(_MemberStream(self))
 
 
-def scan_member(wheel: zipfile.ZipFile, name: str) -> ScannedModel:
-    """The model's structure. Its tensors' values cannot be read afterwards."""
+class _Unpacking:
+    """A deflated member, unpacked to a temporary file as far as it has been read.
 
-    def find(location: str) -> _Member:
-        member = posixpath.join(posixpath.dirname(name), location)
-        try:
-            return _Member(wheel, member, wheel.getinfo(member).file_size)
-        except KeyError:
-            raise WeightsError(f"{member} is missing from the wheel. Ship it too.") from None
+    A scan seeks, and every seek backwards in a zip member would read it again from its start.
+    """
 
-    # A scan seeks, and every seek backwards in a zip member reads it again from its start.
-    with tempfile.TemporaryDirectory() as folder:
-        graph = Path(folder, "graph")
-        with wheel.open(name) as member, graph.open("wb") as copy:
-            shutil.copyfileobj(member, copy)
-        return scan(SourceFile.at(graph, name), find)
+    def __init__(self, stream: IO[bytes], copy: IO[bytes]) -> None:
+        self._stream = stream
+        self._copy = copy
+
+    def read(self, offset: int, size: int) -> bytes:
+        while self._copy.seek(0, io.SEEK_END) < offset + size:
+            if not self._copy.write(self._stream.read(BLOCK)):
+                raise EOFError("it is shorter than the directory says")
+        self._copy.seek(offset)
+        return self._copy.read(size)
+
+
+class _MemberStream(io.RawIOBase):
+    def __init__(self, member: Member) -> None:
+        self._member = member
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._member.size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._member.wheel.read_range(self._member.info, self._position, len(buffer))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)

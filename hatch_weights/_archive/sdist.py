@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import io
 import struct
 import tarfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
@@ -14,27 +15,37 @@ from .._progress import Progress
 from . import deflate
 from .deflate import in_order
 
+_ZIP_SEARCH = 66_000  # How far from the end zip readers look.
+_EMPTY_BLOCK = b"\0\0\0\xff\xff"
+
 
 def extend(
     base: Path,
     output: IO[bytes],
     members: Mapping[str, Content],
+    dropped: Container[str],
+    edit_metadata: Callable[[bytes], bytes],
     compression: Compression,
     progress: Progress,
 ) -> None:
     with tarfile.open(base) as archive:
         infos = archive.getmembers()
         # Hatchling has applied SOURCE_DATE_EPOCH to PKG-INFO.
-        model = next(info for info in infos if info.name.partition("/")[2] == "PKG-INFO")
-        root = model.name.partition("/")[0]
-        stream = _GzipStream(output, int(model.mtime))
+        pkg_info = next(info for info in infos if info.name.partition("/")[2] == "PKG-INFO")
+        root = pkg_info.name.partition("/")[0]
+        stream = _GzipStream(output, int(pkg_info.mtime))
         for info in infos:
-            if info.name.partition("/")[2] not in members:
-                stream.write_text(info.tobuf(tarfile.PAX_FORMAT))
-                if info.isfile() and (file := archive.extractfile(info)):
-                    while block := file.read(BLOCK):
-                        stream.write_text(block)
-                    stream.pad_to(tarfile.BLOCKSIZE)
+            name = info.name.partition("/")[2]
+            if name in members or name in dropped:
+                continue
+            file = archive.extractfile(info) if info.isfile() else None
+            if file and info is pkg_info:
+                file = io.BytesIO(text := edit_metadata(file.read()))
+                info.size = len(text)
+            stream.write_text(info.tobuf(tarfile.PAX_FORMAT))
+            while file and (block := file.read(BLOCK)):
+                stream.write_text(block)
+            stream.pad_to(tarfile.BLOCKSIZE)
 
     def counted(content: Content) -> Iterator[bytes]:
         for block in content.blocks():
@@ -43,7 +54,7 @@ def extend(
 
     for name, content in members.items():
         info = tarfile.TarInfo(f"{root}/{name}")
-        info.size, info.mtime = content.size, model.mtime
+        info.size, info.mtime = content.size, pkg_info.mtime
         stream.write_text(info.tobuf(tarfile.PAX_FORMAT))
         stream.write(counted(content), compress=deflate.is_worth_deflating(content, compression))
         stream.pad_to(tarfile.BLOCKSIZE)
@@ -81,6 +92,12 @@ class _GzipStream:
 
     def close(self) -> None:
         self._flush_text()
+        # A zip is known by a record near its end. A stored member that is itself a zip, such as an
+        # .npz, can leave one there, and PyPI and pip then refuse the sdist. Empty deflate
+        # blocks push it out of reach.
+        self._output.seek(max(self._output.tell() - _ZIP_SEARCH, 0))
+        if b"PK\5\6" in self._output.read():
+            self._output.write(_EMPTY_BLOCK * (_ZIP_SEARCH // len(_EMPTY_BLOCK) + 1))
         self._output.write(deflate.END + struct.pack("<2I", self._crc, self._size & 0xFFFF_FFFF))
 
     def _store(self, block: bytes) -> None:

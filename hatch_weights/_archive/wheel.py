@@ -1,4 +1,4 @@
-"""Copy a wheel, adding members to it."""
+"""Write a wheel: new members, members copied from another wheel, and the RECORD of them all."""
 
 from __future__ import annotations
 
@@ -7,107 +7,100 @@ import csv
 import hashlib
 import io
 import itertools
-import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Container, Iterator
 from typing import IO
 
-from .._content import Content, Extent, SourceFile
+from .._content import Content
 from .._progress import Progress
-from ..runtime._shared.disk import data_offset
 from . import deflate
-from .deflate import in_order
-from .zip import DEFLATED, STORED, Member, ZipWriter
+from .reading import WheelFile
+from .zip import DEFLATED, REGULAR_FILE, STORED, DateTime, Member, ZipWriter
+
+FIXED_DATE = (2020, 2, 2, 0, 0, 0)  # As in Hatchling's reproducible builds.
 
 
 def record_hash(digest: bytes) -> str:
     return base64.urlsafe_b64encode(digest).decode().rstrip("=")
 
 
-def record_of(wheel: zipfile.ZipFile) -> zipfile.ZipInfo | None:
-    found = (info for info in wheel.infolist() if info.filename.count("/") == 1)
-    return next((info for info in found if info.filename.endswith(".dist-info/RECORD")), None)
-
-
-def read_record(wheel: zipfile.ZipFile, record: zipfile.ZipInfo) -> list[list[str]]:
-    return [row for row in csv.reader(io.StringIO(wheel.read(record).decode())) if row]
-
-
 class WheelWriter:
-    def __init__(self, output: ZipWriter, record: zipfile.ZipInfo, progress: Progress) -> None:
-        self._output = output
-        self._date_time = record.date_time  # Hatchling has applied SOURCE_DATE_EPOCH to it.
-        self._progress = progress
-        self.rows: dict[str, list[str]] = {}
+    """With a `base`, a member keeps the date and the mode of the one that it replaces there."""
 
-    def add(self, name: str, content: Content, *, deflate: bool) -> str:
+    def __init__(
+        self, output: IO[bytes], progress: Progress, base: WheelFile | None = None
+    ) -> None:
+        self._output = ZipWriter(output)
+        self._progress = progress
+        self._base = base
+        # The build backend has applied SOURCE_DATE_EPOCH to the RECORD.
+        self._date_time: DateTime = base.record.date_time if base else FIXED_DATE
+        self._rows: dict[str, list[str]] = {}
+
+    def add(self, name: str, content: Content, *, compress: bool) -> str:
         """Write a member, reading its content once. Returns its SHA-256."""
-        member = Member(name, self._date_time, DEFLATED if deflate else STORED, content.size)
+        member = self._member(name, DEFLATED if compress else STORED, content.size)
         hasher = hashlib.sha256()
 
         def hashed(block: bytes) -> bytes:
             hasher.update(block)
             return block
 
-        blocks = self._checksummed(member, in_order(hashed, content.blocks()))
-        self._output.add(member, _deflated(blocks) if deflate else blocks, align=not deflate)
+        blocks = self._checksummed(member, deflate.in_order(hashed, content.blocks()))
+        packed = itertools.chain(deflate.deflated(blocks), [deflate.END]) if compress else blocks
+        self._output.add(member, packed, align=not compress)
         self._note(member, hasher.digest())
         return hasher.hexdigest()
 
     def add_text(self, name: str, text: bytes) -> None:
-        member = Member(name, self._date_time, DEFLATED, len(text), crc=zlib.crc32(text))
-        self._output.add(member, [deflate.deflated_text(text), deflate.END])
+        """Without a base it is stored, so that the wheel is the same with every zlib."""
+        member = self._member(name, DEFLATED if self._base else STORED, len(text))
+        member.crc = zlib.crc32(text)
+        packed = [deflate.deflated_text(text), deflate.END] if self._base else [text]
+        self._output.add(member, packed)
         self._note(member, hashlib.sha256(text).digest())
 
+    def finish_with_base(self, dropped: Container[str], replaced: dict[str, bytes]) -> None:
+        """Copy what the base has and this wheel lacks, metadata last, and close the wheel."""
+        assert self._base
+        record = self._base.record.filename
+        rows = {row[0]: row for row in self._base.record_rows()}
+        metadata = record.removesuffix("RECORD")
+        for info in sorted(self._base.infos, key=lambda info: info.filename.startswith(metadata)):
+            name = info.filename
+            # The signatures of the old RECORD, RECORD.jws and RECORD.p7s, go with it.
+            is_record = name in (record, f"{record}.jws", f"{record}.p7s")
+            if name in self._rows or is_record:
+                continue
+            if name in replaced:
+                self.add_text(name, replaced[name])
+            elif name not in dropped:
+                member = Member(name, info.date_time, info.compress_type, info.file_size)
+                member.attributes, member.system = info.external_attr, info.create_system
+                member.crc = info.CRC
+                self._output.add(member, self._base.packed_blocks(info))
+                self._rows.update({name: rows[name]} if name in rows else {})
+        self.finish(record)
+
+    def finish(self, record: str) -> None:
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerows([*self._rows.values(), [record, "", ""]])
+        self.add_text(record, text.getvalue().encode())
+        self._output.close()
+
+    def _member(self, name: str, method: int, size: int) -> Member:
+        if self._base and (old := self._base.members.get(name)):
+            info = old.info
+            return Member(
+                name, info.date_time, method, size, info.external_attr, info.create_system
+            )
+        return Member(name, self._date_time, method, size, REGULAR_FILE)
+
     def _note(self, member: Member, digest: bytes) -> None:
-        self.rows[member.name] = [member.name, f"sha256={record_hash(digest)}", str(member.size)]
+        self._rows[member.name] = [member.name, f"sha256={record_hash(digest)}", str(member.size)]
 
     def _checksummed(self, member: Member, blocks: Iterator[bytes]) -> Iterator[bytes]:
         for block in blocks:
             member.crc = deflate.crc32(block, member.crc)
             self._progress.advance(len(block))
             yield block
-
-
-def _deflated(blocks: Iterator[bytes]) -> Iterator[bytes]:
-    return itertools.chain(deflate.deflated(blocks), [deflate.END])
-
-
-@contextmanager
-def extending(base: Path, output: IO[bytes], progress: Progress) -> Iterator[WheelWriter]:
-    """Yield a writer for new members. Those of `base` follow, unless they were just replaced."""
-    with zipfile.ZipFile(base) as wheel, base.open("rb") as raw:
-        record = record_of(wheel)
-        if record is None:
-            raise zipfile.BadZipFile("it has no RECORD")
-        archive = ZipWriter(output)
-        writer = WheelWriter(archive, record, progress)
-        yield writer
-
-        file = SourceFile.at(base)
-        metadata = record.filename.removesuffix("RECORD")
-        for info in sorted(wheel.infolist(), key=lambda info: info.filename.startswith(metadata)):
-            if info is not record and info.filename not in writer.rows:
-                start = data_offset(raw, info.header_offset)
-                packed = Content([Extent(file, start, info.compress_size)])
-                archive.add(_member_like(info), packed.blocks())
-        replaced = {*writer.rows, record.filename}
-        kept = [row for row in read_record(wheel, record) if row[0] not in replaced]
-        text = io.StringIO()
-        rows = [*writer.rows.values(), *kept, [record.filename, "", ""]]
-        csv.writer(text, lineterminator="\n").writerows(rows)
-        writer.add_text(record.filename, text.getvalue().encode())
-        archive.close()
-
-
-def _member_like(info: zipfile.ZipInfo) -> Member:
-    return Member(
-        info.filename,
-        info.date_time,
-        info.compress_type,
-        info.file_size,
-        info.external_attr,
-        info.CRC,
-    )

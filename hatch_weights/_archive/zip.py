@@ -24,15 +24,18 @@ _PADDING_ID = 0xD935  # The extra field that Android's zipalign uses for the sam
 _SMALLEST_PADDING = 6
 _UTF8 = 1 << 11
 _UNIX = 3
+REGULAR_FILE = 0o100644 << 16
+DateTime = tuple[int, int, int, int, int, int]
 
 
 @dataclass
 class Member:
     name: str
-    date_time: tuple[int, int, int, int, int, int]
+    date_time: DateTime
     method: int
     size: int
-    attributes: int = 0o100644 << 16
+    attributes: int = REGULAR_FILE
+    system: int = _UNIX  # The one that wrote it, which says how to read the attributes.
     crc: int = 0  # May be set while the member is being written.
     packed_size: int = 0
     offset: int = 0
@@ -109,7 +112,7 @@ def _central_header(member: Member) -> bytes:
     )
     return (
         b"PK\1\2"
-        + struct.pack("<2B", 45 if extra else 20, _UNIX)
+        + struct.pack("<2B", 45 if extra else 20, member.system)
         + member.common_header(bool(extra), _clamp(member.packed_size), _clamp(member.size))
         + struct.pack("<4H2I", len(extra), 0, 0, 0, member.attributes, _clamp(member.offset))
         + member.name.encode()

@@ -1,1 +1,4 @@
-"""From models.yaml to the files that ship. Nothing here knows of Hatch."""
+"""From models.yaml to the artifacts that ship. Nothing here knows of Hatch.
+
+`wheel.build_wheel` is the place to start reading.
+"""

@@ -8,41 +8,26 @@ hook presents as `<package>._weights`, and which a stub package presents to type
 from __future__ import annotations
 
 import json
-import re
-from collections.abc import Sequence
 from pathlib import Path
 
 from .._archive.wheel import WheelWriter
-from .._config.model import Config
 from .._content import SourceFile
+from .._sources import staleness
 from .._sources.fetcher import Fetched
-from .._paths import ProjectFolder
-from ..runtime import __all__ as exported
-from . import staleness
 from ..runtime._shared.disk import sha256_of
-from .resolve import Resolved
+from .plan import WheelPlan
+from .project import Project
 
 
-def folder_of(project: str) -> str:
-    return f"_{re.sub(r'[^a-z0-9]+', '_', project.lower())}_weights"
-
-
-def add_redirection(
-    wheel: WheelWriter,
-    project: str,
-    package: str,
-    tree: ProjectFolder,
-    config: Config,
-    models: Sequence[Resolved],
-) -> None:
-    folder = folder_of(project)
-    local = [Fetched(SourceFile.at(tree.locate(config.file)), None, config.file)]
-    for model in models:
-        local += [f for f in (*model.weights, *model.companions.values()) if f.local]
+def add_redirection(wheel: WheelWriter, project: Project, plan: WheelPlan) -> None:
+    folder, package, config = plan.folder, plan.package, project.config.file
+    models = [each.model.resolved for each in plan.models]
+    local = [Fetched(SourceFile.at(project.folder.locate(config)), None, config)]
+    local += [fetched for model in models for fetched in model.local(model.fetched)]
     install = staleness.Editable(
         package=package,
-        project=project,
-        root=str(tree.root),
+        project=plan.metadata.name,
+        root=str(project.folder.root),
         files={str(fetched.file.path): _watched(fetched) for fetched in local},
         patterns={pattern: found for m in models for pattern, found in m.patterns.items()},
     )
@@ -52,7 +37,7 @@ def add_redirection(
     wheel.add_text(f"{folder}.pth", f"import {folder}_finder; {folder}_finder.install()\n".encode())
 
     top, *inner = package.split(".")
-    stub = "".join(f"from {folder} import {name} as {name}\n" for name in exported)
+    stub = f"from {folder} import *\n"
     wheel.add_text("/".join([f"{top}-stubs", *inner, "_weights", "__init__.pyi"]), stub.encode())
     wheel.add_text(f"{top}-stubs/py.typed", b"partial\n")
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import bisect
-from collections import Counter
+import posixpath
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from .._content import Content
@@ -16,21 +17,36 @@ from ..runtime._shared.manifest import TensorEntry
 
 
 def tensor_index(
-    model: ScannedModel, graph: Content, data: Sequence[str], places: Mapping[Tensor, Reference]
+    graphs: Mapping[str, ScannedModel],
+    files: Mapping[str, Content],
+    data: Sequence[str],
+    places: Mapping[Tensor, Reference],
 ) -> list[TensorEntry]:
-    """Index a model that ships as `graph`, with the tensors in `places` in the `data` files."""
-    numbers = {name: number for number, name in enumerate(data, 1)}
-    in_graph = _GraphOffsets(model, graph)
+    """Index graphs that ship as `files` has them, with the tensors in `places` in the `data` files.
+
+    A name that stands for different tensors in several graphs is given as `graph/name`.
+    """
+    numbers = {name: number for number, name in enumerate([*graphs, *data])}
+    by_name: dict[str, dict[str, TensorEntry]] = defaultdict(dict)
+    for graph, model in graphs.items():
+        in_graph = _GraphOffsets(model, files[graph])
+        for tensor, name in _names(model).items():
+            if place := places.get(tensor):
+                file, offset = posixpath.join(posixpath.dirname(graph), place.location), place.offset
+            elif isinstance(tensor.values, Extent):
+                file, offset = graph, in_graph.of(tensor.values)
+            else:
+                continue  # Strings, and integers that are still varints.
+            shape = list(tensor.dims)
+            entry = TensorEntry(name, tensor.data_type, shape, numbers[file], offset, tensor.size)
+            by_name[name][graph] = entry
     entries = []
-    for tensor, name in _names(model).items():
-        if tensor in places:
-            file, offset = numbers[places[tensor].location], places[tensor].offset
-        elif isinstance(tensor.values, Extent):
-            file, offset = 0, in_graph.of(tensor.values)
+    for name, uses in by_name.items():
+        first = next(iter(uses.values()))
+        if all(entry == first for entry in uses.values()):
+            entries.append(first)
         else:
-            continue  # Strings, and integers that are still varints.
-        shape = list(tensor.dims)
-        entries.append(TensorEntry(name, tensor.data_type, shape, file, offset, tensor.size))
+            entries += [entry._replace(name=f"{graph}/{name}") for graph, entry in uses.items()]
     return entries
 
 

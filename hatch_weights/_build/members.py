@@ -1,52 +1,58 @@
-"""Write the `_weights` package into a wheel: the models, the loader and the manifest."""
+"""Write the members that a plan adds: the models, the loader and the manifest."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from .. import runtime
-from .._archive.deflate import is_worth_deflating
 from .._archive.wheel import WheelWriter
-from .._config.model import Policy
+from .._config.model import Config
 from ..runtime._shared import manifest
-from .plan import ModelPlan
+from .plan import PlacedModel, planned_files
+
+_LOADER = Path(__file__).parent.parent / "runtime"
 
 
-def folder_of(package: str) -> str:
-    return f"{package.replace('.', '/')}/_weights"
+def size_of(models: Sequence[PlacedModel]) -> int:
+    return sum(content.size for _, content, _ in planned_files(models))
 
 
-def add_weights(
-    wheel: WheelWriter, folder: str, plans: Sequence[ModelPlan], policy: Policy
+def add_models(wheel: WheelWriter, models: Sequence[PlacedModel]) -> dict[str, manifest.ModelEntry]:
+    hashes = {
+        member: wheel.add(member, content, compress=compress)
+        for member, content, compress in planned_files(models)
+    }
+    return entries_of(models, hashes)
+
+
+def entries_of(
+    models: Sequence[PlacedModel], hashes: Mapping[str, str]
+) -> dict[str, manifest.ModelEntry]:
+    """The manifest's entries, given the SHA-256 of each member."""
+    return {
+        each.model.name: each.model.manifest_entry(
+            {name: hashes[member] for name, member in each.members.items()}, each.paths
+        )
+        for each in models
+    }
+
+
+def add_loader(
+    wheel: WheelWriter, folder: str, config: Config, entries: Mapping[str, manifest.ModelEntry]
 ) -> None:
-    loader = Path(runtime.__file__).parent
-    for name in sorted(path.relative_to(loader).as_posix() for path in loader.rglob("*")):
+    for name in sorted(path.relative_to(_LOADER).as_posix() for path in _LOADER.rglob("*")):
         if name.endswith((".py", ".typed")):
-            wheel.add_text(f"{folder}/{name}", (loader / name).read_bytes())
-    models = {}
-    for plan in plans:
-        deflated = deflated_files(plan, policy)
-        hashes = {
-            name: wheel.add(f"{folder}/{plan.name}/{name}", content, deflate=name in deflated)
-            for name, content in plan.files.items()
-        }
-        models[plan.name] = plan.manifest_entry(hashes)
-    contents = manifest.Manifest(
+            wheel.add_text(f"{folder}/{name}", (_LOADER / name).read_bytes())
+    # Installers unpack in this order, so a manifest on disk means that the rest is there.
+    ordered = {model.name: entries[model.name] for model in config.models}
+    wheel.add_text(f"{folder}/{manifest.NAME}", manifest.encode(manifest_of(config, ordered)))
+
+
+def manifest_of(config: Config, entries: Mapping[str, manifest.ModelEntry]) -> manifest.Manifest:
+    return manifest.Manifest(
         format=manifest.FORMAT,
-version=None,
-        threshold=policy.threshold,
-        alignment=policy.alignment,
-        models=models,
+        version=None,
+        threshold=config.policy.threshold,
+        alignment=config.policy.alignment,
+        models=dict(entries),
     )
-    wheel.add_text(f"{folder}/{manifest.NAME}", manifest.encode(contents))
-
-
-def deflated_files(plan: ModelPlan, policy: Policy) -> set[str]:
-    names = {n for n, c in plan.files.items() if is_worth_deflating(c, policy.compression)}
-    stored = sum(plan.files[name].size for name in plan.data if name not in names)
-    if stored > plan.inline_bytes:
-        # The graph holds the small tensors. Stored like the data, the whole model can be mapped
-        # from the archive.
-        names.discard(plan.graph)
-    return names

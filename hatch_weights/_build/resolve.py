@@ -3,117 +3,211 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
 
-from .. import _names
+from .. import _names, _paths
 from .._config.kinds import Problems
 from .._config.load import report
-from .._config.model import Config
-from .._config.model import ModelConfig
-from .._config.model import Where
+from .._config.model import ModelConfig, Where
+from .._content import Blob, SourceFile
 from .._convert import formats
-from .._convert.scan import scan
+from .._convert.external import beside
+from .._convert.scan import scan, scan_if_model
 from .._convert.structure import ScannedModel
-from .._sources.fetcher import Fetched
-from .._sources.fetcher import Fetcher
-from .._paths import ProjectFolder
-from ..runtime._shared.errors import WeightsError
-from ..runtime._shared.errors import suggestion
-from ..runtime._shared.units import format_size
+from .._sources.fetcher import Fetched, Fetcher, file_name_of
+from .._sources.folders import Folder, is_named_as_data_of, open_folder
+from ..runtime._shared.errors import WeightsError, suggestion
+from .project import Project
+
+_TEXT_SUFFIXES = (".json", ".md", ".txt", ".yaml", ".yml", ".py")
 
 
 @dataclass(frozen=True)
 class Resolved:
+    """A model's sources, at hand and understood. Names are those in its shipped folder."""
+
     config: ModelConfig
-    model: ScannedModel
-    graph: Fetched
-    data: Mapping[str, Fetched]  # By location.
-    companions: Mapping[str, Fetched]  # By name in the model's folder.
-    patterns: Mapping[str, list[str]]
-    warnings: tuple[str, ...]
+    graphs: Mapping[str, ScannedModel]
+    companions: Mapping[str, Blob] = field(default_factory=dict)
+    is_folder: bool = False
+    fetched: Mapping[Blob, Fetched] = field(default_factory=dict)  # Where each file came from.
+    excluded: tuple[Path, ...] = ()  # The graphs and data that `exclude` names in a local folder.
+    unchosen: tuple[Path, ...] = ()  # All of a local folder that is not part of the model.
+    patterns: Mapping[str, list[str]] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
 
     @property
-    def weights(self) -> list[Fetched]:
-        return [self.graph, *self.data.values()]
+    def data(self) -> dict[str, Blob]:
+        return {
+            posixpath.join(posixpath.dirname(name), location): blob
+            for name, graph in self.graphs.items()
+            for location, blob in graph.data_files.items()
+        }
+
+    @property
+    def weights(self) -> list[Blob]:
+        return [*(graph.file for graph in self.graphs.values()), *self.data.values()]
+
+    @property
+    def size(self) -> int:
+        """Graphs plus data."""
+        return sum(blob.size for blob in set(self.weights))
+
+    def local(self, blobs: Iterable[Blob]) -> list[Fetched]:
+        found = (self.fetched.get(blob) for blob in blobs)
+        return [fetched for fetched in found if fetched and fetched.local is not None]
 
 
-def resolve(tree: ProjectFolder, config: Config) -> list[Resolved]:
+def resolve(project: Project, models: Iterable[ModelConfig]) -> list[Resolved]:
     problems: Problems = []
-    found = [_resolve(tree, config, model, problems) for model in config.models]
+    found = [_Resolver(project, model, problems).resolve() for model in models]
     if problems:
         raise report(problems)
-    return [resolved for resolved in found if resolved]
+    return found
 
 
-@contextmanager
-def _noting(problems: Problems, where: Where) -> Iterator[None]:
-    try:
-        yield
-    except WeightsError as error:
-        problems.append((where, str(error)))
+class _Resolver:
+    def __init__(self, project: Project, config: ModelConfig, problems: Problems) -> None:
+        self._project = project
+        self._config = config
+        self._problems = problems
+        self._fetcher = Fetcher(project.folder, posixpath.dirname(project.config.file), config)
+        self._graphs: dict[str, ScannedModel] = {}
+        self._data: dict[str, Fetched] = {}  # Of the graphs and of any graph under `files`.
+        self._companions: dict[str, Blob] = {}
+        self._fetched: dict[Blob, Fetched] = {}
 
+    def resolve(self) -> Resolved:
+        config, folder, problems_before = self._config, None, len(self._problems)
+        with self._noting(config.source.where):
+            if folder := open_folder(self._project.folder, self._fetcher, config):
+                for name in filter(formats.has_onnx_name, folder.chosen):
+                    self._add_graph(name, folder.fetch(name))
+            else:
+                name = file_name_of(config.source) if config.keep_path else f"{config.name}.onnx"
+                self._add_graph(name, self._fetcher.one(config.source, is_graph=True))
+        weights = {blob.identity for blob in self._fetched if isinstance(blob, SourceFile)}
+        strays = self._data_of_unchosen_graphs(folder) if folder else set()
+        if folder and len(self._problems) == problems_before:
+            with self._noting(config.source.where):
+                for name in folder.chosen:
+                    if name not in {*self._graphs, *self._data, *strays}:
+                        self._add_companion(name, folder.fetch(name))
+        for source in config.files:
+            with self._noting(source.where):
+                for name, fetched in self._fetcher.companions(source):
+                    if fetched.file.identity not in weights:  # A glob can match the model itself.
+                        self._add_companion(name, fetched)
+        if len(self._problems) == problems_before:
+            self._check_data_hashes()
 
-def _resolve(tree: ProjectFolder, config: Config, entry: ModelConfig, problems: Problems) -> Resolved | None:
-    fetcher = Fetcher(tree, posixpath.dirname(config.file), entry)
-    model = None
-    with _noting(problems, entry.source.where):
-        graph = fetcher.one(entry.source)
-        model = scan(graph.file, partial(fetcher.data_file, graph))
-    own = [graph, *fetcher.data.values()] if model else []
-    companions = _companions(fetcher, entry, own, problems)
-    if not model:
-        return None
-
-    for location in sorted(entry.data_sha256.keys() - fetcher.data.keys()):
-        hint = suggestion(location, fetcher.data) or " Remove it."
-        problems.append(
-            (entry.where, f"data-sha256: the model has no data file {location!r}.{hint}")
+        excluded, unchosen = [], []
+        if folder:
+            excluded = [*filter(formats.has_onnx_name, folder.excluded), *sorted(strays & set(folder.chosen))]
+            excluded += [name for name in folder.excluded if name in strays]
+            unchosen = [*folder.excluded, *folder.others, *sorted(strays)]
+        return Resolved(
+            config,
+            self._graphs,
+            self._companions,
+            folder is not None,
+            self._fetched,
+            self._paths_in(folder, excluded),
+            self._paths_in(folder, unchosen),
+            self._fetcher.patterns,
+            (*(folder.warnings if folder else self._parted_companions()), *self._unpinned_data()),
         )
-    threshold = config.policy.threshold
-    if entry.externalize == "never" and not entry.reason and model.size >= threshold:
-        message = (
-            f"{graph.file.name} is {format_size(model.size)}, at or over the threshold of "
-            f"{format_size(threshold)}, so `externalize: never` needs a `reason`. "
-            "Add one, or let the model be externalized."
-        )
-        problems.append((entry.where, message))
-    warnings = (_unpinned_warning(entry, fetcher.unpinned),) if fetcher.unpinned else ()
-    return Resolved(entry, model, graph, fetcher.data, companions, fetcher.patterns, warnings)
 
+    @contextmanager
+    def _noting(self, where: Where) -> Iterator[None]:
+        try:
+            yield
+        except WeightsError as error:
+            self._problems.append((where, str(error)))
 
-def _companions(
-    fetcher: Fetcher, entry: ModelConfig, own: list[Fetched], problems: Problems
-) -> dict[str, Fetched]:
-    companions: dict[str, Fetched] = {}
-    weights = {fetched.file.identity for fetched in own}
-    for source in entry.files:
-        with _noting(problems, source.where):
-            for name, fetched in fetcher.companions(source):
-                file = fetched.file
-                if file.identity in weights:  # A glob can match the model itself.
-                    continue
-                if problem := _names.unsafe_path(name):
-                    raise WeightsError(
-                        f"{file.name} would ship as {name!r}, which is unsafe as a file name: "
-                        f"{problem}. Rename it, or give it a `name`."
+    def _data_file(self, name: str, graph: Fetched, location: str) -> SourceFile:
+        key = posixpath.join(posixpath.dirname(name), location)
+        fetched = self._data.get(key) if name in self._graphs or not self._companions else None
+        self._data[key] = fetched = fetched or self._fetcher.data_file(graph, location, key)
+        self._fetched[fetched.file] = fetched
+        return fetched.file
+
+    def _add_graph(self, name: str, fetched: Fetched) -> None:
+        self._fetched[fetched.file] = fetched
+        with self._fetcher.scanning():
+            self._graphs[name] = scan(fetched.file, lambda at: self._data_file(name, fetched, at))
+
+    def _add_companion(self, name: str, fetched: Fetched) -> None:
+        """Add a file that ships as it is. If it is a graph, its data comes along."""
+        self._add_file(name, fetched)
+        with self._fetcher.scanning():
+            graph = scan_if_model(fetched.file, lambda at: self._data_file(name, fetched, at))
+        for location, blob in graph.data_files.items() if graph else ():
+            self._add_file(posixpath.join(posixpath.dirname(name), location), self._fetched[blob])
+
+    def _add_file(self, name: str, fetched: Fetched) -> None:
+        file = fetched.file
+        if problem := _names.unsafe_path(name):
+            raise WeightsError(
+                f"{file.name} would ship as {name!r}, which is unsafe as a file name: "
+                f"{problem}. Rename it, or give it a `name`."
+            )
+        if verdict := formats.lfs_pointer(formats.head_of(file)):
+            raise WeightsError(f"{file.name} {verdict}")
+        self._fetched.setdefault(file, fetched)
+        other = self._fetched[self._companions.setdefault(name, file)].file
+        if other.identity != file.identity:
+            raise WeightsError(
+                f"{other.name} and {file.name} would both ship as {name!r}. "
+                "Give one of them another `name`."
+            )
+
+    def _data_of_unchosen_graphs(self, folder: Folder) -> set[str]:
+        """A data file follows its graph, and so stays behind if the graph does."""
+        graphs = list(filter(formats.has_onnx_name, [*folder.excluded, *folder.others]))
+        names = {*folder.chosen, *folder.excluded} - {*self._graphs, *self._data, *graphs}
+        strays = {name for name in names if is_named_as_data_of(name, graphs)}
+        # A remote graph would have to be downloaded to tell, so there its name has to do.
+        if folder.path is not None and any(not n.endswith(_TEXT_SUFFIXES) for n in names - strays):
+            for name in graphs:
+                with suppress(WeightsError):
+                    file = folder.fetch(name).file
+                    locations = scan(file, beside(file)).data_files
+                    strays |= {posixpath.join(posixpath.dirname(name), at) for at in locations}
+        return strays & names
+
+    def _paths_in(self, folder: Folder | None, names: Iterable[str]) -> tuple[Path, ...]:
+        if folder is None or folder.path is None:
+            return ()
+        paths = [_paths.join(folder.path, name) for name in names if name not in self._data]
+        return tuple(map(self._project.folder.locate, paths))
+
+    def _check_data_hashes(self) -> None:
+        for name in sorted(self._config.data_sha256.keys() - self._data.keys()):
+            hint = suggestion(name, self._data) or " Remove it."
+            problem = f"data-sha256: the model has no data file {name!r}.{hint}"
+            self._problems.append((self._config.where, problem))
+
+    def _parted_companions(self) -> Iterator[str]:
+        """Libraries such as Piper look for a graph's settings under the graph's own name."""
+        old = file_name_of(self._config.source)
+        for new in self._graphs:
+            stems = [(old, new), (posixpath.splitext(old)[0], posixpath.splitext(new)[0])]
+            for name in self._companions if old != new else ():
+                renamed = (b + name[len(a) :] for a, b in stems if name.startswith(f"{a}."))
+                if (fitting := next(renamed, name)) not in self._companions:
+                    yield (
+                        f"{self._config.where}: {old} ships as {new}, which parts it from {name}. "
+                        f"If a library looks for that beside the graph, give it `name: {fitting}`."
                     )
-                if verdict := formats.lfs_pointer(formats.head_of(file)):
-                    raise WeightsError(f"{file.name} {verdict}")
-                other = companions.setdefault(name, fetched).file
-                if other.path != file.path:
-                    raise WeightsError(
-                        f"{other.name} and {file.name} would both ship as {name!r}. "
-                        "Give one of them another `name`."
-                    )
-    return companions
 
-
-def _unpinned_warning(entry: ModelConfig, hashes: Mapping[str, str]) -> str:
-    lines = "".join(f"\n      {location!r}: {digest}" for location, digest in hashes.items())
-    return (
-        f"{entry.where}: sha256 covers only the graph, so a change in its remote data would go "
-        f"unnoticed. To pin the data, add:\n    data-sha256:{lines}"
-    )
+    def _unpinned_data(self) -> Iterator[str]:
+        if hashes := self._fetcher.unpinned:
+            lines = "".join(f"\n      {name!r}: {digest}" for name, digest in hashes.items())
+            yield (
+                f"{self._config.where}: sha256 covers only the graph, so a change in its remote "
+                f"data would go unnoticed. To pin the data, add:\n    data-sha256:{lines}"
+            )

@@ -1,47 +1,32 @@
-"""The files that the sdist carries so that a wheel can be built from it."""
+"""Tell the models' own sources from the project's other files, so that each ships only once."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable
+from pathlib import Path
 
-from .. import _urls
-from .._config.load import parse_config
-from .._config.load import report
-from .._config.model import Config
-from .._config.model import Source
-from .._content import Content
-from .._content import SourceFile
-from .._paths import ProjectFolder, archive_name
+from .._content import identity_of
 from .resolve import Resolved
 
-_COMMENT = re.compile(r"(?<!\S)#.*")
 
+class SourceFiles:
+    """The files that an artifact gets by our hand, or not at all, whatever the backend selects.
 
-def sdist_members(tree: ProjectFolder, config: Config, models: Sequence[Resolved]) -> dict[str, Content]:
-    members = {archive_name(config.file): _config_without_credentials(tree, config)}
-    for model in models:
-        for fetched in (*model.weights, *model.companions.values()):
-            if fetched.local is not None:
-                members.setdefault(archive_name(fetched.local), Content.of(fetched.file))
-    return members
+    Weights are known by identity, so no link to one ships it again. Other files go by path.
+    """
 
+    def __init__(self, models: Iterable[Resolved], others: Iterable[Path] = ()) -> None:
+        paths = list(others)
+        self._identities: set[object] = set()
+        for model in models:
+            weights = [fetched.file for fetched in model.local(model.weights)]
+            companions = [fetched.file.path for fetched in model.local(model.companions.values())]
+            paths += [*model.excluded, *(file.path for file in weights)]
+            paths += [path for path in companions if path.suffix != ".py"]  # Code stays importable.
+            self._identities.update(file.identity for file in weights)
+        self._paths = {os.path.normcase(os.path.abspath(path)) for path in paths}
 
-def private_sources(config: Config) -> list[Source]:
-    return [source for source in config.sources if source.public != source.address]
-
-
-def _config_without_credentials(tree: ProjectFolder, config: Config) -> Content:
-    text = config.text
-    for source in sorted(private_sources(config), key=lambda source: -len(source.address)):
-        text = text.replace(source.address, source.public)
-    text = _COMMENT.sub(lambda comment: _urls.redact(comment[0]), text)
-    if text == config.text:
-        return Content.of(SourceFile.at(tree.locate(config.file), config.file))
-    before = [source.public for source in config.sources]
-    after = [source.address for source in parse_config(text.encode(), config.file).sources]
-    if before != after:
-        fix = "Write the URL on one line with no escapes, or move the credentials to ~/.netrc."
-        problem = f"its credentials cannot be removed from the sdist's copy of this file. {fix}"
-        raise report((source.where, problem) for source in private_sources(config))
-    return Content([text.encode()])
+    def __contains__(self, path: Path) -> bool:
+        is_listed = os.path.normcase(os.path.abspath(path)) in self._paths
+        return is_listed or identity_of(path) in self._identities

@@ -1,179 +1,192 @@
-"""The release gate: hold a finished wheel or model, whoever made it, to the policy."""
+"""The release gate: hold a finished wheel or model, whoever made it, to the rules."""
 
 from __future__ import annotations
 
-import hashlib
 import posixpath
-import zipfile
-import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .._alignment import PAGE
-from .._archive.reading import scan_member
-from .._archive.wheel import read_record, record_hash, record_of
+from .._archive.metadata import Metadata
+from .._archive.reading import REBUILD, WheelFile, installed_path
 from .._config.model import Config, Policy
-from .._content import BLOCK, SourceFile
-from .._convert import placement
+from .._content import Blob, SourceFile, read_all
 from .._convert.external import beside
-from .._convert.placement import misaligned, survey
 from .._convert.scan import scan
-from .._convert.structure import ScannedModel
+from .._names import project_name
 from ..runtime._shared import manifest
 from ..runtime._shared.errors import WeightsError
-from ..runtime._shared.units import format_size
-from .rules import is_model
-
-_REBUILD = "Build the wheel again."
+from . import integrity, rules
 
 
 @dataclass
-class Verdict:
-    models: list[str] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
+class Verdict(rules.Findings):
     notes: list[str] = field(default_factory=list)
+    manifests: dict[str, manifest.Manifest] = field(default_factory=dict)  # By folder.
+    metadata: Metadata | None = None
+
+    @property
+    def entries(self) -> dict[str, manifest.ModelEntry]:
+        return {n: e for each in self.manifests.values() for n, e in each["models"].items()}
+
+    @property
+    def is_model_wheel(self) -> bool:
+        return any(each["version"] for each in self.manifests.values())
+
+
+def manifests_among(members: Mapping[str, Blob]) -> dict[str, manifest.Manifest]:
+    """The manifests of a wheel by folder: the app's `_weights`, or a model wheel's package."""
+    found = {}
+    for member, blob in members.items():
+        folder, name = posixpath.split(member)
+        is_top_level = "/" not in folder and folder.startswith("_") and folder.endswith("_weights")
+        if name == manifest.NAME and (folder.endswith("/_weights") or is_top_level):
+            found[folder] = manifest.decode(read_all(blob), member, REBUILD)
+    return found
+
+
+def members_of(folder: str, model: str, entry: manifest.ModelEntry) -> dict[str, str]:
+    """The wheel's member for each of a model's files."""
+    places = ((name, manifest.member_of(model, entry, name)) for name in entry["files"])
+    return {name: posixpath.normpath(f"{folder}/{place}") for name, place in places}
 
 
 def check_model(path: Path, threshold: int) -> Verdict:
-    verdict = Verdict([path.name])
+    verdict = Verdict(models=[path.name])
     try:
         file = SourceFile.at(path)
-        model = scan(file, beside(file))
-        verdict.problems += _model_problems(model, threshold, PAGE, is_converted=False)
+        layout = rules.Layout.as_found([scan(file, beside(file))])
+        verdict.problems += rules.loose_model(layout, threshold)
     except WeightsError as error:
         verdict.problems.append(str(error))
     return verdict
 
 
-def check_wheel(path: Path, threshold: int | None, expected: Config | None) -> Verdict:
-    """`expected` is the models.yaml that the wheel should have been built from, if it is known."""
+def check_wheel(path: Path, threshold: int | None, config: Config | None) -> Verdict:
+    """`config` is the models.yaml that the wheel should have been built from, if it is known."""
     verdict = Verdict()
     try:
-        with SourceFile.at(path).open() as file, zipfile.ZipFile(file) as wheel:
-            _WheelCheck(wheel, verdict).run(threshold, expected)
+        with WheelFile.at(path) as wheel:
+            verdict.problems += integrity.unsafe_members(wheel)
+            verdict.problems += integrity.record_problems(wheel)
+            _judge(wheel, threshold, verdict)
+            verdict.metadata = Metadata.among(wheel.members)
+        if config:
+            verdict.problems += rules.wheel_size(config, path.name, path.stat().st_size)
+            if not verdict.is_model_wheel:
+                verdict.problems += _missing_models(config, verdict.entries)
     except WeightsError as error:
         verdict.problems.append(str(error))
-    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
-        verdict.problems.append(f"{path} is damaged or is not a wheel ({error}). {_REBUILD}")
+    except OSError as error:
+        verdict.problems.append(f"{path} cannot be read: {error.strerror or error}. Check it.")
     return verdict
 
 
-def _model_problems(
-    model: ScannedModel, threshold: int, alignment: int, *, is_converted: bool
+def _judge(wheel: WheelFile, threshold: int | None, verdict: Verdict) -> None:
+    verdict.manifests = manifests_among(wheel.members)
+    if threshold is None:
+        thresholds = (each["threshold"] for each in verdict.manifests.values())
+        threshold = next(thresholds, Policy.threshold)
+    unlisted: dict[str, Blob] = dict(wheel.members)
+    for folder, listing in verdict.manifests.items():
+        for name, entry in listing["models"].items():
+            members = members_of(folder, name, entry)
+            verdict.problems += _manifest_problems(wheel, members, entry)
+            graphs = [
+                members[graph] for graph in entry["graphs"] if members[graph] in wheel.members
+            ]
+            verdict.models += graphs
+            _judge_listed(wheel, graphs, entry, threshold, listing["alignment"], verdict)
+            for file in (*entry["graphs"], *entry["data"]):
+                unlisted.pop(members[file], None)
+    found = rules.unlisted_files(unlisted, threshold, has_manifest=bool(verdict.manifests))
+    verdict.problems += found.problems
+    verdict.warnings += found.warnings
+    verdict.models += found.models
+
+
+def _judge_listed(
+    wheel: WheelFile,
+    graphs: list[str],
+    entry: manifest.ModelEntry,
+    threshold: int,
+    alignment: int,
+    verdict: Verdict,
+) -> None:
+    if not graphs:
+        return
+    try:
+        scans = [scan(wheel.members[name], rules.among(wheel.members, name)) for name in graphs]
+    except WeightsError as error:
+        verdict.problems.append(str(error))
+        return
+    sizes = [entry["files"][name]["size"] for name in entry["data"]]
+    found = rules.Layout.as_found(scans)
+    layout = rules.Layout(
+        found.name, scans, found.places, found.graph_bytes, sizes, bool(entry["paths"])
+    )
+    externalize, reason = entry["externalize"], entry["reason"]
+    verdict.problems += rules.listed_model(layout, externalize, reason, threshold, alignment)
+    if externalize == "never" and (rules.is_reason(reason) or layout.size < threshold):
+        why = reason if rules.is_reason(reason) else "it is under the threshold"
+        verdict.notes.append(f"{layout.name} ships as it is: {why}")
+
+
+def _manifest_problems(
+    wheel: WheelFile, members: Mapping[str, str], entry: manifest.ModelEntry
 ) -> Iterator[str]:
-    name = model.file.name
-    fix = "List it in models.yaml and build with the hook, or run `hatch-weights convert`."
-    if model.size >= threshold and not is_converted:
-        movable = survey(model, Policy.min_tensor_size).inline_reasons.get(placement.MOVABLE, 0)
-        # A little external data does not excuse a model that is still mostly inline.
-        if movable and (not model.data_files or movable >= threshold or movable * 2 > model.size):
-            yield (
-                f"{name} is {format_size(model.size)}, at or over the threshold of "
-                f"{format_size(threshold)}, and has {format_size(movable)} of weights inline. {fix}"
-            )
-    if askew := misaligned(model, alignment):
-        yield (
-            f"{name} has external tensors that are not aligned to {alignment} bytes: "
-            f"{len(askew):,}, the first of them {askew[0].name!r}. {fix}"
-        )
+    for name, member in members.items():
+        expected = entry["files"][name]["size"], entry["files"][name]["sha256"]
+        if member not in wheel.members:
+            yield f"{member} is in the manifest but is missing from the wheel. {REBUILD}"
+        elif (wheel.members[member].size, wheel.digest(member).hex()) != expected:
+            yield f"{member} does not match its size and sha256 in the manifest. {REBUILD}"
 
 
-class _WheelCheck:
-    def __init__(self, wheel: zipfile.ZipFile, verdict: Verdict) -> None:
-        self._wheel = wheel
-        self._verdict = verdict
-        self._sizes = {i.filename: i.file_size for i in wheel.infolist() if not i.is_dir()}
-        self._digests: dict[tuple[str, str], bytes] = {}
-
-    def run(self, threshold: int | None, expected: Config | None) -> None:
-        problems = self._verdict.problems
-        problems += self._record_problems()
-        listed: dict[str, tuple[manifest.Manifest, manifest.ModelEntry]] = {}
-        shipped: dict[str, manifest.ModelEntry] = {}
-        for member in self._sizes:
-            if member.endswith(f"/_weights/{manifest.NAME}"):
-                found = manifest.decode(self._wheel.read(member), member, _REBUILD)
-                threshold = found["threshold"] if threshold is None else threshold
-                shipped.update(found["models"])
-                for name, entry in found["models"].items():
-                    folder = f"{posixpath.dirname(member)}/{name}"
-                    listed[f"{folder}/{entry['graphs'][0]}"] = found, entry
-                    problems += self._manifest_problems(folder, entry)
-        if expected:
-            problems += _missing_models(expected, shipped)
-        threshold = Policy.threshold if threshold is None else threshold
-        for member in filter(is_model, self._sizes):
-            self._verdict.models.append(member)
-            try:
-                self._check_model(member, threshold, listed.get(member))
-            except WeightsError as error:
-                problems.append(str(error))
-
-    def _check_model(
-        self,
-        member: str,
-        threshold: int,
-        listing: tuple[manifest.Manifest, manifest.ModelEntry] | None,
-    ) -> None:
-        model = scan_member(self._wheel, member)
-        alignment, is_converted = PAGE, False
-        if listing:
-            found, entry = listing
-            alignment, is_converted = found["alignment"], bool(entry["data"])
-            if entry["externalize"] == "never" and (entry["reason"] or model.size < threshold):
-                reason = entry["reason"] or "it is under the threshold"
-                self._verdict.notes.append(f"{member} ships as it is: {reason}")
-                return
-        self._verdict.problems += _model_problems(
-            model, threshold, alignment, is_converted=is_converted
-        )
-
-    def _digest(self, member: str, algorithm: str = "sha256") -> bytes:
-        if (member, algorithm) not in self._digests:
-            hasher = hashlib.new(algorithm)
-            with self._wheel.open(member) as stream:
-                while block := stream.read(BLOCK):
-                    hasher.update(block)
-            self._digests[member, algorithm] = hasher.digest()
-        return self._digests[member, algorithm]
-
-    def _record_problems(self) -> Iterator[str]:
-        record = record_of(self._wheel)
-        if record is None:
-            yield f"There is no RECORD, so the hashes cannot be checked. {_REBUILD}"
-            return
-        hashes = {row[0]: "".join(row[1:2]) for row in read_record(self._wheel, record)}
-        for member in hashes.keys() - self._sizes.keys():
-            if not member.endswith("/"):
-                yield f"{member} is in RECORD but is missing from the wheel. {_REBUILD}"
-        for member in self._sizes:
-            if not member.startswith(record.filename):  # RECORD and its signatures have no hash.
-                algorithm, _, expected = hashes.get(member, "").partition("=")
-                if algorithm not in hashlib.algorithms_guaranteed:
-                    yield f"{member} has no hash in RECORD. {_REBUILD}"
-                elif record_hash(self._digest(member, algorithm)) != expected.rstrip("="):
-                    yield f"{member} does not match its hash in RECORD. {_REBUILD}"
-
-    def _manifest_problems(self, folder: str, entry: manifest.ModelEntry) -> Iterator[str]:
-        for name, file in entry["files"].items():
-            member = f"{folder}/{name}"
-            if member not in self._sizes:
-                yield f"{member} is in the manifest but is missing from the wheel. {_REBUILD}"
-            elif (self._sizes[member], self._digest(member).hex()) != (
-                file["size"],
-                file["sha256"],
-            ):
-                yield f"{member} does not match its size and sha256 in the manifest. {_REBUILD}"
-
-
-def _missing_models(config: Config, shipped: dict[str, manifest.ModelEntry]) -> Iterator[str]:
+def _missing_models(config: Config, shipped: Mapping[str, manifest.ModelEntry]) -> Iterator[str]:
     for model in config.models:
         pinned = model.source.sha256
         if model.name not in shipped:
             yield (
                 f"{model.where}: this model is missing from the wheel. Build it again with the "
-                "hook on: without --no-hooks or HATCH_BUILD_NO_HOOKS."
+                "hook on, without --no-hooks or HATCH_BUILD_NO_HOOKS. With another build backend, "
+                "run `hatch-weights repair` on it."
             )
         elif pinned and shipped[model.name]["origin"]["sha256"] not in (None, pinned):
-            yield f"{model.where}: the wheel has this model from another sha256. {_REBUILD}"
+            yield f"{model.where}: the wheel has this model from another sha256. {REBUILD}"
+
+
+def loader_folder(verdict: Verdict) -> str | None:
+    """Where an app's wheel puts its loader, from site-packages."""
+    folders = (folder for folder, each in verdict.manifests.items() if not each["version"])
+    return next(map(installed_path, folders), None)
+
+
+def pin_problems(app: Verdict, pin: manifest.WheelPin, others: Mapping[Path, Verdict]) -> list[str]:
+    """What is wrong between an app's wheel and the model wheels that are at hand."""
+    wanted, problems = f"{pin['name']}=={pin['version']}", []
+    required = app.metadata.requirements if app.metadata else ()
+    if not any(item.replace(" ", "").partition(";")[0] == wanted for item in required):
+        problems.append(f"Its manifest needs {wanted}, and its METADATA lacks that. {REBUILD}")
+    if not wheel_for(pin, others):
+        named = [p.name for p in others if project_name(p.name.split("-")[0]) == pin["name"]]
+        found = f"does not match {', '.join(named)}" if named else "is missing"
+        problems.append(
+            f"It needs the model wheel {wanted}, which {found}. Run `hatch-weights wheels`, and "
+            "check the wheels together."
+        )
+    return problems
+
+
+def wheel_file_name(project: str, version: str) -> str:
+    return f"{project.replace('-', '_')}-{version}-py3-none-any.whl"
+
+
+def wheel_for(pin: manifest.WheelPin, others: Mapping[Path, Verdict]) -> Path | None:
+    package = manifest.package_of(pin["name"])
+    for path, verdict in others.items():
+        if package in verdict.manifests and verdict.metadata:
+            versions = {verdict.manifests[package]["version"], verdict.metadata.version}
+            if versions == {pin["version"]}:
+                return path
+    return None

@@ -1,58 +1,247 @@
-"""The release policy: no large model ships unless models.yaml lists it."""
+"""The release policy. Each rule is here once, over the files that a wheel has or would have.
+
+The build, `plan`, `repair` and `check` differ only in where those files come from.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+import posixpath
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
+from .._alignment import PAGE, Settings
+from .._archive.metadata import Metadata
 from .._config.compose import models_section
-from .._content import SourceFile
-from .._convert.external import beside
-from .._convert.scan import scan
-from .._convert.structure import ScannedModel
+from .._config.model import Config
+from .._content import Blob
+from .._convert import formats
+from .._convert.external import Finder
+from .._convert.placement import Placement
+from .._convert.scan import scan_if_model
+from .._convert.structure import Reference, ScannedModel, Tensor
+from .._names import project_name
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.units import format_size
 
-PYPI_LIMIT = 100 << 20
+_PYPI_LIMIT, _PYPI_USUAL_RAISE, _PYPI_MOST = 100 << 20, 200 << 20, 1 << 30
+_NO_REASONS = {"", "false", "no", "n", "off", "0", "none", "null"}
+_CONVERT = "List it in models.yaml and build with the hook, or run `hatch-weights convert`."
 
 
-def is_model(name: str) -> bool:
-    return name.lower().endswith(".onnx")
+@dataclass
+class Findings:
+    problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    models: list[str] = field(default_factory=list)  # The graphs that were judged.
 
 
 @dataclass(frozen=True)
-class Candidate:
-    """A file that is about to ship without being listed as a model."""
+class Layout:
+    """How a model lies in the files that ship."""
 
-    name: str  # In the artifact.
-    source: str  # As models.yaml would list it.
-    size: int
-    scan: Callable[[], ScannedModel]
+    name: str
+    graphs: Sequence[ScannedModel]
+    places: Mapping[Tensor, Reference]  # Of the tensors that ship in a data file.
+    graph_bytes: int
+    data_sizes: Sequence[int]
+    is_kept: bool = False
 
     @classmethod
-    def on_disk(cls, name: str, file: SourceFile) -> Candidate:
-        return cls(name, file.name, file.size, lambda: scan(file, beside(file)))
+    def as_found(cls, graphs: Sequence[ScannedModel], *, is_kept: bool = False) -> Layout:
+        data = {blob.name: blob.size for graph in graphs for blob in graph.data_files.values()}
+        places = {t: t.reference for graph in graphs for t in graph.tensors if t.reference}
+        name = ", ".join(graph.file.name for graph in graphs)
+        graph_bytes = sum(graph.file.size for graph in graphs)
+        return cls(name, graphs, places, graph_bytes, list(data.values()), is_kept)
 
-    def size_with_data(self) -> int:
+    @property
+    def size(self) -> int:
+        return self.graph_bytes + sum(self.data_sizes)
+
+    def movable_bytes(self) -> int:
+        """The inline weights that the default settings would move out."""
+        total = 0
+        for graph in self.graphs:
+            placement = Placement(graph, Settings.min_tensor_size, nested_inline=self.is_kept)
+            inline = (tensor for tensor in graph.tensors if tensor not in self.places)
+            total += sum(tensor.size for tensor in inline if not placement.reason(tensor))
+        return total
+
+
+def is_reason(reason: str | None) -> bool:
+    return (reason or "").strip().lower() not in _NO_REASONS
+
+
+def listed_model(
+    layout: Layout, externalize: str, reason: str | None, threshold: int, alignment: int
+) -> Iterator[str]:
+    """From the threshold, a listed model is external and aligned, or gives a reason."""
+    if layout.size < threshold:
+        return
+    if externalize == "never":
+        if not is_reason(reason):
+            yield (
+                f"{_over(layout, threshold)}, so `externalize: never` needs a `reason`. "
+                "Add one, or let the model be externalized."
+            )
+        return
+    if not is_reason(reason) and (movable := _excess_inline(layout, layout.size // 2)):
+        yield (
+            f"{_over(layout, threshold)}, and has {format_size(movable)} of weights inline. "
+            "Lower `min-tensor-size` and build with this threshold, or give a `reason`."
+        )
+    yield from _misaligned(layout, alignment)
+
+
+def loose_model(layout: Layout, threshold: int) -> Iterator[str]:
+    """The same for a model that no manifest speaks for: a bare file, or one in a foreign wheel."""
+    if layout.size >= threshold:
+        if movable := _excess_inline(layout, min(layout.size // 2, threshold - 1)):
+            inline = f"has {format_size(movable)} of weights inline"
+            yield f"{_over(layout, threshold)}, and {inline}. {_CONVERT}"
+        yield from _misaligned(layout, PAGE)
+
+
+def _over(layout: Layout, threshold: int) -> str:
+    size, limit = format_size(layout.size), format_size(threshold)
+    return f"{layout.name} is {size}, at or over the threshold of {limit}"
+
+
+def _excess_inline(layout: Layout, allowed: int) -> int:
+    """A little external data does not excuse a model that is still mostly inline."""
+    allowed = allowed if layout.data_sizes else 0
+    movable = layout.movable_bytes() if layout.graph_bytes > allowed else 0
+    return movable if movable > allowed else 0
+
+
+def _misaligned(layout: Layout, alignment: int) -> Iterator[str]:
+    if askew := [t for t, place in layout.places.items() if t.size and place.offset % alignment]:
+        yield (
+            f"{layout.name} has external tensors that are not aligned to {alignment} bytes: "
+            f"{len(askew):,}, the first of them {askew[0].name!r}. {_CONVERT}"
+        )
+
+
+def among(members: Mapping[str, Blob], graph: str) -> Finder:
+    """Find a graph's data files among the other members."""
+
+    def find(location: str) -> Blob:
+        member = posixpath.join(posixpath.dirname(graph), location)
+        if member not in members:
+            raise WeightsError(f"{member} is missing from the wheel. Ship it too.")
+        return members[member]
+
+    return find
+
+
+def find_models(members: Mapping[str, Blob]) -> dict[str, ScannedModel | WeightsError]:
+    """The members that are ONNX models by their content, each scanned or with its fault."""
+    found: dict[str, ScannedModel | WeightsError] = {}
+    for name, blob in members.items():
         try:
-            return self.scan().size
-        except WeightsError:
-            return self.size  # It is not ours to judge whether an unlisted file is a sound model.
+            if model := scan_if_model(blob, among(members, name)):
+                found[name] = model
+        except WeightsError as error:
+            found[name] = error
+    return found
 
 
-def oversized(candidates: Iterable[Candidate], threshold: int) -> str | None:
-    """What to tell the user if any of these is a model at or over the threshold."""
-    found = [
-        (candidate, size)
-        for candidate in candidates
-        if is_model(candidate.name) and (size := candidate.size_with_data()) >= threshold
-    ]
-    if not found:
-        return None
-    lines = [
-        f"{candidate.name} ({format_size(size)}) is at or over the threshold of "
-        f"{format_size(threshold)}, and would ship without being listed as a model."
-        for candidate, size in found
-    ]
-    lines += ["Exclude it from the build, or add this to models.yaml:", ""]
-    return "\n".join([*lines, models_section(candidate.source for candidate, _ in found)])
+def unlisted_files(
+    members: Mapping[str, Blob],
+    threshold: int,
+    *,
+    has_manifest: bool = True,
+    source_of: Callable[[str], str] = str,
+) -> Findings:
+    """Judge all but the listed models' own weights. `source_of` names one for models.yaml."""
+    models, large = find_models(members), {}
+    findings = Findings(models=list(models))
+    for name, blob in members.items():
+        model = models.get(name)
+        if model is None:
+            findings.warnings += _stand_in(name, blob, threshold)
+        elif isinstance(model, WeightsError):
+            is_fatal = blob.size >= threshold or not has_manifest
+            (findings.problems if is_fatal else findings.warnings).append(str(model))
+        elif not has_manifest:
+            findings.problems += loose_model(Layout.as_found([model]), threshold)
+        elif model.size >= threshold:
+            large[name] = model.size
+    if large:
+        lines = [
+            f"{name} ({format_size(size)}) is at or over the threshold of "
+            f"{format_size(threshold)}, and would ship without being listed as a model."
+            for name, size in large.items()
+        ]
+        lines += ["Exclude it from the build, or add this to models.yaml:", ""]
+        findings.problems.append("\n".join([*lines, models_section(map(source_of, large))]))
+    return findings
+
+
+def _stand_in(name: str, blob: Blob, threshold: int) -> Iterator[str]:
+    """Warn of a file that is no ONNX model, and is likely to be taken for one."""
+    head = formats.head_of(blob)
+    if verdict := formats.lfs_pointer(head):
+        yield f"{name} {verdict}"
+    elif formats.is_ort(head) and blob.size >= threshold:
+        yield (
+            f"{name} ({format_size(blob.size)}) is an onnxruntime .ort file, whose weights cannot "
+            "be externalized or shared. List the .onnx file that it was made from in models.yaml."
+        )
+    elif formats.has_onnx_name(name):
+        yield f"{name} {formats.not_a_model(head) or 'is not an ONNX model. Check the file.'}"
+
+
+def wheel_size(config: Config, name: str, size: int) -> Iterator[str]:
+    limit = config.policy.max_wheel_size
+    if limit and size > limit:
+        yield (
+            f"{config.file}: policy.max-wheel-size: {name} would be {format_size(size)} "
+            f"({size:,} bytes), over the limit of {format_size(limit)} ({limit:,} bytes). "
+            "Ship smaller models, try `compression: deflate`, or raise the limit."
+        )
+
+
+def index_limit(name: str, size: int, *, is_model_wheel: bool = False) -> Iterator[str]:
+    """Warn of a file that PyPI would refuse."""
+    if size <= _PYPI_LIMIT:
+        return
+    if size > _PYPI_MOST:
+        outlook = "PyPI takes no file over 1 GiB"
+    elif size > _PYPI_USUAL_RAISE:
+        outlook = "PyPI rarely raises that past 200 MiB for a model"
+    else:
+        outlook = "PyPI may raise that on request, and rarely past 200 MiB for a model"
+    fix = (
+        "Publish it" if is_model_wheel else "Give the model a `wheel` of its own, and publish that"
+    )
+    yield (
+        f"{name} is {format_size(size)}, over PyPI's default limit of 100 MiB for a file. "
+        f"{outlook}. {fix} to an index of your own or a release page."
+    )
+
+
+def loader_needs(metadata: Metadata) -> Iterator[str]:
+    """Warn where the app's metadata would let it be installed without what the loader needs."""
+    from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+    declared = set(map(project_name, metadata.requirements))
+    for name, purpose in (("numpy", "tensors"), ("onnxruntime", "sessions")):
+        # onnxruntime-gpu and its kin provide the same module.
+        if not any(item == name or item.startswith(f"{name}-") for item in declared):
+            yield (
+                f"pyproject.toml does not declare {name}, which the loader needs for {purpose}. "
+                "Add it to [project] dependencies."
+            )
+    try:
+        admitted = SpecifierSet(metadata.requires_python)
+    except InvalidSpecifier:
+        return
+    named = re.findall(r"\b3\.\d\.\d+", metadata.requires_python)
+    too_old = [*named, *(f"3.{minor}.{patch}" for minor in range(10) for patch in (0, 99))]
+    if metadata.requires_python and any(map(admitted.contains, too_old)):
+        yield (
+            f"requires-python is {metadata.requires_python!r}, and the loader needs Python 3.10 "
+            'or later. Set requires-python = ">=3.10".'
+        )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import glob
 import io
 import json
 import os
@@ -14,13 +15,15 @@ from pathlib import Path
 
 from .._config import values
 from ..runtime._shared.errors import WeightsError
-from .outcome import Outcome
+from .printing import Outcome
 
 _EXIT_CODES = "Exit codes: 0 success, 1 a bad model, config or release, 2 wrong usage."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    if "paths" in arguments:
+        arguments.paths = [path for pattern in arguments.paths for path in _expanded(pattern)]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Tensor names can be any bytes.
     try:
@@ -38,6 +41,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # As with `| head`. Python would try to flush again on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0 if outcome.ok else 1
+
+
+def _expanded(pattern: Path) -> list[Path]:
+    """cmd and PowerShell pass `dist/*` on as it is. A pattern that matches nothing is kept."""
+    found = [] if os.path.lexists(pattern) else sorted(glob.glob(str(pattern)))
+    return list(map(Path, found)) or [pattern]
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and int(text)):
+        raise ValueError(f"{text!r} is not a whole number from 1 up.")
+    return int(text)
 
 
 def _value(read: Callable[[str], int]) -> Callable[[str], int]:
@@ -83,7 +98,8 @@ def _parser() -> argparse.ArgumentParser:
         help="how builds get hatch-weights (default: from where this copy was installed)",
     )
     plan = command("plan", "show what a build would do, without building")
-    for sub in (init, plan):
+    wheels = command("wheels", "write the wheels of the models that have their own")
+    for sub in (init, plan, wheels):
         sub.add_argument("project", nargs="?", type=Path, default=".", help="the app's folder")
 
     inspect = command("inspect", "show where a model's bytes are")
@@ -93,6 +109,30 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("paths", nargs="+", type=Path, metavar="WHEEL_OR_MODEL")
     threshold = "no model this large may be inline (default: the project's, or 100MB)"
     size(check, "--threshold", values.size, None, threshold)
+
+    check.add_argument(
+        "--run", action="store_true", help="also run each model through the wheel's loader"
+    )
+
+    repair = command("repair", "do to finished wheels, from any backend, what the hook does")
+    repair.add_argument("paths", nargs="+", type=Path, metavar="WHEEL")
+    size(repair, "--threshold", values.size, None, threshold)
+    for sub, folder, shown in (
+        (repair, "wheelhouse", "wheelhouse"),
+        (wheels, None, "the app's dist"),
+    ):
+        summary = f"where to write (default: {shown})"
+        sub.add_argument(
+            "-w", "--wheel-dir", type=Path, default=folder, metavar="DIR", help=summary
+        )
+
+    measure = command("measure", "show the memory and speed that each mode gives a model")
+    measure.add_argument("model", type=Path, metavar="MODEL_OR_FOLDER")
+    measure.add_argument(
+        "--inputs", type=Path, metavar="NPZ", help="arrays by input name (default: made up)"
+    )
+    summary = "how many processes to total the memory for (default: 8)"
+    measure.add_argument("--workers", type=_value(_count), default=8, metavar="N", help=summary)
 
     convert = command("convert", "externalize and page-align one model")
     convert.add_argument("source", type=Path, metavar="SOURCE")

@@ -4,55 +4,124 @@ from __future__ import annotations
 
 import zipfile
 from argparse import Namespace
-from dataclasses import asdict
+from contextlib import ExitStack
 from pathlib import Path
 
-from .._checks.gate import Verdict, check_model, check_wheel
-from .._checks.rules import is_model
-from .._config.model import Config, Policy
-from .._hatch.project import open_project, project_name, read_config
+from .._archive.reading import WheelFile, installed_path
+from .._build.project import Project
+from .._build.resolve import resolve
+from .._checks import gate
+from .._config.model import Policy, Test, Where
+from .._convert.formats import has_onnx_name
+from .._hatch.project import surrounding_project
+from .._names import project_name
 from ..runtime._shared.errors import WeightsError
-from .outcome import Outcome
+from .printing import Outcome
 
 
 def run(arguments: Namespace) -> Outcome:
-    project = _surrounding_project()
+    project = surrounding_project()
+    verdicts = {path: _check(path, arguments.threshold, project) for path in arguments.paths}
+    for path, verdict in list(verdicts.items()):
+        model_wheels = _check_model_wheels(path, verdicts, arguments.threshold, project)
+        if arguments.run:
+            _run(path, verdict, {each: verdicts[each] for each in model_wheels}, project)
     lines, results = [], []
-    for path in arguments.paths:
-        verdict = _check(path, arguments.threshold, project)
+    for path, verdict in verdicts.items():
         summary = "FAILED" if verdict.problems else f"ok, models checked: {len(verdict.models)}"
-        lines += [f"{path}: {summary}", *(f"  {text}" for text in verdict.problems + verdict.notes)]
-        results.append({"path": str(path), "ok": not verdict.problems, **asdict(verdict)})
+        details = [*verdict.problems, *(f"warning: {w}" for w in verdict.warnings), *verdict.notes]
+        lines += [f"{path}: {summary}", *(f"  {text}" for text in details)]
+        lists = {key: getattr(verdict, key) for key in ("models", "problems", "warnings", "notes")}
+        results.append({"path": str(path), "ok": not verdict.problems, **lists})
     return Outcome(lines, {"results": results}, ok=all(result["ok"] for result in results))
 
 
-def _check(path: Path, threshold: int | None, project: tuple[str, Config] | None) -> Verdict:
+def _check(path: Path, threshold: int | None, project: Project | None) -> gate.Verdict:
     if path.name.endswith(".tar.gz") and path.is_file():
-        return Verdict(notes=["An sdist holds unconverted sources, so there is nothing to check."])
-    is_wheel = path.suffix == ".whl" or (not is_model(path.name) and zipfile.is_zipfile(path))
-    config = None
-    if project and (
-        not is_wheel or project_name(path.name.split("-")[0]) == project_name(project[0])
-    ):
-        config = project[1]
+        return gate.Verdict(
+            notes=["An sdist holds unconverted sources, so there is nothing to check."]
+        )
+    is_wheel = path.suffix == ".whl" or (not has_onnx_name(path.name) and zipfile.is_zipfile(path))
+    config = project.config if project and (not is_wheel or _is_own(path, project)) else None
     if threshold is None and config:
         threshold = config.policy.threshold
     if is_wheel:
-        return check_wheel(path, threshold, config)
-    return check_model(path, Policy.threshold if threshold is None else threshold)
+        return gate.check_wheel(path, threshold, config)
+    return gate.check_model(path, Policy.threshold if threshold is None else threshold)
 
 
-def _surrounding_project() -> tuple[str, Config] | None:
-    """The name and models.yaml of the app whose repository this runs in, if there is one."""
-    here = Path.cwd()
-    root = next((f for f in (here, *here.parents) if (f / "pyproject.toml").is_file()), None)
-    if root is None:
-        return None
-    settings = None
+def _is_own(wheel: Path, project: Project) -> bool:
+    name = project_name(wheel.name.split("-")[0])
+    return project.name in (None, name) or any(m.wheel == name for m in project.config.models)
+
+
+def _check_model_wheels(
+    path: Path, verdicts: dict[Path, gate.Verdict], threshold: int | None, project: Project | None
+) -> list[Path]:
+    """Match an app's wheel with its model wheels. One that was not named may lie beside it."""
+    found = {}
+    pins = {
+        pin["name"]: pin for entry in verdicts[path].entries.values() if (pin := entry["wheel"])
+    }
+    for pin in pins.values():
+        beside = path.with_name(gate.wheel_file_name(pin["name"], pin["version"]))
+        if not gate.wheel_for(pin, verdicts) and beside.is_file():
+            verdicts.setdefault(beside, _check(beside, threshold, project))
+        verdicts[path].problems += gate.pin_problems(verdicts[path], pin, verdicts)
+        found[pin["name"]] = gate.wheel_for(pin, verdicts)
+    return [each for each in found.values() if each]
+
+
+def _run(
+    path: Path, app: gate.Verdict, model_wheels: dict[Path, gate.Verdict], project: Project | None
+) -> None:
+    loader = gate.loader_folder(app)
+    if app.problems or any(verdict.problems for verdict in model_wheels.values()):
+        return
+    if loader is None:
+        if app.models and not app.is_model_wheel:
+            app.problems.append(
+                "--run needs a wheel that has the loader. Run `hatch-weights repair` on a wheel, "
+                "or `hatch-weights measure` on a model."
+            )
+        return
+    from .._measure.trial import Trial, run_on_wheels
+
+    graphs = {
+        name: {
+            g: str(installed_path(gate.members_of(folder, name, entry)[g])) for g in entry["graphs"]
+        }
+        for verdict in (app, *model_wheels.values())
+        for folder, listing in verdict.manifests.items()
+        for name, entry in listing["models"].items()
+    }
+    listed = (
+        {m.name: m for m in project.config.models} if project and _is_own(path, project) else {}
+    )
     try:
-        builder, settings = open_project(root)
-        return builder.metadata.core.name, read_config(builder.root, settings or {})[1]
-    except WeightsError:
-        if settings is not None:
-            raise
-        return None  # Some other kind of project, with no models.yaml of ours.
+        trials = []
+        for name, entry in app.entries.items():
+            if project and name in listed:
+                try:
+                    source = resolve(project, [listed[name]])[0]
+                    is_same = list(source.graphs) == list(graphs[name])
+                except WeightsError:  # A device may have the repository without the models.
+                    is_same = False
+                trials.append(
+                    Trial.listed(project, listed[name], source if is_same else graphs[name])
+                )
+            else:
+                kept = entry["test"]
+                budget = kept["max_private_memory"] if kept else None
+                test = Test(Where(f"model {name!r}", 0), max_private_memory=budget)
+                trials.append(
+                    Trial(name, test, graphs[name], must_run=bool(kept and not kept["has_inputs"]))
+                )
+        with ExitStack() as closing:
+            wheels = [closing.enter_context(WheelFile.at(each)) for each in (path, *model_wheels)]
+            results = run_on_wheels(wheels, loader, trials)
+    except WeightsError as error:
+        app.problems.append(str(error))
+    else:
+        app.problems += results.problems
+        app.notes += results.notes

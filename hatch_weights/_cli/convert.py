@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 from .._alignment import Settings
 from .._convert.externalize import convert
-from .outcome import Outcome
+from .printing import Outcome
 
 
 def run(arguments: Namespace) -> Outcome:

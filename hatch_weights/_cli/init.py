@@ -3,83 +3,77 @@
 from __future__ import annotations
 
 import os
-import posixpath
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 
-from .._checks.rules import is_model
+from .._build.packages import PackagePaths
 from .._config.compose import models_section
-from .._hatch.project import TABLE, config_file, open_project
-from .._hatch.pyproject import own_requirement, with_hook
+from .._config.discover import discover, is_in_a_package
+from .._hatch.project import BACKEND, TABLE, Pyproject, config_file
+from .._hatch.pyproject import edits_for_hook, own_requirement
 from ..runtime._shared.errors import WeightsError
-from .outcome import Outcome
+from .printing import Outcome
 
-_SKIPPED = {"__pycache__", "build", "dist", "node_modules", "site-packages"}
 _HEADER = "# The ONNX models that ship in the wheel. `hatch-weights plan` shows what a build does."
+_EXAMPLE = "models: {}\n# models:\n#   voice:\n#     source: models/voice.onnx"
+_REPAIR = "hatch-weights repair dist/*.whl"
 
 
 def run(arguments: Namespace) -> Outcome:
     root: Path = arguments.project.resolve()
-    _, settings = open_project(root)
-    name = config_file(settings or {})
-    config, pyproject = root / name, root / "pyproject.toml"
+    pyproject = Pyproject.at(root)
+    has_hatchling = pyproject.backend == BACKEND
+    if has_hatchling and not pyproject.name:
+        raise WeightsError(f"{root / 'pyproject.toml'} has no [project] with a name. Add one.")
+    name = config_file(pyproject.settings or {})
     requirement = arguments.requirement or own_requirement()
-    lines, written, models = [], [], []
+    lines, written, found = [], [], []
     try:
-        before = pyproject.read_bytes()
-        after = with_hook(before.decode(), requirement).encode()
-        if os.path.lexists(config):
+        edits = edits_for_hook(pyproject, requirement) if has_hatchling else {}
+        if os.path.lexists(config := root / name):
             lines.append(f"{name} exists, and is left as it is.")
         else:
-            models = list(_find_models(root))
+            models = discover(root, config.parent, _package_test(pyproject))
             config.parent.mkdir(parents=True, exist_ok=True)
             with config.open("x", encoding="utf-8") as file:
-                file.write(_config_text(models, config.parent))
+                file.write(f"{_HEADER}\n{models_section(models) if models else _EXAMPLE}\n")
             written.append(name)
-            listed = [f"  {model.relative_to(root).as_posix()}" for model in models]
-            lines += [f"Wrote {name} with:", *(listed or ["  no models yet, as none were found"])]
-        if after == before:
-            lines.append("pyproject.toml already has the hook.")
-        else:
-            _replace(pyproject, after)
-            written.append("pyproject.toml")
-            lines.append(f"Added {TABLE} and its build requirement to pyproject.toml.")
-            if "@" not in requirement:
-                lines.append(
-                    "warning: hatch-weights is not on PyPI. Build with an index of your own, or "
-                    "change the requirement to `hatch-weights @ <git URL>`."
-                )
+            paths = (os.path.relpath(config.parent / model.source, root) for model in models)
+            found = [Path(path).as_posix() for path in paths]
+            listed = [f"  {path}" for path in found] or ["  no models yet, as none were found"]
+            lines += [f"Wrote {name} with:", *listed]
+        for file_name, text in edits.items():
+            _replace(root / file_name, text.encode())
+            written.append(file_name)
     except OSError as error:
         raise WeightsError(f"{error.filename or root}: {error.strerror}. Check it.") from None
-    lines.append("Next, run `hatch build`.")
-    found = [model.relative_to(root).as_posix() for model in models]
-    return Outcome(lines, {"written": written, "models": found})
+
+    if not has_hatchling:
+        lines.append(f"This project builds with {pyproject.backend}, which cannot run the hook.")
+        lines += ["Build the wheel as you do now, and then run:", f"  {_REPAIR}"]
+    else:
+        added = f"Added {TABLE} and its build requirement to {' and '.join(edits)}."
+        lines.append(added if edits else "The project already has the hook.")
+        if edits and "@" not in requirement:
+            lines.append(
+                "warning: hatch-weights is not on PyPI. Build with an index of your own, or "
+                "change the requirement to `hatch-weights @ <git URL>`."
+            )
+        lines.append("Next, run `hatch build`.")
+    command = "hatch build" if has_hatchling else _REPAIR
+    return Outcome(lines, {"written": written, "models": found, "next": command})
 
 
-def _find_models(root: Path) -> Iterator[Path]:
-    seen = set()
-    for folder, folders, files in os.walk(root):
-        folders[:] = sorted(name for name in folders if _is_searched(Path(folder, name)))
-        for path in (Path(folder, name) for name in sorted(files)):
-            is_candidate = is_model(path.name) and not path.name.startswith(".") and path.is_file()
-            if is_candidate and path.resolve() not in seen:
-                seen.add(path.resolve())
-                yield path
-
-
-def _is_searched(folder: Path) -> bool:
-    is_environment = any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta"))
-    return not (folder.name.startswith(".") or folder.name in _SKIPPED or is_environment)
-
-
-def _config_text(models: list[Path], folder: Path) -> str:
-    if not models:
-        return f"{_HEADER}\nmodels: {{}}\n# models:\n#   voice:\n#     source: models/voice.onnx\n"
-    sources = [Path(os.path.relpath(model, folder)).as_posix() for model in models]
-    settings = (f"{source}.json" for source in sources)  # As Piper's voices have.
-    files = {posixpath.splitext(file)[0]: [file] for file in settings if (folder / file).is_file()}
-    return f"{_HEADER}\n{models_section(sources, files)}\n"
+def _package_test(pyproject: Pyproject) -> Callable[[Path], bool]:
+    """Tells whether a file is inside a package of the wheel. Only Hatchling can be asked."""
+    if pyproject.backend == BACKEND:
+        try:
+            paths = PackagePaths(pyproject.selected_files())
+            return lambda file: paths.member_for(file) is not None
+        except WeightsError:
+            pass  # The build will say what is wrong with the selection.
+    return lambda file: is_in_a_package(pyproject.root, file)
 
 
 def _replace(path: Path, content: bytes) -> None:

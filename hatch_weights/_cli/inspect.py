@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import heapq
-import sys
 from argparse import Namespace
 
 from .._content import SourceFile
@@ -13,9 +12,8 @@ from .._convert.scan import scan
 from .._convert.structure import Tensor
 from ..runtime._shared.onnx import DATA_TYPES
 from ..runtime._shared.units import format_size
-from .outcome import Outcome
+from .printing import Outcome, bar
 
-_BAR = 20
 _LABEL = 36
 _LARGEST = 10
 
@@ -29,10 +27,8 @@ def run(arguments: Namespace) -> Outcome:
 
     def row(label: str, size: int, note: str = "") -> str:
         share = size / model.size
-        bar = _bar(share)
-        return (
-            f"  {_fit(label):<{_LABEL}} {format_size(size):>9} {share:>6.1%} {bar} {note}".rstrip()
-        )
+        figures = f"{format_size(size):>9} {share:>6.1%} {bar(share)}"
+        return f"  {_fit(label):<{_LABEL}} {figures} {note}".rstrip()
 
     lines = [
         f"{file.name}: {format_size(model.size)}, {len(model.tensors):,} tensors, "
@@ -82,8 +78,3 @@ def _type(tensor: Tensor) -> str:
 def _fit(label: str) -> str:
     label = label if label.isprintable() else repr(label)
     return label if len(label) <= _LABEL else f"...{label[3 - _LABEL :]}"
-
-
-def _bar(share: float) -> str:
-    full, empty = "█·" if "utf" in (sys.stdout.encoding or "").lower() else "#."
-    return (full * round(share * _BAR)).ljust(_BAR, empty)

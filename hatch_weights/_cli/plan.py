@@ -4,51 +4,58 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from .._build.members import deflated_files, folder_of
-from .._checks.rules import PYPI_LIMIT
-from .._hatch.builds import WheelBuild
-from .._hatch.project import TABLE, open_project, read_config
+from .._build.plan import PlacedModel, plan_wheel, planned_files
+from .._build.wheel import plan_project
+from .._checks import rules
+from .._hatch.project import BACKEND, TABLE, Pyproject
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.units import format_size
-from .outcome import Outcome
+from .printing import Outcome
 
 
 def run(arguments: Namespace) -> Outcome:
-    builder, settings = open_project(arguments.project.resolve())
-    build = WheelBuild(builder, *read_config(builder.root, settings or {}))
-    try:
-        build.select()
-    except (ValueError, TypeError) as error:  # Hatchling's way to refuse a file selection.
-        raise WeightsError(f"pyproject.toml: {error}") from None
-    policy = build.config.policy
-    lines, models = [], []
-    stored = 0
-    for plan in build.plans:
-        deflated = deflated_files(plan, policy)
-        lines.append(plan.summary())
-        files = []
-        for name, content in plan.files.items():
-            member = f"{folder_of(build.package)}/{plan.name}/{name}"
-            method = "deflate" if name in deflated else "store"
-            stored += 0 if name in deflated else content.size
-            lines.append(f"  {format_size(content.size):>9}  {method:<7}  {member}")
-            files.append({"path": member, "size": content.size, "compression": method})
-        models.append(
-            {
-                "name": plan.name,
-                "source": plan.resolved.config.source.public,
-                "size": plan.resolved.model.size,
-                "action": plan.action,
-                "external_bytes": plan.external_bytes,
-                "inline_bytes": plan.inline_bytes,
-                "files": files,
-            }
-        )
-    build.check_size("the stored files alone", stored)
-    if stored > PYPI_LIMIT:
-        build.warnings.append("the wheel will be over PyPI's default limit of 100 MiB for a file.")
-    if settings is None:
-        build.warnings.append(f"pyproject.toml has no {TABLE}. Run `hatch-weights init`.")
-    lines += [f"warning: {warning}" for warning in build.warnings]
-    facts: dict[str, object] = {"package": build.package, "threshold": policy.threshold}
-    return Outcome(lines, {**facts, "models": models, "warnings": build.warnings})
+    pyproject = Pyproject.at(arguments.project.resolve())
+    project = pyproject.project()
+    plan = plan_wheel(project, plan_project(project), pyproject.contents())
+    warnings = list(plan.warnings)
+    wheels = {plan.metadata.name: plan.models, **{w.name: w.models for w in plan.model_wheels}}
+    for name, models in wheels.items():
+        # What compression will save is not known until the wheel is written.
+        size = sum(content.size for _, content, compress in planned_files(models) if not compress)
+        title = f"what {name} stores uncompressed"
+        for problem in rules.wheel_size(project.config, title, size):
+            raise WeightsError(problem)
+        warnings += rules.index_limit(title, size, is_model_wheel=name != plan.metadata.name)
+    if pyproject.settings is None and pyproject.backend == BACKEND:
+        warnings.append(f"pyproject.toml has no {TABLE}. Run `hatch-weights init`.")
+
+    placed = {each.model.name: each for models in wheels.values() for each in models}
+    lines: list[str] = []
+    described = [_describe(placed[model.name], lines) for model in project.models_to_build]
+    lines += [f"warning: {warning}" for warning in warnings]
+    facts: dict[str, object] = {
+        "package": plan.package,
+        "threshold": project.config.policy.threshold,
+    }
+    return Outcome(lines, {**facts, "models": described, "warnings": warnings})
+
+
+def _describe(placed: PlacedModel, lines: list[str]) -> dict[str, object]:
+    model, wheel = placed.model, placed.model.config.wheel
+    lines.append(model.summary() + (f", in the wheel {wheel}" if wheel else ""))
+    files = []
+    for name, member in placed.members.items():
+        size, method = model.files[name].size, "deflate" if name in model.deflated else "store"
+        lines.append(f"  {format_size(size):>9}  {method:<7}  {member}")
+        files.append({"path": member, "size": size, "compression": method})
+    return {
+        "name": model.name,
+        "source": model.config.source.public,
+        "size": model.resolved.size,
+        "action": model.action,
+        "graphs": model.graphs,
+        "wheel": wheel,
+        "external_bytes": model.external_bytes,
+        "inline_bytes": model.inline_bytes,
+        "files": files,
+    }

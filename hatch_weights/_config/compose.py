@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import count
+from typing import NamedTuple
 
 from .._names import folded
 from .values import model_name
@@ -15,17 +16,38 @@ from .values import model_name
 _KEYWORDS = {"y", "n", "yes", "no", "on", "off", "true", "false", "null"}
 
 
-def models_section(sources: Iterable[str], files: Mapping[str, Sequence[str]] | None = None) -> str:
-    """The `models:` key for some paths, each under a name of its own."""
+class Proposal(NamedTuple):
+    source: str
+    keep_path: bool = False
+    files: tuple[str, ...] = ()  # Each is named after the graph: its name with a suffix.
+    exclude: tuple[str, ...] = ()
+
+
+def models_section(models: Iterable[Proposal | str]) -> str:
+    """The `models:` key for some sources, each under a name of its own."""
+    proposals = [Proposal(model) if isinstance(model, str) else model for model in models]
     lines = ["models:"]
+    for name, model in zip(model_names(p.source for p in proposals), proposals, strict=True):
+        lines += [f"  {_scalar(name)}:", f"    source: {_scalar(model.source)}"]
+        lines += ["    keep-path: true"] * model.keep_path
+        lines += ["    exclude:"] * bool(model.exclude)
+        lines += [f"      - {_scalar(pattern)}" for pattern in model.exclude]
+        lines += ["    files:"] * bool(model.files)
+        for file in model.files:
+            renamed = f"{name}.onnx{file.removeprefix(model.source)}"
+            if model.keep_path or renamed == posixpath.basename(file):
+                lines.append(f"      - {_scalar(file)}")
+            else:  # The graph ships under the model's name, and this has to follow it.
+                lines += [f"      - source: {_scalar(file)}", f"        name: {_scalar(renamed)}"]
+    return "\n".join(lines)
+
+
+def model_names(sources: Iterable[str]) -> Iterator[str]:
     taken: set[str] = set()
     for source in sources:
         name = next(name for name in _names_for(source) if folded(name) not in taken)
         taken.add(folded(name))
-        lines += [f"  {_scalar(name)}:", f"    source: {_scalar(source)}"]
-        if listed := (files or {}).get(source):
-            lines += ["    files:", *(f"      - {_scalar(file)}" for file in listed)]
-    return "\n".join(lines)
+        yield name
 
 
 def _names_for(source: str) -> Iterator[str]:

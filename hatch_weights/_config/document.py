@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import codecs
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -22,6 +23,8 @@ MAX_DEPTH = 20
 
 _NULLS = {"", "~", "null", "Null", "NULL"}
 _QUOTED = re.compile(r'"((?:[^"\\\n]|\\[^\r\n])*\\?)"')
+_BLANK = re.compile(r"[ \t]*(?:[#\r\n]|\Z)")
+_GAP_WITH_TAB = re.compile(r" *\t[ \t]*")
 _VALID_ESCAPES = re.compile(
     r'(?:[^\\]|\\[0abtnvfre "/\\N_LP\t]|\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U000[0-9a-fA-F]{5})*'
 )
@@ -95,6 +98,17 @@ def parse(text: str, file: str) -> Node:
     return _Expander(text, file, composer.aliased).expand(root, 0) if root else Scalar(1, "", True)
 
 
+def scalars(node: Node) -> Iterator[Scalar]:
+    """Every value in a document, in its order."""
+    if isinstance(node, Scalar):
+        yield node
+    else:
+        for child in (
+            node.items if isinstance(node, List) else (v for _, v in node.entries.values())
+        ):
+            yield from scalars(child)
+
+
 def _refuse(file: str, line: int, problem: str) -> NoReturn:
     raise WeightsError(f"{file}:{line + 1}: {problem}.")
 
@@ -125,6 +139,22 @@ class _Composer(yaml.BaseLoader):
         if self.flow_level > MAX_DEPTH:  # The scanner looks ahead, at a cost of depth squared.
             _refuse(self._file, self.line, _TOO_DEEP)
         super().fetch_flow_collection_start(TokenClass)
+
+    # YAML allows a tab wherever it allows a space, except in indentation. PyYAML allows none.
+    def scan_to_next_token(self) -> None:
+        super().scan_to_next_token()
+        while self.peek() == "\t":
+            is_indentation = not self._text[self.index - self.column : self.index].strip(" \t")
+            if is_indentation and not self.flow_level and not _BLANK.match(self._text, self.index):
+                return
+            self.forward()
+            super().scan_to_next_token()
+
+    def scan_plain_spaces(self, indent: int, start_mark: Any) -> Any:
+        gap = _GAP_WITH_TAB.match(self._text, self.index)
+        if gap:
+            self.forward(len(gap[0]))
+        return super().scan_plain_spaces(indent, start_mark) or (gap and [gap[0]])
 
     def scan_flow_scalar(self, style: str) -> Any:
         # "C:\Users\me" is not valid YAML, but what its writer meant is plain.

@@ -164,6 +164,20 @@ class Many:
         return {"anyOf": [{"type": "array", "items": item}, item]}
 
 
+@dataclass(frozen=True)
+class OneOrMap:
+    """A single value of one kind, or a mapping of another."""
+
+    single: Kind
+    mapping: Kind
+
+    def read(self, node: Node, where: Where, problems: Problems) -> Any:
+        return (self.mapping if isinstance(node, Map) else self.single).read(node, where, problems)
+
+    def schema(self) -> Schema:
+        return {"anyOf": [self.single.schema(), self.mapping.schema()]}
+
+
 def _as_map(node: Node, where: Where, problems: Problems) -> Map | None:
     if isinstance(node, Scalar) and node.is_null:
         return Map(node.line, {})

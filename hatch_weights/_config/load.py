@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from .. import _urls
@@ -10,20 +10,20 @@ from .._paths import ProjectFolder
 from ..runtime._shared.errors import WeightsError
 from . import document
 from .kinds import Found, Problems
-from .model import Config, ModelConfig, Policy, Source, Where
+from .model import ArrayFile, Config, ModelConfig, Policy, Source, Test, Where
 from .schema import DOCUMENT
 
 DEFAULT_FILE = "models.yaml"
 _MOST_PROBLEMS = 100
 
 
-def load_config(tree: ProjectFolder, file: str = DEFAULT_FILE) -> Config:
+def load_config(folder: ProjectFolder, file: str = DEFAULT_FILE) -> Config:
     try:
-        with tree.locate(file).open("rb") as stream:
+        with folder.locate(file).open("rb") as stream:
             raw = stream.read(document.MAX_BYTES + 1)
     except FileNotFoundError:
         raise WeightsError(
-            f"{file} does not exist in {tree.root}. Run `hatch-weights init` to create it, or "
+            f"{file} does not exist in {folder.root}. Run `hatch-weights init` to create it, or "
             "name it with `config` under [tool.hatch.build.hooks.weights]."
         ) from None
     except OSError as error:
@@ -41,7 +41,9 @@ def parse_config(raw: bytes, file: str = DEFAULT_FILE) -> Config:
     package = found.get("package", Found(None, Where(file, 1, "package")))
     policy = Policy(**_arguments(found["policy"].value)) if "policy" in found else Policy()
     models = tuple(_model(name, *entry) for name, entry in found["models"].value.items())
-    return Config(file, text, models, policy, package.value, package.where)
+    if problems := [problem for model in models for problem in _conflicts(model)]:
+        raise report(problems)
+    return Config(file, raw, text, models, policy, package.value, package.where)
 
 
 def report(problems: Iterable[tuple[Where, str]]) -> WeightsError:
@@ -69,4 +71,28 @@ def _model(name: str, table: Mapping[str, Found], where: Where) -> ModelConfig:
     given["source"] = _source(table)
     given["files"] = tuple(map(_source, given.get("files", ())))
     given["data_sha256"] = {k: found.value for k, found in given.get("data_sha256", {}).items()}
+    given["include"], given["exclude"] = (tuple(given.get(k, ())) for k in ("include", "exclude"))
+    if given.get("test") is not None:
+        given["test"] = _test(*table["test"])
     return ModelConfig(name, where, **given)
+
+
+def _test(table: Mapping[str, Found], where: Where) -> Test:
+    given = _arguments(table)
+    for key in {"inputs", "outputs"} & table.keys():
+        by_graph = {None: table[key]} if isinstance(given[key], str) else given[key]
+        given[key] = tuple(ArrayFile(graph, *found) for graph, found in by_graph.items())
+    budget = table.get("max-private-memory")
+    return Test(where, **given, budget_where=budget.where if budget else None)
+
+
+def _conflicts(model: ModelConfig) -> Iterator[tuple[Where, str]]:
+    if model.extra and not model.wheel:
+        yield model.where, "`extra` makes a model's own wheel optional. Add `wheel`, or remove it."
+    if model.keep_path and model.wheel:
+        yield (
+            model.where,
+            "`keep-path` ships it in the app's wheel, and `wheel` does not. Keep one.",
+        )
+    if model.keep_path and model.source.kind != "path":
+        yield model.where, "`keep-path` needs a source inside the package. Remove it."

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -16,11 +16,12 @@ Externalize = Literal["auto", "always", "never"]
 @dataclass(frozen=True)
 class Where:
     file: str
-    line: int
+    line: int  # 0 for what no file lists.
     key: str = ""
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}: {self.key}" if self.key else f"{self.file}:{self.line}"
+        place = f"{self.file}:{self.line}" if self.line else self.file
+        return f"{place}: {self.key}" if self.key else place
 
     def below(self, key: str, line: int) -> Where:
         shown = key if key.isprintable() and len(key) <= 80 else repr(key[:80])
@@ -55,6 +56,25 @@ class Policy:
 
 
 @dataclass(frozen=True)
+class ArrayFile:
+    """An .npz file with a test's inputs or outputs."""
+
+    graph: str | None  # None for the model's only graph.
+    path: str
+    where: Where
+
+
+@dataclass(frozen=True)
+class Test:
+    where: Where
+    inputs: tuple[ArrayFile, ...] = ()
+    outputs: tuple[ArrayFile, ...] = ()
+    tolerance: float = 1e-4
+    max_private_memory: int | None = None
+    budget_where: Where | None = None
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     name: str
     where: Where
@@ -64,16 +84,32 @@ class ModelConfig:
     reason: str | None = None
     license: str | None = None
     files: tuple[Source, ...] = ()
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    keep_path: bool = False
+    wheel: str | None = None  # Normalized, as `extra` is.
+    extra: str | None = None
+    test: Test | None = None
 
 
 @dataclass(frozen=True)
 class Config:
     file: str  # Relative to the project's root.
+    raw: bytes = field(repr=False)
     text: str = field(repr=False)
     models: tuple[ModelConfig, ...]
     policy: Policy
     package: str | None
     package_where: Where
+
+    @classmethod
+    def made_up(cls, models: Iterable[ModelConfig], policy: Policy, file: str) -> Config:
+        """For models that no models.yaml lists. `file` is what messages should name."""
+        return cls(file, b"", "", tuple(models), policy, None, Where(file, 0))
+
+    @property
+    def extras(self) -> list[str]:
+        return [model.extra for model in self.models if model.extra]
 
     @property
     def sources(self) -> list[Source]:

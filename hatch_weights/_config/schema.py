@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import get_args
 
 from . import values
-from .kinds import Key, Many, Named, Table, Text, choice
+from .kinds import Key, Many, Named, OneOrMap, Table, Text, choice
 from .model import Compression, Externalize
 
 
@@ -22,10 +22,7 @@ _HASH = Text(
 _SHA256 = Key(
     "sha256", _HASH, "The file's SHA-256. Required for https://, and for hf:// without a commit."
 )
-_SWITCHES = {
-    **dict.fromkeys(["true", "yes", "on"], "always"),
-    **dict.fromkeys(["false", "no", "off"], "never"),
-}
+_SWITCHES = {word: "always" if is_on else "never" for word, is_on in values.SWITCHES.items()}
 
 _POLICY = Table(
     [
@@ -75,9 +72,44 @@ _FILE = Table(
     shorthand="source",
 )
 
+_SWITCH = {"type": "boolean"}
+_PATH = Text(values.local_path, is_path=True)
+_ARRAYS = OneOrMap(_PATH, Named(values.file_name, _PATH))
+_PATTERNS = Many(Text(values.pattern, is_path=True))
+
+_TEST = Table(
+    [
+        Key(
+            "inputs",
+            _ARRAYS,
+            "An .npz file of inputs, or one for each graph. Default: made up from the graph.",
+        ),
+        Key(
+            "outputs",
+            _ARRAYS,
+            "An .npz file of expected outputs, or one for each graph. Default: the source's.",
+        ),
+        Key(
+            "tolerance",
+            Text(values.tolerance, {"type": ["number", "string"], "minimum": 0}),
+            "An output may be off by this times (1 + its expected size). Default: 1e-4.",
+        ),
+        Key(
+            "max-private-memory",
+            _size(values.positive_size),
+            "The most private memory that loading and running may add. Default: no limit.",
+        ),
+    ]
+)
+
 _MODEL = Table(
     [
-        Key("source", _ADDRESS, "The .onnx file's path, or its https:// or hf:// address.", True),
+        Key(
+            "source",
+            _ADDRESS,
+            "An .onnx file or a folder: its path, or its https:// or hf:// address.",
+            True,
+        ),
         _SHA256,
         Key(
             "data-sha256",
@@ -92,6 +124,22 @@ _MODEL = Table(
         Key("reason", Text(), "Why a model at or over the threshold has `externalize: never`."),
         Key("license", Text(), "The model's licence, for the manifest."),
         Key("files", Many(_FILE), "What else ships in the model's folder."),
+        Key("include", _PATTERNS, "The files of a folder that ship. Default: all but hidden ones."),
+        Key("exclude", _PATTERNS, "The files of a folder that do not ship."),
+        Key(
+            "keep-path",
+            Text(values.switch, _SWITCH),
+            "Ship it where it lies in the package, and not under `_weights`. Default: false.",
+        ),
+        Key(
+            "wheel", Text(values.project), "The name of a wheel of its own, which the app requires."
+        ),
+        Key("extra", Text(values.project), "Require that wheel only for this extra of the app."),
+        Key(
+            "test",
+            OneOrMap(Text(lambda text: {} if values.switch(text) else None, _SWITCH), _TEST),
+            "Run the packaged model in every wheel build.",
+        ),
     ],
     shorthand="source",
 )

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import keyword
+import os
 import re
+from contextlib import suppress
 from typing import Literal, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from .. import _names, _urls
 from .._alignment import ALIGNMENTS
 from ..runtime._shared import manifest
+from ..runtime._shared.errors import WeightsError
 from .document import Scalar
 
 _SIZE = re.compile(
     r"(?i)\+?(?P<whole>\d{1,3}(?:[, ]\d{3}){2,}|\d[\d_]{0,24})?(?:\.(?P<fraction>\d{0,18}))?"
     r"(?:e\+?(?P<exponent>\d{1,2}))?\s*(?:(?P<prefix>[kmgt])(?P<binary>i)?)?(?:b|bytes?)?"
 )
-_HF = re.compile(
-    r"hf://(?:(?P<kind>datasets|spaces)/)?(?P<repo>[\w.-]+/[\w.-]+)"
-    r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?/(?P<file>.*[^/])"
+_HUB = re.compile(
+    r"hf://(?:(?P<kind>models|datasets|spaces)/)?(?P<repo>[\w.-]+/[\w.-]+)"
+    r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(?P<path>.*))?"
 )
+UNPINNED_FOLDER = "this is a folder, which only a full commit can pin: hf://OWNER/REPO@COMMIT/."
+SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _RESERVED_NAMES = {manifest.NAME, "editable.json", "py.typed"}
 
 
@@ -71,6 +76,33 @@ def package(text: str) -> str:
     return dotted
 
 
+def project(text: str) -> str:
+    if not re.fullmatch(r"(?ai)[a-z0-9]([\w.-]{0,98}[a-z0-9])?", text.strip()):
+        raise ValueError(
+            f"{text[:80]!r} is not a name that an index takes. Use letters, digits and hyphens."
+        )
+    return _names.project_name(text)
+
+
+def switch(text: str) -> bool:
+    if (word := text.strip().lower()) not in SWITCHES:
+        raise ValueError(f"{text[:40]!r} is neither true nor false. Write one of those.")
+    return SWITCHES[word]
+
+
+def tolerance(text: str) -> float:
+    if not re.fullmatch(r"(?i)(\d+\.?\d*|\.\d+)(e[-+]?\d{1,2})?", text.strip()):
+        raise ValueError(f"{text[:40]!r} is not a number from 0 up. Write it like 0.001 or 1e-3.")
+    return float(text)
+
+
+def pattern(text: str) -> str:
+    plain = text.strip().replace("\\", "/").removeprefix("./")
+    if not plain or plain.startswith("/") or ".." in plain.split("/"):
+        raise ValueError(f"{text[:80]!r} is not a pattern inside the folder. Write it like *.json.")
+    return plain
+
+
 def model_name(name: str) -> str:
     problem = _names.unsafe(name, reserve=len(".onnx.data.9999"))
     if not problem and (name.startswith(("_", ".")) or name.casefold() in _RESERVED_NAMES):
@@ -94,26 +126,37 @@ def as_written(scalar: Scalar) -> str:
     return scalar.text
 
 
-class HubFile(NamedTuple):
+class HubAddress(NamedTuple):
     kind: str
     repo: str
     revision: str | None
-    file: str
+    path: str
+
+    @property
+    def is_folder(self) -> bool:
+        return not self.path or self.path.endswith("/")
 
     @property
     def is_pinned(self) -> bool:
         return bool(re.fullmatch(r"[0-9a-f]{40}", self.revision or ""))
 
 
-def hub_file(address: str) -> HubFile:
-    match = _HF.fullmatch(address)
-    if not match or ".." in match["file"].split("/"):
+def hub_address(address: str) -> HubAddress:
+    match = _HUB.fullmatch(address)
+    if not match or ".." in (match["path"] or "").split("/"):
         raise ValueError(
-            "this is not the address of a file on Hugging Face. "
-            "Write it as hf://OWNER/REPO@COMMIT/path/to/file."
+            "this is not an address on Hugging Face. Write it as "
+            "hf://OWNER/REPO@COMMIT/path/to/file, or end it with a slash for a folder."
         )
-    kind = (match["kind"] or "models")[:-1]
-    return HubFile(kind, match["repo"], unquote(match["revision"] or "") or None, match["file"])
+    kind, revision = (match["kind"] or "models")[:-1], unquote(match["revision"] or "") or None
+    return HubAddress(kind, match["repo"], revision, match["path"] or "")
+
+
+def local_path(text: str) -> str:
+    kind, path = address(text)
+    if kind != "path":
+        raise ValueError("this has to be a local file. Give its path, relative to this file.")
+    return path
 
 
 def address(text: str) -> tuple[Literal["path", "url", "hf"], str]:
@@ -125,7 +168,8 @@ def address(text: str) -> tuple[Literal["path", "url", "hf"], str]:
         return "path", re.sub(r"\\+", "/", text)
     text = scheme[0].lower() + text[scheme.end() :]
     if text.startswith("hf://"):
-        hub_file(text)
+        if (place := hub_address(text)).is_folder and not place.is_pinned:
+            raise ValueError(UNPINNED_FOLDER)
         return "hf", text
     if not text.startswith(("http://", "https://")):
         raise ValueError(f"{scheme[0]} is not supported. Use a path, https:// or hf://.")
@@ -139,3 +183,11 @@ def address(text: str) -> tuple[Literal["path", "url", "hf"], str]:
     if parts.scheme == "http" and not _urls.is_loopback(text):
         raise ValueError("plain http is allowed only for loopback addresses. Use https://.")
     return "url", text
+
+
+def seconds_from(variable: str, default: float) -> float:
+    """Read a timeout from the environment. Unlike the other readers, this raises WeightsError."""
+    with suppress(ValueError):
+        if 0 < (seconds := float(os.environ.get(variable) or default)) < 1e6:
+            return seconds
+    raise WeightsError(f"{variable} is not a number of seconds. Correct or unset it.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -19,23 +20,36 @@ _LARGEST_GRAPH = (1 << 31) - 1  # Protobuf's limit for one message.
 
 @dataclass(frozen=True)
 class Conversion:
-    files: Mapping[str, Content]  # The graph comes first.
+    graphs: Mapping[str, Content]
+    data: Mapping[str, Content]
     places: Mapping[Tensor, Reference]
     report: Report
 
+    @property
+    def files(self) -> dict[str, Content]:
+        return {**self.graphs, **self.data}
 
-def plan_conversion(model: ScannedModel, graph_name: str, settings: Settings) -> Conversion:
-    placement = Placement(model, settings.min_tensor_size)
-    inline: dict[Tensor, str] = {}
+
+def plan_conversion(
+    models: Mapping[str, ScannedModel],
+    stem: str,
+    settings: Settings,
+    *,
+    nested_inline: bool = False,
+) -> Conversion:
+    """Convert graphs that lie side by side, given by file name. They share `<stem>.data`."""
+    inline: dict[str, dict[Tensor, str]] = {name: {} for name in models}
     moving: list[tuple[Tensor, Piece]] = []
-    for tensor in model.tensors:
-        if reason := placement.reason(tensor):
-            inline[tensor] = reason
-        elif tensor.values is not None:
-            moving.append((tensor, tensor.values))
+    for name, model in models.items():
+        placement = Placement(model, settings.min_tensor_size, nested_inline=nested_inline)
+        for tensor in model.tensors:
+            if reason := placement.reason(tensor):
+                inline[name][tensor] = reason
+            elif tensor.values is not None:
+                moving.append((tensor, tensor.values))
 
-    allocator = Allocator(graph_name, settings)
-    shards: dict[str, list[Piece]] = {shard_name(graph_name, 0): []}
+    allocator = Allocator(stem, settings)
+    shards: dict[str, list[Piece]] = {shard_name(stem, 0): []}
     places: dict[Tensor, Reference] = {}
     duplicates = 0
     firsts = first_copies([values for _, values in moving])
@@ -47,28 +61,33 @@ def plan_conversion(model: ScannedModel, graph_name: str, settings: Settings) ->
             places[tensor], padding = allocator.place(tensor.size)
             shards.setdefault(places[tensor].location, []).extend((Zeros(padding), values))
 
-    graph = rewrite(model, places)
-    why = itemize(inline_bytes(model, inline), graph.size)
-    report = make_report(model.file.name, graph_name, allocator, duplicates, why)
-    files = {graph_name: graph, **{name: Content(pieces) for name, pieces in shards.items()}}
-    return Conversion(files, places, report)
+    graphs = {name: rewrite(model, places) for name, model in models.items()}
+    why = {
+        n: itemize(inline_bytes(model, inline[n]), graphs[n].size) for n, model in models.items()
+    }
+    report = make_report(why, allocator, duplicates)
+    return Conversion(
+        graphs, {name: Content(each) for name, each in shards.items()}, places, report
+    )
 
 
 def make_report(
-    source: str, graph_name: str, allocator: Allocator, duplicates: int, inline: Mapping[str, int]
+    inline: Mapping[str, Mapping[str, int]], allocator: Allocator, duplicates: int
 ) -> Report:
-    """Sum up a conversion, and refuse one whose graph no reader could open."""
-    report = Report(
-        files=(graph_name, *allocator.sizes),
+    """Sum up a conversion, given each graph's bytes by reason. Refuses one that is too large."""
+    reasons: Counter[str] = Counter()
+    for graph, sizes in inline.items():
+        if sum(sizes.values()) > _LARGEST_GRAPH:
+            raise WeightsError(
+                f"{graph}: the graph would pass protobuf's limit of 2 GiB, most of it "
+                f"{next(iter(sizes))}. Lower min-tensor-size, or keep those values in initializers."
+            )
+        reasons.update(sizes)
+    return Report(
+        files=(*inline, *allocator.sizes),
         external_bytes=sum(allocator.sizes.values()) - allocator.padding,
-        inline_bytes=sum(inline.values()),
+        inline_bytes=reasons.total(),
         padding_bytes=allocator.padding,
         duplicate_bytes=duplicates,
-        inline_reasons=inline,
+        inline_reasons=dict(reasons.most_common()),
     )
-    if report.inline_bytes > _LARGEST_GRAPH:
-        raise WeightsError(
-            f"{source}: the graph would pass protobuf's limit of 2 GiB, most of it "
-            f"{next(iter(inline))}. Lower min-tensor-size, or keep those values in initializers."
-        )
-    return report

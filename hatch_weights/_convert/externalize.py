@@ -44,7 +44,7 @@ def externalize(
 def convert(source: Path, destination: Path, settings: Settings, *, quiet: bool) -> Report:
     file = SourceFile.at(source)
     model = scan(file, beside(file))
-    conversion = plan_conversion(model, destination.name, settings)
+    conversion = plan_conversion({destination.name: model}, destination.name, settings)
     total = sum(content.size for content in conversion.files.values())
     with staged(destination) as folder, Progress(destination.name, total, quiet=quiet) as progress:
         refuse_overwriting([file, *model.data_files.values()], destination, conversion.files)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from .._content import Blob
 
 _EXPORT = "Export the model to ONNX and use that file."
@@ -18,6 +20,14 @@ _SIGNATURES = (
 )
 
 
+def has_onnx_name(name: str) -> bool:
+    return name.lower().endswith(".onnx")
+
+
+def is_ort(head: bytes) -> bool:
+    return head.startswith(b"ORTM", 4)
+
+
 def head_of(blob: Blob) -> bytes:
     with blob.open() as stream:
         return stream.read(512)
@@ -31,9 +41,9 @@ def lfs_pointer(head: bytes) -> str | None:
 
 def web_page(head: bytes) -> str | None:
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    if text.startswith((b"<!doctype", b"<html", b"<head", b"<body", b"<?xml", b"<!--")):
+    if re.match(rb"<(!doctype|\?xml|!--|(html|head|body|meta|title|script|form|div|h1)\b)", text):
         return (
-            "is an HTML or XML page, probably the error page of a failed download. "
+            "is an HTML or XML page, probably the error or login page of a failed download. "
             "Download the file again from its direct link."
         )
     return None

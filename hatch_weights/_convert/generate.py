@@ -143,7 +143,7 @@ class _ModelWriter:
     def finish(self) -> Report:
         name = self._destination.name
         why = itemize(self._inline, self._result.ByteSize())
-        report = make_report(str(self._destination), name, self._allocator, self._duplicates, why)
+        report = make_report({name: why}, self._allocator, self._duplicates)
         (self._folder / name).write_bytes(self._result.SerializeToString())
         return report
 

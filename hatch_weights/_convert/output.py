@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import shutil
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -36,7 +37,8 @@ def staged(destination: Path) -> Iterator[Path]:
     except OSError as error:
         raise WeightsError(
             f"{destination} cannot be written: {error.strerror or error}. Any earlier output is "
-            "unchanged. Free some space or choose another destination."
+            "unchanged. Free some space, close any program that has it open, or choose another "
+            "destination."
         ) from error
 
 
@@ -57,6 +59,18 @@ def _present(destination: Path) -> list[Path]:
     return [*filter(os.path.lexists, first), *itertools.takewhile(os.path.lexists, later)]
 
 
+def _require_closed(paths: list[Path]) -> None:
+    """Windows may let a file that is in use be moved aside, and then not let it be removed."""
+    if sys.platform == "win32":
+        import _winapi
+
+        for path in filter(os.path.isfile, paths):  # Sharing mode 0 fails if anyone has it open.
+            access = _winapi.GENERIC_READ | _winapi.GENERIC_WRITE
+            _winapi.CloseHandle(
+                _winapi.CreateFile(str(path), access, 0, 0, _winapi.OPEN_EXISTING, 0, 0)
+            )
+
+
 def _swap(destination: Path, new: Path, old: Path) -> None:
     fresh = sorted(new.iterdir(), key=lambda path: path.name == destination.name)
     for path in fresh:
@@ -64,6 +78,7 @@ def _swap(destination: Path, new: Path, old: Path) -> None:
     earlier = _present(destination)
     if folder := next((path for path in earlier if path.is_dir()), None):
         raise WeightsError(f"{folder} is a folder. Move it, or choose another destination.")
+    _require_closed(earlier)
     # The old graph leaves first and the new one arrives last. A kill in between leaves no graph,
     # which every reader refuses, and never a graph beside another model's data.
     moves = [(path, old / path.name) for path in earlier]

@@ -20,6 +20,8 @@ TRAINING = "training_info"
 FUNCTION_DEFAULT = "default attributes of functions"
 FUNCTION_INITIALIZER = "initializers inside functions"
 UNKNOWN_LAYOUT = "tensors in segments or of an unknown type"
+# onnxruntime refuses their data file once it has a second hard link, as uv gives it.
+NESTED = "tensors in subgraphs of a model with keep-path"
 STRUCTURE = "nodes, names and metadata"
 MOVABLE = "weights that could be external"
 
@@ -29,7 +31,10 @@ def attributes_of(op_type: str) -> str:
 
 
 class Placement:
-    def __init__(self, model: ScannedModel, min_tensor_size: int) -> None:
+    def __init__(
+        self, model: ScannedModel, min_tensor_size: int, *, nested_inline: bool = False
+    ) -> None:
+        self._nested_inline = nested_inline
         self._shape_inputs = ShapeInputs(model)
         self._min_size = max(min_tensor_size, 1)  # An empty tensor has nothing to move.
 
@@ -44,6 +49,8 @@ class Placement:
         return None
 
     def reason(self, tensor: Tensor) -> str | None:
+        if self._nested_inline and tensor.is_nested:
+            return tensor.inline_reason or NESTED
         return tensor.inline_reason or self.reason_for(
             tensor.graph, tensor.name, tensor.data_type, tensor.dims, tensor.size
         )

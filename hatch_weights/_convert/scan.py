@@ -7,13 +7,16 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import islice
 
 from .._content import Blob
 from ..runtime._shared import onnx
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.onnx import CHILDREN, TENSOR_HOLDERS
 from ..runtime._shared.wire import (
+    BYTES,
     FIXED32,
     MAX_DEPTH,
     VARINT,
@@ -31,6 +34,8 @@ from .validate import validate
 
 _MODEL_LISTS = CHILDREN["Model"].keys() - {tag(7)}
 _MOST_SINGLE_FIELDS = 100_000  # A model has about ten.
+_MOST_BEFORE_GRAPH = 1000
+_GRAPH_OPENINGS = {bytes([tag(number)]) for number in (1, 2, 5, 10, 11, 12, 13, 15)}
 _ATTRIBUTE_LISTS = tag(7, FIXED32), tag(8, VARINT), tag(9)
 _ATTRIBUTE_VALUES = {*_ATTRIBUTE_LISTS, tag(4), tag(7), tag(8)}
 _RUNS = {"Attribute": typed.runs(*_ATTRIBUTE_LISTS)}
@@ -44,9 +49,44 @@ _OPAQUE = {
 
 def scan(file: Blob, find: Finder) -> ScannedModel:
     """Read a model's structure and check it, with the data files that `find` locates."""
+    with _explained(file), file.open() as stream:
+        return _Scanner(file, Reader(stream), find).model()
+
+
+def require_whole(file: Blob) -> None:
+    """Raise unless a file is a model from end to end. This looks at its top level alone."""
+    with _explained(file), file.open() as stream:
+        _Scanner(file, Reader(stream), lambda _: file).top_level()
+
+
+def scan_if_model(file: Blob, find: Finder) -> ScannedModel | None:
+    """Scan a file of any name. None if it is no model, and WeightsError if it is a faulty one."""
+    head = formats.head_of(file)
+    if not head or head[0] & 7 not in (VARINT, BYTES):
+        return None
+    earlier: list[int] = []
+    with suppress(WireError), file.open() as stream:
+        # The end is left open, so that a model which is cut short still shows its graph.
+        for field, _, value, end in islice(Reader(stream).fields(0, 1 << 62), _MOST_BEFORE_GRAPH):
+            if field == onnx.MODEL_GRAPH:
+                stream.seek(value)
+                is_plausible = end > value and stream.read(1) in _GRAPH_OPENINGS
+                # Other formats can open like this by chance, but hardly after an IR version too.
+                if earlier[:1] == [tag(1, VARINT)] and head[1] < 64 and is_plausible:
+                    return scan(file, find)
+                with suppress(WeightsError):
+                    model = scan(file, find)
+                    return model if model.tensors or model.graphs[0].nodes else None
+            if field == onnx.MODEL_GRAPH or end >= file.size:
+                break
+            earlier.append(field)
+    return None
+
+
+@contextmanager
+def _explained(file: Blob) -> Iterator[None]:
     try:
-        with file.open() as stream:
-            return _Scanner(file, Reader(stream), find).model()
+        yield
     except TooDeepError as error:
         raise WeightsError(
             f"{file.name} is nested too deeply: {error} (about 32 subgraphs). "
@@ -86,13 +126,7 @@ class _Scanner:
         self._free_dimensions: dict[tuple[str, str], None] = {}
 
     def model(self) -> ScannedModel:
-        parts = self._top_level()
-        if tag(7) not in parts:
-            raise WireError("it has no graph")
-        versions = [self._reader.number(f.body, f.end) for f in parts.get(tag(1, VARINT), [])]
-        # Opsets follow the graph, so this is how a cut at the graph's very end shows.
-        if tag(8) not in parts and versions and versions[-1] >= 3:
-            raise WireError("it has no opset_import")
+        parts = self.top_level()
         self._graph(parts[tag(7)], None, "", _InlineReasons())
         for frame in parts.get(tag(25), []):
             self._function(frame)
@@ -115,7 +149,7 @@ class _Scanner:
             list(self._free_dimensions),
         )
 
-    def _top_level(self) -> dict[int, list[Frame]]:
+    def top_level(self) -> dict[int, list[Frame]]:
         parts: dict[int, list[Frame]] = {}
         singles = 0
         for field in self._children([Frame(None, 0, 0, 0, 0, self._file.size)], "Model"):
@@ -124,6 +158,12 @@ class _Scanner:
             # Text and filler can parse as tiny fields for gigabytes on end.
             if singles > _MOST_SINGLE_FIELDS:
                 raise WireError(f"it has over {_MOST_SINGLE_FIELDS:,} stray top-level fields")
+        if tag(7) not in parts:
+            raise WireError("it has no graph")
+        versions = [self._reader.number(f.body, f.end) for f in parts.get(tag(1, VARINT), [])]
+        # Opsets follow the graph, so this is how a cut at the graph's very end shows.
+        if tag(8) not in parts and versions and versions[-1] >= 3:
+            raise WireError("it has no opset_import")
         return parts
 
     def _fields(self, frame: Frame, message: str) -> Iterator[Field]:

@@ -48,6 +48,11 @@ class Tensor:
     kept: list[tuple[int, int]]  # The ranges of the fields that are not storage.
 
     @property
+    def is_nested(self) -> bool:
+        """Whether it lies in a subgraph or a function."""
+        return bool(self.graph and self.graph.path)
+
+    @property
     def size_in_graph(self) -> int:
         """The bytes of the source's storage fields."""
         whole = sum(frame.end - frame.body for frame in self.frames)

@@ -1,44 +1,88 @@
 """Take part in a build between `initialize` and `finalize`, where Hatchling offers no hook.
 
-Left alone, Hatchling puts an artifact without the weights in dist/ and then runs each hook's
-`finalize`. A kill, or an error in another hook, would leave it there. So for the length of one
-build, the call that moves the artifact into dist/ is ours. Should a future Hatchling not make that
-call, `finalize` still completes the artifact.
+Left alone, Hatchling compresses any source model that lies in the package, puts an artifact
+without the weights in dist/, and only then runs each hook's `finalize`. A kill, or an error in
+another hook, would leave it there. So the builder's public list of files is filtered, and one
+internal is patched: `replace_file`, the call that moves the artifact into dist/.
+
+Both only make a build faster and safer. If a later Hatchling makes neither call, `finalize` still
+completes the artifact from what it finds in dist/.
 """
 
 from __future__ import annotations
 
+import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from .._build.sources import SourceFiles
 
-def intercept(
-    config: Any, before_build: Callable[[], None], publish: Callable[[Path, Path], None]
-) -> None:
-    """Call `before_build` once every hook has initialized, and `publish(temporary, target)`."""
-    module = sys.modules[f"hatchling.builders.{config.plugin_name}"]
-    # Hatchling wraps exactly the writing of the artifact in this context.
-    building = type(config).set_build_data
 
-    def replace_file(source: str, target: str) -> None:
+class Interception:
+    def __init__(
+        self, builder: Any, withheld: SourceFiles, publish: Callable[[Path, Path], None]
+    ) -> None:
+        """Keep `withheld` out of the artifact, and call `publish(temporary, target)` with it."""
+        self._builder = builder
+        self._withheld = withheld
+        self._publish = publish
+        self._origins: dict[str, Path] | None = None
+        self._module = vars(sys.modules[f"hatchling.builders.{builder.PLUGIN_NAME}"])
+        self._replace_file = self._module.get("replace_file")
+        builder.recurse_included_files = self._recurse_included_files
+
+    def origins(self) -> dict[str, Path]:
+        """The project's file behind each member of the artifact, the withheld ones included."""
+        if self._origins is None:
+            self._origins = selected_files(self._builder)
+        return self._origins
+
+    def end(self) -> None:
+        vars(self._builder).pop("recurse_included_files", None)
+        if self._replace_file:
+            self._module["replace_file"] = self._replace_file
+
+    def _recurse_included_files(self) -> Iterator[Any]:
+        files = list(type(self._builder).recurse_included_files(self._builder))
+        self._origins = _by_member(files)
+        yield from (file for file in files if Path(file.path) not in self._withheld)
+        # Only now, so that a build which stops earlier leaves Hatchling as it was.
+        if self._replace_file:
+            self._module["replace_file"] = self._publish_instead
+
+    def _publish_instead(self, temporary: str, target: str) -> None:
+        self._module["replace_file"] = self._replace_file
         try:
-            publish(Path(source), Path(target))
+            self._publish(Path(temporary), Path(target))
         finally:
-            Path(source).unlink(missing_ok=True)
+            Path(temporary).unlink(missing_ok=True)
 
-    @contextmanager
-    def intercepted(build_data: dict[str, Any]) -> Iterator[None]:
-        del config.set_build_data
-        original = getattr(module, "replace_file", None)
-        with building(config, build_data):
-            before_build()
-            vars(module)["replace_file"] = replace_file
-            try:
-                yield
-            finally:
-                vars(module)["replace_file"] = original
 
-    config.set_build_data = intercepted
+def selected_files(builder: Any) -> dict[str, Path]:
+    """The files that Hatchling selects, by member, without those that hooks have yet to make."""
+    config = builder.config
+    forced = {s: target for s, target in config.get_force_include().items() if os.path.exists(s)}
+    return _by_member(
+        [*builder.recurse_selected_project_files(), *builder.recurse_forced_files(forced)]
+    )
+
+
+def shared_files(builder: Any, stem: str) -> dict[str, Path]:
+    """The files that a wheel gets outside its packages, by member. `stem` is NAME-VERSION."""
+    config = builder.config
+    tables = {
+        f"{stem}.data/data": config.shared_data,
+        f"{stem}.data/scripts": config.shared_scripts,
+        f"{stem}.dist-info/extra_metadata": config.extra_metadata,
+    }
+    return {
+        f"{folder}/{name}": path
+        for folder, table in tables.items()
+        for name, path in _by_member(builder.recurse_explicit_files(table)).items()
+    }
+
+
+def _by_member(files: Iterable[Any]) -> dict[str, Path]:
+    return {file.distribution_path.replace(os.sep, "/"): Path(file.path) for file in files}

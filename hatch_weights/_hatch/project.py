@@ -1,18 +1,28 @@
-"""What pyproject.toml says: the hook's settings, and what the app declares."""
+"""What pyproject.toml and hatch.toml say: the hook's settings, the app's name and its files."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from .. import _paths
+from .._archive import metadata
+from .._build.plan import Contents
+from .._build.project import Project
+from .._build.trials import is_tested
 from .._config.load import DEFAULT_FILE, load_config
-from .._config.model import Config
+from .._content import Blob, Memory, SourceFile
+from .._names import project_name
+from .._sources import hub
 from ..runtime._shared.errors import WeightsError, suggestion
+from .interception import selected_files, shared_files
 
 TABLE = "[tool.hatch.build.hooks.weights]"
+BACKEND = "hatchling.build"
+_PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg", DEFAULT_FILE)
 # Hatchling reads all but the first.
 _KEYS = (
     "config",
@@ -34,40 +44,109 @@ def config_file(settings: Mapping[str, Any]) -> str:
     return _paths.join("", file.replace("\\", "/"))
 
 
-def read_config(root: str, settings: Mapping[str, Any]) -> tuple[_paths.ProjectFolder, Config]:
-    tree = _paths.ProjectFolder(Path(root))
-    return tree, load_config(tree, config_file(settings))
+def read_project(root: Path, settings: Mapping[str, Any], name: str | None) -> Project:
+    folder = _paths.ProjectFolder(root)
+    return Project(folder, load_config(folder, config_file(settings)), name and project_name(name))
 
 
-def project_name(requirement: str) -> str:
-    """The normalized name that a requirement, or a bare project name, refers to."""
-    return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", requirement.strip())[0]).lower()
+def build_requirements(project: Project, *, is_wheel: bool) -> list[str]:
+    """What a build needs beyond hatch-weights, which most projects can do without."""
+    models = project.models_to_build
+    uses_hub = any(source.kind == "hf" for m in models for source in (m.source, *m.files))
+    runs_models = is_wheel and any(map(is_tested, models))
+    return [hub.REQUIREMENT] * uses_hub + ["onnxruntime"] * runs_models
 
 
-def undeclared_dependencies(builder: Any) -> list[str]:
-    core = builder.metadata.core
-    extras = (item for items in core.optional_dependencies.values() for item in items)
-    declared = {project_name(item) for item in (*core.dependencies, *extras)}
-    return [
-        f"pyproject.toml does not declare {name}, which the loader needs for {purpose}. "
-        "Add it to [project] dependencies."
-        for name, purpose in (("numpy", "tensors"), ("onnxruntime", "sessions"))
-        # onnxruntime-gpu and its kin provide the same module.
-        if not any(item == name or item.startswith(f"{name}-") for item in declared)
-    ]
+@dataclass(frozen=True)
+class Pyproject:
+    """A project's folder as its build configuration describes it, whatever its backend."""
+
+    root: Path
+    builder: Any  # Hatchling's, for a wheel.
+    name: str | None
+    backend: str
+    settings: Mapping[str, Any] | None  # The hook's, if it has the hook.
+
+    @classmethod
+    def at(cls, root: Path) -> Pyproject:
+        from hatchling.builders.wheel import WheelBuilder
+
+        if not any((root / name).is_file() for name in _PROJECT_FILES):
+            raise WeightsError(f"{root} has no pyproject.toml. Run this in the app's folder.")
+        has_file = (root / "pyproject.toml").is_file()  # Hatchling would look further up.
+        builder: Any = WheelBuilder(str(root), config=None if has_file else {})
+        with _explained(root):
+            table = builder.metadata.config if has_file else {}
+            poetry = table.get("tool", {}).get("poetry", {})
+            name = table.get("project", {}).get("name") or poetry.get("name")
+            # Not builder.config.hook_config, which HATCH_BUILD_NO_HOOKS would empty.
+            tables = (builder.build_config, builder.target_config) if has_file else ()
+            hooks = {key: hook for each in tables for key, hook in each.get("hooks", {}).items()}
+            return cls(root, builder, name, _backend_of(root, table), hooks.get("weights"))
+
+    def project(self) -> Project:
+        return read_project(self.root, self.settings or {}, self.name)
+
+    def selected_files(self) -> dict[str, Path]:
+        with _explained(self.root):
+            return selected_files(self.builder)
+
+    def contents(self) -> Contents:
+        """The wheel that Hatchling would make, without running any hook."""
+        with _explained(self.root):
+            core = self.builder.metadata.core
+            stem = f"{core.name.replace('-', '_')}-VERSION"
+            origins = {**selected_files(self.builder), **shared_files(self.builder, stem)}
+            extras = (item for items in core.optional_dependencies.values() for item in items)
+            fields = [("Requires-Dist", item) for item in (*core.dependencies, *extras)]
+            fields.append(("Requires-Python", core.requires_python))
+            licences = {f"{stem}.dist-info/licenses/{n}": self.root / n for n in core.license_files}
+        files = {**origins, **licences}.items()
+        members: dict[str, Blob] = {
+            n: SourceFile.at(path, n) for n, path in files if path.is_file()
+        }
+        name = f"{stem}.dist-info/METADATA"
+        members[name] = Memory(name, metadata.compose(core.name, "0", fields))
+        return Contents(members, origins)
 
 
-def open_project(root: Path) -> tuple[Any, Mapping[str, Any] | None]:
-    """A wheel builder for the project in a folder, and the hook's settings if it has them."""
-    from hatchling.builders.wheel import WheelBuilder
+def surrounding_project() -> Project | None:
+    """The app whose repository this runs in, if there is one and it has a models.yaml."""
+    here = Path.cwd()
+    for names in (_PROJECT_FILES[:1], _PROJECT_FILES):
+        roots = (f for f in (here, *here.parents) if any((f / name).is_file() for name in names))
+        if root := next(roots, None):
+            try:
+                pyproject = Pyproject.at(root)
+            except WeightsError:
+                continue  # Some other kind of project.
+            if pyproject.settings is not None or (root / DEFAULT_FILE).exists():
+                return pyproject.project()
+    return None
 
-    if not (root / "pyproject.toml").is_file():
-        raise WeightsError(f"{root} has no pyproject.toml. Run this in the app's folder.")
-    builder: Any = WheelBuilder(str(root))
+
+def _backend_of(root: Path, table: Mapping[str, Any]) -> str:
+    system = table.get("build-system", {})
+    if "build-backend" in system:
+        return str(system["build-backend"])
+    # With none named, installers use setuptools. Only a project with no sign of that is free.
+    is_setuptools = (
+        not table
+        or any((root / name).is_file() for name in ("setup.py", "setup.cfg"))
+        or "setuptools" in (*table.get("tool", {}), *map(project_name, system.get("requires", [])))
+    )
+    return (
+        "setuptools"
+        if is_setuptools
+        else "poetry"
+        if "poetry" in table.get("tool", {})
+        else BACKEND
+    )
+
+
+@contextmanager
+def _explained(root: Path) -> Iterator[None]:
     try:
-        # Not builder.config.hook_config, which HATCH_BUILD_NO_HOOKS would empty.
-        hooks = {**builder.build_config.get("hooks", {}), **builder.target_config.get("hooks", {})}
-        builder.metadata.core.name  # noqa: B018 (raises if there is no [project])
-    except (ValueError, TypeError, OSError) as error:
+        yield
+    except (ValueError, TypeError, AttributeError, OSError) as error:  # Hatchling's ways to refuse.
         raise WeightsError(f"{root / 'pyproject.toml'}: {error}. Correct it.") from None
-    return builder, hooks.get("weights")

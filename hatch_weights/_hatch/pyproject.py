@@ -1,19 +1,21 @@
-"""Add the hook to a pyproject.toml, keeping its comments and layout."""
+"""Add the hook to a project's pyproject.toml or hatch.toml, keeping comments and layout."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
+from functools import partial
 from importlib.metadata import distribution
 from typing import Any
 
 import tomlkit
 
 from .. import _urls
+from .._names import project_name
 from ..runtime._shared.errors import WeightsError
-from .project import TABLE, project_name
+from .project import BACKEND, Pyproject
 
 _NAME = "hatch-weights"
-_BACKEND = "hatchling.build"
 
 
 def own_requirement() -> str:
@@ -31,15 +33,34 @@ def own_requirement() -> str:
     return f"{_NAME} @ {url}"
 
 
-def with_hook(text: str, requirement: str) -> str:
-    is_crlf = "\r\n" in text
-    document: Any = tomlkit.parse(text.replace("\r\n", "\n"))
-    system = document.get("build-system", {})
-    if system.get("build-backend", _BACKEND) != _BACKEND:
+def edits_for_hook(pyproject: Pyproject, requirement: str) -> dict[str, str]:
+    """The new text of each file that has to change for the hook to run."""
+    root, settings = pyproject.root, pyproject.settings
+    if settings is not None and settings.get("enable-by-default") is False:
         raise WeightsError(
-            f"pyproject.toml builds with {system['build-backend']}, and the hook needs Hatchling. "
-            f'Set build-backend = "{_BACKEND}" and requires = ["hatchling"], then run this again.'
+            f"{root / 'pyproject.toml'}: the hook has `enable-by-default = false`, so a build "
+            "would leave the models out. Remove that line, then run this again."
         )
+    steps: list[tuple[str, Callable[[str], str]]] = []
+    steps.append(("pyproject.toml", partial(_with_requirement, requirement)))
+    if settings is None:
+        # A `build` table in hatch.toml replaces the whole of pyproject.toml's.
+        own = root / "hatch.toml"
+        if own.is_file() and "build" in tomlkit.parse(own.read_bytes().decode()):
+            steps.append((own.name, partial(_with_table, "build.hooks.weights")))
+        else:
+            steps.append(("pyproject.toml", partial(_with_table, "tool.hatch.build.hooks.weights")))
+    edits: dict[str, str] = {}
+    for name, edit in steps:
+        text = edits.get(name) or (root / name).read_bytes().decode()
+        plain = text.replace("\r\n", "\n")
+        if (edited := edit(plain)) != plain:
+            edits[name] = edited.replace("\n", "\r\n") if plain != text else edited
+    return edits
+
+
+def _with_requirement(requirement: str, text: str) -> str:
+    document: Any = tomlkit.parse(text)
     before = tomlkit.dumps(document)
     system = document.setdefault("build-system", tomlkit.table())
     requires = system.setdefault("requires", tomlkit.array())
@@ -47,26 +68,18 @@ def with_hook(text: str, requirement: str) -> str:
     for name, item in (("hatchling", "hatchling"), (_NAME, requirement)):
         if name not in present:
             requires.append(item)
-    system.setdefault("build-backend", _BACKEND)
-    edited = tomlkit.dumps(document)
-
-    build = document.get("tool", {}).get("hatch", {}).get("build", {})
-    wheel = build.get("targets", {}).get("wheel", {})
-    if "weights" not in build.get("hooks", {}) and "weights" not in wheel.get("hooks", {}):
-        edited = _with_table(edited)
-    if edited == before:
-        return text
-    return edited.replace("\n", "\r\n") if is_crlf else edited
+    system.setdefault("build-backend", BACKEND)
+    return text if (edited := tomlkit.dumps(document)) == before else edited
 
 
-def _with_table(text: str) -> str:
+def _with_table(name: str, text: str) -> str:
     document: Any = tomlkit.parse(text)
     table = document
-    for key in ("tool", "hatch", "build", "hooks", "weights"):
+    for key in name.split("."):
         if isinstance(table, tomlkit.items.InlineTable):  # No header can extend one of these.
             table = table.setdefault(key, tomlkit.inline_table())
         elif key in table:
             table = table[key]
         else:
-            return f"{text.rstrip()}\n\n{TABLE}\n"
+            return f"{text.rstrip()}\n\n[{name}]\n"
     return tomlkit.dumps(document)

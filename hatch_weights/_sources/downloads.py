@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from .. import _urls
 from ..runtime._shared import cache
 from ..runtime._shared.disk import sha256_of
+from ..runtime._shared.errors import CacheUnavailableError
 from ..runtime._shared.manifest import fingerprint
 
 _AREA = "downloads"
@@ -24,11 +27,11 @@ def fetch(url: str, expected: str | None, *, remember_as: str | None = None) -> 
     A file with no expected hash is downloaded each time, unless it has a `remember_as` key.
     """
     folder = cache.area(_AREA)
-    note = folder / f"{fingerprint(remember_as)}.note" if remember_as and not expected else None
+    key = None if expected else remember_as
 
     def cached() -> tuple[Path, str] | None:
         with suppress(OSError):
-            digest = note.read_text("ascii") if note else expected
+            digest = recall(key) if key else expected
             if digest and digest_of(folder / digest) == digest:  # A damaged copy must not ship.
                 return folder / digest, digest
         return None
@@ -42,21 +45,53 @@ def fetch(url: str, expected: str | None, *, remember_as: str | None = None) -> 
                 return found
             digest = _download(url, entry.with_suffix(".partial"), expected)
             entry.with_suffix(".partial").replace(folder / digest)
-            if note:
-                note.write_text(digest, "ascii")
+            if key:
+                remember(key, digest)
             return folder / digest, digest
     except OSError as error:
         raise cache.unwritable(folder, error) from None
 
 
+def remember(key: str, text: str) -> None:
+    """Keep a fact that would otherwise take the network to learn again."""
+    with suppress(OSError, CacheUnavailableError):
+        draft = cache.area(_AREA) / f"{os.urandom(16).hex()}.partial"
+        draft.write_bytes(text.encode())
+        draft.replace(_note(key))
+
+
+def recall(key: str) -> str | None:
+    with suppress(OSError, CacheUnavailableError):
+        return _note(key).read_bytes().decode()
+    return None
+
+
+def forget(key: str) -> None:
+    with suppress(OSError, CacheUnavailableError):
+        _note(key).unlink()
+
+
+def _note(key: str) -> Path:
+    return cache.root() / _AREA / f"{fingerprint(key)}.note"
+
+
 def _download(url: str, partial: Path, expected: str | None) -> str:
-    from .http import download
+    from .http import DecodingError, decode, download
+
+    def complete() -> str:
+        encoding = download(url, partial)
+        digest = digest_of(partial)
+        # Some servers call a .gz file encoded. It is then the encoded bytes that were meant.
+        is_meant = digest == expected if expected else urlsplit(url).path.endswith((".gz", ".tgz"))
+        if encoding and not is_meant:
+            decode(url, partial, encoding)
+            return digest_of(partial)
+        return digest
 
     # What an earlier build left may be of another version of the file. Only a hash can tell.
     if expected and partial.exists() and partial.stat().st_size:
-        download(url, partial)
-        if digest_of(partial) == expected:
-            return expected
+        with suppress(DecodingError):
+            if complete() == expected:
+                return expected
     partial.unlink(missing_ok=True)
-    download(url, partial)
-    return digest_of(partial)
+    return complete()

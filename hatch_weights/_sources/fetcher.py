@@ -1,15 +1,16 @@
-"""Turn the sources of one model into verified files, and note which of them are local."""
+"""Turn the addresses of one model into verified files, and note which of them are local."""
 
 from __future__ import annotations
 
 import glob
 import posixpath
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
 from .. import _paths
-from .._build.staleness import matches
 from .._config import values
 from .._config.model import ModelConfig, Source
 from .._content import SourceFile
@@ -18,6 +19,8 @@ from .._convert.external import beside
 from ..runtime._shared.disk import sha256_of
 from ..runtime._shared.errors import WeightsError
 from . import downloads, hub
+from .staleness import matches
+from .stand_ins import refuse_stand_in
 
 
 @dataclass(frozen=True)
@@ -25,56 +28,91 @@ class Fetched:
     file: SourceFile
     sha256: str | None  # Known if it was given or the file is remote.
     local: str | None  # Its path from the project's root, if it is not remote.
+    remote: Source | None = None
 
 
 class Fetcher:
-    def __init__(self, tree: _paths.ProjectFolder, folder: str, model: ModelConfig) -> None:
-        self._tree = tree
+    def __init__(self, project: _paths.ProjectFolder, folder: str, model: ModelConfig) -> None:
+        self._project = project
         self._folder = folder  # Of models.yaml.
         self._model = model
-        self.data: dict[str, Fetched] = {}  # By location.
+        self._mismatches: list[tuple[Fetched, str]] = []
+        self._remembered: list[str] = []
         self.unpinned: dict[str, str] = {}  # The hashes of data that nothing vouches for.
-        self.patterns: dict[str, list[str]] = {}
+        self.patterns: dict[str, list[str]] = {}  # What each glob matched.
 
-    def one(self, source: Source) -> Fetched:
+    def path_of(self, address: str) -> str:
+        """A local address as a path from the project's root."""
+        return _paths.join(self._folder, address)
+
+    def one(self, source: Source, *, is_graph: bool = False) -> Fetched:
         if source.kind == "path":
-            path = _paths.join(self._folder, source.address)
-            return _verified(SourceFile.at(self._tree.locate(path), path), source.sha256, path)
-        fetched = _remote(source)
-        if not source.sha256 and not _is_pinned(source):
-            _refuse_pages(fetched.file)
+            fetched = self.local(self.path_of(source.address), is_hashed=bool(source.sha256))
+        else:
+            fetched = _remote(source)
+        if source.sha256 not in (None, fetched.sha256):
+            refuse_stand_in(fetched.file, is_graph=is_graph)
+            raise _mismatch(fetched, str(source.sha256))
+        if source.kind != "path" and not source.sha256 and not _is_pinned(source):
+            refuse_stand_in(fetched.file, is_graph=is_graph)
             raise WeightsError(
                 f"{source.public} needs a sha256. If you trust what was just downloaded, add:\n"
                 f"    sha256: {fetched.sha256}"
             )
         return fetched
 
-    def data_file(self, graph: Fetched, location: str) -> SourceFile:
-        """Fetch one of the model's external data files, from beside its graph."""
-        source = self._model.source
-        expected = self._model.data_sha256.get(location)
-        if graph.local is not None:
-            path = _paths.join(posixpath.dirname(graph.local), location)
-            fetched = _verified(beside(graph.file)(location), expected, path)
+    def local(self, path: str, *, is_hashed: bool = False) -> Fetched:
+        file = SourceFile.at(self._project.locate(path), path)
+        return Fetched(file, _hash(file) if is_hashed else None, path)
+
+    @contextmanager
+    def scanning(self) -> Iterator[None]:
+        """Wrap the scan of a graph, which is what shows whether its data files are whole.
+
+        Only then is the hash of one offered for pasting, or a download of one kept for next time.
+        """
+        self._mismatches, self._remembered = [], []
+        try:
+            yield
+        except WeightsError:
+            for key in self._remembered:
+                downloads.forget(key)
+            raise
+        if self._mismatches:
+            raise _mismatch(*self._mismatches[0])
+
+    def data_file(self, graph: Fetched, location: str, name: str) -> Fetched:
+        """Fetch a data file from beside its graph. `name` is its key in `data-sha256`."""
+        expected = self._model.data_sha256.get(name)
+        if graph.remote is None:
+            file = beside(graph.file)(location)
+            path = _paths.join(posixpath.dirname(str(graph.local)), location)
+            fetched = Fetched(file, _hash(file) if expected else None, path)
         else:
-            data = replace(source, address=_sibling(source, location))
+            data = replace(graph.remote, address=_sibling(graph.remote, location))
             listed = (file.sha256 for file in self._model.files if file.public == data.public)
-            data = replace(data, sha256=expected or next(listed, None))
-            fetched = _remote(data, remember_as=f"{graph.sha256} {data.public}")
-            if not data.sha256 and not _is_pinned(data):
-                self.unpinned[location] = str(fetched.sha256)
-        self.data[location] = fetched
-        return fetched.file
+            expected = expected or next(listed, None)
+            self._remembered.append(key := f"{graph.sha256} {data.public}")
+            fetched = _remote(replace(data, sha256=expected), remember_as=key)
+            if not expected and not _is_pinned(data):
+                self.unpinned[name] = str(fetched.sha256)
+        is_vouched_for = fetched.sha256 == expected or (not expected and name not in self.unpinned)
+        if not is_vouched_for and (verdict := formats.web_page(formats.head_of(fetched.file))):
+            raise WeightsError(f"{fetched.file.name} {verdict}")
+        if expected not in (None, fetched.sha256):
+            self._mismatches.append((fetched, str(expected)))
+        return fetched
 
     def companions(self, source: Source) -> list[tuple[str, Fetched]]:
         """The files that an item of `files` stands for, each with its name in the wheel."""
-        if source.kind != "path":
-            name = (
-                unquote(urlsplit(source.address).path) if source.kind == "url" else source.address
+        if source.kind == "hf" and values.hub_address(source.address).is_folder:
+            raise WeightsError(
+                f"{source.address} is a folder. List its files, or make it the source."
             )
-            return [(source.name or posixpath.basename(name), self.one(source))]
-        path = _paths.join(self._folder, source.address)
-        actual = self._tree.locate(path)
+        if source.kind != "path":
+            return [(source.name or file_name_of(source), self.one(source))]
+        path = self.path_of(source.address)
+        actual = self._project.locate(path)
         if actual.is_dir():
             base, pattern, prefix = path, "**", source.name or posixpath.basename(path)
         elif glob.has_magic(source.address) and not actual.exists():
@@ -84,29 +122,34 @@ class Fetcher:
             return [(source.name or posixpath.basename(path), self.one(source))]
         if source.sha256:
             raise WeightsError(f"{path} is not one file, so it cannot have a sha256. Remove it.")
-        folder = self._tree.locate(base)
-        whole = f"{glob.escape(str(folder))}/{pattern}"
-        self.patterns[whole] = matches(whole)
-        if not self.patterns[whole]:
+        if not (names := self.match(base, pattern)):
             raise WeightsError(f"{path} matches no files. Correct the path, or remove it.")
-        names = (Path(found).relative_to(folder).as_posix() for found in self.patterns[whole])
         return [
-            (posixpath.normpath(posixpath.join(prefix, name)), self._local(_paths.join(base, name)))
-            for name in sorted(names)
+            (posixpath.normpath(posixpath.join(prefix, name)), self.local(_paths.join(base, name)))
+            for name in names
         ]
 
-    def _local(self, path: str) -> Fetched:
-        return Fetched(SourceFile.at(self._tree.locate(path), path), None, path)
+    def match(self, base: str, pattern: str) -> list[str]:
+        """The names below a local folder that a glob matches."""
+        folder = self._project.locate(base)
+        whole = f"{glob.escape(str(folder))}/{pattern}"
+        self.patterns[whole] = matches(whole)
+        return sorted(Path(found).relative_to(folder).as_posix() for found in self.patterns[whole])
 
     def _split_glob(self, path: str) -> tuple[str, str]:
         base = posixpath.dirname(path)
-        while glob.has_magic(base) and not self._tree.locate(base).is_dir():
+        while glob.has_magic(base) and not self._project.locate(base).is_dir():
             base = posixpath.dirname(base)
         return base or ".", path[len(base) :].lstrip("/")
 
 
+def file_name_of(source: Source) -> str:
+    path = unquote(urlsplit(source.address).path) if source.kind == "url" else source.address
+    return posixpath.basename(path)
+
+
 def _is_pinned(source: Source) -> bool:
-    return source.kind == "hf" and values.hub_file(source.address).is_pinned
+    return source.kind == "hf" and values.hub_address(source.address).is_pinned
 
 
 def _sibling(source: Source, location: str) -> str:
@@ -118,34 +161,21 @@ def _sibling(source: Source, location: str) -> str:
 
 
 def _remote(source: Source, remember_as: str | None = None) -> Fetched:
+    """Its hash may differ from the source's. The caller checks."""
     if source.kind == "hf":
-        path, digest = hub.fetch(values.hub_file(source.address), source.address, source.sha256)
+        path, digest = hub.fetch(source.address, source.sha256)
     else:
         path, digest = downloads.fetch(source.address, source.sha256, remember_as=remember_as)
-    file = SourceFile.at(path, source.public)
-    _require_hash(file, source.sha256, digest)
-    return Fetched(file, digest, None)
+    return Fetched(SourceFile.at(path, source.public), digest, None, source)
 
 
-def _verified(file: SourceFile, expected: str | None, local: str) -> Fetched:
-    if expected:
-        with file.open() as stream:
-            _require_hash(file, expected, sha256_of(stream))
-    return Fetched(file, expected, local)
+def _hash(file: SourceFile) -> str:
+    with file.open() as stream:
+        return sha256_of(stream)
 
 
-def _require_hash(file: SourceFile, expected: str | None, actual: str) -> None:
-    if expected not in (None, actual):
-        _refuse_pages(file)
-        raise WeightsError(
-            f"{file.name} does not match its sha256, {expected}. If it was meant to change, use:\n"
-            f"    sha256: {actual}"
-        )
-
-
-def _refuse_pages(file: SourceFile) -> None:
-    """Before offering a hash to paste, make sure that it is not the hash of a stand-in."""
-    head = formats.head_of(file)
-    is_model = ".onnx" in file.name.rpartition("/")[2]
-    if verdict := formats.lfs_pointer(head) or (is_model and formats.web_page(head)):
-        raise WeightsError(f"{file.name} {verdict}")
+def _mismatch(fetched: Fetched, expected: str) -> WeightsError:
+    return WeightsError(
+        f"{fetched.file.name} does not match its sha256, {expected}. If it was meant to change, "
+        f"use:\n    sha256: {fetched.sha256}"
+    )

@@ -11,12 +11,16 @@ import ssl
 import time
 import urllib.error
 import urllib.request
+import zlib
 from contextlib import suppress
+from email.utils import mktime_tz, parsedate_tz
 from pathlib import Path
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from .. import _urls
+from .._config.values import seconds_from
 from .._progress import Progress
+from ..runtime._shared.disk import BLOCK
 from ..runtime._shared.errors import WeightsError
 
 TIMEOUT_VARIABLE = "HATCH_WEIGHTS_TIMEOUT"
@@ -37,8 +41,15 @@ class _PassingError(Exception):
         self.pause = pause
 
 
-def download(url: str, target: Path) -> None:
-    """Complete `target`, which may hold the start of the file from an earlier attempt."""
+class DecodingError(WeightsError):
+    pass
+
+
+def download(url: str, target: Path) -> str | None:
+    """Complete `target`, which may hold the start of the file from an earlier attempt.
+
+    Returns its Content-Encoding, if the server used one although none was asked for.
+    """
     target.touch()
     failures, furthest = 0, target.stat().st_size
     while True:
@@ -57,7 +68,25 @@ def download(url: str, target: Path) -> None:
             time.sleep(min(max(error.pause, _FIRST_PAUSE * 2 ** (failures - 1)), _LONGEST_PAUSE))
 
 
-def _attempt(url: str, target: Path) -> None:
+def decode(url: str, target: Path, encoding: str) -> None:
+    """Replace an encoded download with the file itself, or remove it if that cannot be done."""
+    decoded = target.with_suffix(".decoded")
+    stream = zlib.decompressobj(zlib.MAX_WBITS | 32)  # That takes both gzip and zlib framing.
+    try:
+        with suppress(zlib.error), target.open("rb") as file, decoded.open("wb") as output:
+            while not stream.eof and (block := stream.unconsumed_tail or file.read(BLOCK)):
+                output.write(stream.decompress(block, BLOCK))
+            output.write(stream.flush())
+        target.unlink()
+        if not stream.eof:
+            cause = f"its Content-Encoding is {encoding[:20]!r}, and it is cut short or not gzip"
+            raise DecodingError(str(_failed(url, cause, "Have the server send it unencoded.")))
+        decoded.replace(target)
+    finally:
+        decoded.unlink(missing_ok=True)
+
+
+def _attempt(url: str, target: Path) -> str | None:
     have = target.stat().st_size
     with _open(url, have) as response, target.open("r+b") as file:
         start, total = _range_of(response)
@@ -72,11 +101,13 @@ def _attempt(url: str, target: Path) -> None:
                 progress.advance(len(block))
         if file.tell() < total:
             raise _PassingError("the connection was cut off")
+    encoding = response.headers.get("Content-Encoding", "").strip().lower()
+    return None if encoding in ("", "identity", "none", "utf-8", "binary") else encoding
 
 
 def _receive(response: http.client.HTTPResponse) -> bytes:
     try:
-        return response.read1(1 << 20)  # read() would lose what had arrived before a stall.
+        return response.read1(BLOCK)  # read() would lose what had arrived before a stall.
     except (OSError, http.client.HTTPException) as error:
         raise _PassingError(_describe(error)) from None
 
@@ -100,7 +131,7 @@ def _open(first: str, offset: int) -> http.client.HTTPResponse:
     for _ in range(_REDIRECTS):
         try:
             response: http.client.HTTPResponse = opener.open(
-                _request(url, first, offset), timeout=_timeout()
+                _request(url, first, offset), timeout=seconds_from(TIMEOUT_VARIABLE, _TIMEOUT)
             )
         except (ValueError, http.client.InvalidURL):
             raise _failed(first, "its address is not valid", "Check it and any proxy's.") from None
@@ -149,27 +180,30 @@ def _login(url: str, first: str) -> str | None:
     same = (parts.scheme, parts.hostname, parts.port) == (given.scheme, given.hostname, given.port)
     if same and given.username is not None:
         return f"{unquote(given.username)}:{unquote(given.password or '')}"
-    with suppress(OSError, netrc.NetrcParseError):
-        if entry := netrc.netrc(os.environ.get("NETRC")).hosts.get(parts.hostname or ""):
-            return f"{entry[0]}:{entry[2] or ''}"
+    # Given no path, Python refuses a file that others can read. curl, git and pip do not.
+    for path in [os.environ["NETRC"]] if "NETRC" in os.environ else ["~/.netrc", "~/_netrc"]:
+        with suppress(OSError, ValueError, netrc.NetrcParseError):
+            if entry := netrc.netrc(os.path.expanduser(path)).hosts.get(parts.hostname or ""):
+                return f"{entry[0]}:{entry[2] or ''}"
     return None
 
 
 def _status_error(url: str, response: http.client.HTTPResponse) -> Exception:
     cause = f"HTTP {response.status} {http.client.responses.get(response.status, '')}".strip()
     if response.status in _PASSING:
-        pause = response.headers.get("Retry-After", "")
-        return _PassingError(cause, int(pause) if pause.isdecimal() else 0)
+        return _PassingError(cause, _pause_asked(response))
     if response.status in (401, 403, 407):
         return _failed(url, cause, "Check the credentials. They can go in ~/.netrc.")
     return _failed(url, cause, "Check the address.")
 
 
-def _timeout() -> float:
-    with suppress(ValueError):
-        if 0 < (seconds := float(os.environ.get(TIMEOUT_VARIABLE) or _TIMEOUT)) < 1e6:
-            return seconds
-    raise WeightsError(f"{TIMEOUT_VARIABLE} is not a number of seconds. Correct or unset it.")
+def _pause_asked(response: http.client.HTTPResponse) -> float:
+    """Retry-After is a number of seconds, or a date by the server's clock."""
+    asked = response.headers.get("Retry-After", "").strip()
+    if asked.isdecimal():
+        return int(asked)
+    until, now = (parsedate_tz(text) for text in (asked, response.headers.get("Date", "")))
+    return mktime_tz(until) - (mktime_tz(now) if now else time.time()) if until else 0
 
 
 def _describe(error: Exception) -> str:

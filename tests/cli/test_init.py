@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import tomlkit
 
@@ -47,8 +49,8 @@ def test_init_then_build_gives_a_release(cli, fresh):
     assert found == {
         "model/model.onnx",
         "b-model/b-model.onnx",
-        "no/no.onnx",
-        "no/no.onnx.json",
+        "my_app/no.onnx",
+        "my_app/no.onnx.json",
         "声-1/声-1.onnx",
     }
 
@@ -90,10 +92,61 @@ def test_any_layout_of_pyproject_gets_the_hook(text, cli, fresh):
 
 
 @pytest.mark.parametrize(
-    ("new", "cause"), [('"flit_core.buildapi"', "needs Hatchling"), ("[", "pyproject.toml")]
+    ("line", "cause"),
+    [
+        ("[", "pyproject.toml"),
+        ("[tool.hatch.build.hooks.weights]\nenable-by-default = false", "Remove"),
+    ],
 )
-def test_a_project_that_cannot_take_the_hook_is_left_alone(new, cause, cli, fresh):
-    fresh.edit("pyproject.toml", '"hatchling.build"', new)
+def test_a_project_that_cannot_take_the_hook_is_left_alone(line, cause, cli, fresh):
+    fresh.append("pyproject.toml", line)
     before = snapshot(fresh.root)
     assert cause in cli("init", fresh.root, status=1)
     assert snapshot(fresh.root) == before
+
+
+@pytest.mark.parametrize("text", ["[build]\nskip-excluded-dirs = true\n", "[envs.default]\n"])
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_the_hook_goes_where_hatch_will_read_it(text, has_hook, cli, fresh):
+    models.save(models.mlp(4, 4), fresh.root / "m.onnx")
+    fresh.write("hatch.toml", text)
+    fresh.append("pyproject.toml", "[tool.hatch.build.hooks.weights]\n" * has_hook)
+    cli("init", fresh.root)
+    assert "my_app/_weights/m/m.onnx" in members(fresh.wheel())
+
+
+@pytest.mark.parametrize("backend", ["flit", "setup.py", "setup.py alone"])
+def test_another_backend_gets_models_yaml_and_the_repair_command(backend, cli, fresh):
+    if backend == "flit":
+        fresh.edit("pyproject.toml", "hatchling.build", "flit_core.buildapi")
+    else:
+        fresh.write("setup.py", "")
+        fresh.write("pyproject.toml", PROJECT[PROJECT.index("[project]") :])
+    if backend == "setup.py alone":
+        (fresh.root / "pyproject.toml").unlink()
+    models.save(models.mlp(4, 4), fresh.root / "my_app/data/vad.onnx")
+    before = snapshot(fresh.root)
+    assert "hatch-weights repair dist/*.whl" in cli("init", fresh.root)
+    assert "keep-path: true" in (fresh.root / "models.yaml").read_text()
+    assert before.items() < snapshot(fresh.root).items()
+
+
+def test_an_export_is_one_model_with_the_merged_decoder_alone(cli, fresh):
+    names = ["encoder_model", "decoder_model", "decoder_with_past_model", "decoder_model_merged"]
+    for name in names:
+        models.save(models.mlp(4, 4), fresh.root / f"models/t5/onnx/{name}.onnx")
+    for name in ("config.json", "model.safetensors"):
+        fresh.write(f"models/t5/{name}", "{}")
+    models.save(models.mlp(4, 4), fresh.root / "voices/en voice.onnx")
+    fresh.write("voices/en voice.onnx.json", "{}")
+    assert cli("init", fresh.root, "--json").models == ["models/t5", "voices/en voice.onnx"]
+    assert "warning: models.yaml" not in cli("plan", fresh.root)
+    assert {
+        n.split("_weights/")[1] for n in members(fresh.wheel()) if re.search("/(t5|en-)", n)
+    } == {
+        "t5/config.json",
+        "t5/onnx/decoder_model_merged.onnx",
+        "t5/onnx/encoder_model.onnx",
+        "en-voice/en-voice.onnx",
+        "en-voice/en-voice.onnx.json",
+    }

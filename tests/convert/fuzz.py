@@ -42,13 +42,15 @@ def exercise(data):
 
     try:
         model = scan(Memory("fuzz.onnx", data), lambda name: Memory(name, bytes(range(256))))
-        conversion = plan_conversion(model, "out.onnx", Settings(len(data) % 2 * 40, 64))
+        conversion = plan_conversion(
+            {"out.onnx": model}, "out.onnx", Settings(len(data) % 2 * 40, 64)
+        )
     except WeightsError:
         return None
     survey(model, 0)
     written = {name: b"".join(content.blocks()) for name, content in conversion.files.items()}
     assert [len(file) for file in written.values()] == [c.size for c in conversion.files.values()]
-    tensor_index(model, conversion.files["out.onnx"], list(written)[1:], conversion.places)
+    tensor_index({"out.onnx": model}, conversion.files, list(written)[1:], conversion.places)
     scan(Memory("out.onnx", written["out.onnx"]), lambda name: Memory(name, written[name]))
     return written["out.onnx"]
 

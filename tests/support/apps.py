@@ -131,8 +131,8 @@ class App:
         return path
 
     def failure(self, *arguments, **more):
-        """The output of a build that must fail cleanly."""
-        output = self.build(*arguments, ok=False, **more).output
+        """The output of a build, by default of the wheel, that must fail cleanly."""
+        output = self.build(*(arguments or ("-t", "wheel")), ok=False, **more).output
         assert "Traceback" not in output
         assert [p for p in self.root.glob("dist/*") if not p.name.endswith(".tar.gz")] == []
         return output

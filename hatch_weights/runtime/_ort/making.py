@@ -105,7 +105,7 @@ class Making:
                 f"onnxruntime {self._options.ort.__version__} cannot save it and load it back "
                 f"({cause}). Try a later onnxruntime."
             )
-            # Another caller may bring the operator. With several graphs, the rest are worth keeping.
+            # Another caller may bring the operator. Of several graphs, the rest are worth keeping.
             needs_operator = lacks_operator(error) and len(self._model.graphs) == 1
             if isinstance(error, OrtError) and (
                 needs_operator or _CIRCUMSTANTIAL.search(str(error))

@@ -1,0 +1,61 @@
+"""Core metadata, as in a wheel's METADATA and an sdist's PKG-INFO."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from email.parser import HeaderParser
+
+from .._content import Blob, read_all
+from .._names import project_name
+from ..runtime._shared.errors import WeightsError
+from ..runtime._shared.manifest import WheelPin
+
+
+@dataclass(frozen=True)
+class Metadata:
+    member: str
+    text: bytes
+    name: str  # Normalized.
+    version: str
+    requires_python: str
+    requirements: tuple[str, ...]
+
+    @classmethod
+    def among(cls, members: Mapping[str, Blob]) -> Metadata:
+        member = next((n for n in members if re.fullmatch(r"[^/]+\.dist-info/METADATA", n)), None)
+        if member is None:
+            raise WeightsError("The wheel has no METADATA. Build it again.")
+        text = read_all(members[member])
+        fields = HeaderParser().parsestr(text.decode(errors="replace"))
+        name, version, python = (fields.get(k, "") for k in ("Name", "Version", "Requires-Python"))
+        requirements = tuple(fields.get_all("Requires-Dist", []))
+        return cls(member, text, project_name(name), version, python, requirements)
+
+
+def compose(name: str, version: str, fields: Iterable[tuple[str, str]] = ()) -> bytes:
+    lines = [("Metadata-Version", "2.1"), ("Name", name), ("Version", version), *fields]
+    return "".join(f"{key}: {' '.join(value.split())}\n" for key, value in lines).encode()
+
+
+def requirement_of(pin: WheelPin) -> str:
+    marker = f"; extra == '{pin['extra']}'" if pin["extra"] else ""
+    return f"{pin['name']}=={pin['version']}{marker}"
+
+
+def with_pins(text: bytes, pins: Iterable[WheelPin], extras: Iterable[str]) -> bytes:
+    """Require the model wheels. Earlier lines for them go, so doing this twice changes nothing."""
+    pins, extras = list(pins), list(dict.fromkeys(extras))
+    newline = b"\r\n" if text.partition(b"\n")[0].endswith(b"\r") else b"\n"
+    header, gap, body = text.partition(newline * 2)
+    ours = {b"requires-dist": [pin["name"] for pin in pins], b"provides-extra": extras}
+
+    def is_ours(line: bytes) -> bool:
+        key, _, value = line.partition(b":")
+        return project_name(value.decode(errors="replace")) in ours.get(key.lower(), ())
+
+    lines = [line for line in header.removesuffix(newline).split(newline) if not is_ours(line)]
+    lines += [f"Provides-Extra: {extra}".encode() for extra in extras]
+    lines += dict.fromkeys(f"Requires-Dist: {requirement_of(pin)}".encode() for pin in pins)
+    return newline.join(lines) + (gap or newline) + body

@@ -1,0 +1,51 @@
+"""models.yaml as an artifact may carry it: without the credentials in its URLs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from .. import _urls
+from .._config import document
+from .._config.model import Config
+from .._content import Blob, read_all
+from ..runtime._shared.errors import WeightsError
+
+_COMMENT = re.compile(r"(?<!\S)#.*")
+_IS_URL = re.compile(r"(?i)https?://")
+
+
+def public_config(config: Config) -> bytes:
+    """The file's own bytes, if it has nothing to hide."""
+    # These go into the manifest, where a link's query is part of what it says.
+    prose = {text for model in config.models for text in (model.license, model.reason)}
+
+    def public(value: str) -> str:
+        if value.strip() in prose:
+            return _urls.without_logins(value)
+        return _urls.public(value) if _IS_URL.match(value) else _urls.redact(value)
+
+    text = config.text
+    values = list(document.scalars(document.parse(text, config.file)))
+    for value in sorted({scalar.text for scalar in values}, key=len, reverse=True):
+        if public(value) != value:
+            text = text.replace(value, public(value))
+    text = _COMMENT.sub(lambda comment: _urls.redact(comment[0]), text)
+    after = document.scalars(document.parse(text, config.file))
+    for old, new in zip(values, after, strict=False):
+        if new.text != public(old.text):
+            raise WeightsError(
+                f"{config.file}:{old.line}: the credentials here cannot be removed from the copy "
+                "of this file that ships. Write the URL on one line with no escapes, or move them "
+                "to ~/.netrc."
+            )
+    return config.raw if text == config.text else text.encode()
+
+
+def public_copies(config: Config, files: Mapping[str, Blob]) -> dict[str, bytes]:
+    """What replaces each copy of models.yaml among some files, under whatever name."""
+    size = len(config.raw)
+    copies = [n for n, blob in files.items() if blob.size == size and read_all(blob) == config.raw]
+    if not size or not copies or (public := public_config(config)) == config.raw:
+        return {}
+    return dict.fromkeys(copies, public)

@@ -1,0 +1,189 @@
+"""Decide the files of each model: convert it, or copy it as it is."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from .. import _names, _paths, _urls
+from .._archive.deflate import is_worth_deflating
+from .._checks import rules
+from .._config.load import report
+from .._config.model import ModelConfig, Policy
+from .._content import Content
+from .._convert.conversion import plan_conversion
+from .._convert.structure import Reference, Tensor
+from ..runtime._shared.errors import WeightsError
+from ..runtime._shared.manifest import FileEntry, ModelEntry, Origin, TestEntry
+from ..runtime._shared.units import format_size
+from .index import tensor_index
+from .resolve import Resolved
+
+Action = Literal["externalized", "repacked", "copied"]
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    resolved: Resolved
+    policy: Policy
+    action: Action
+    data: list[str]
+    files: Mapping[str, Content]  # Everything in the model's folder, the graphs first.
+    places: Mapping[Tensor, Reference]
+    external_bytes: int
+    warnings: tuple[str, ...]
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.resolved.config
+
+    @property
+    def name(self) -> str:
+        return self.config.name
+
+    @property
+    def graphs(self) -> list[str]:
+        return list(self.resolved.graphs)
+
+    @property
+    def inline_bytes(self) -> int:
+        return sum(self.files[graph].size for graph in self.graphs)
+
+    @property
+    def layout(self) -> rules.Layout:
+        scans = list(self.resolved.graphs.values())
+        name = self.config.source.public if self.resolved.is_folder else scans[0].file.name
+        sizes = [self.files[name].size for name in self.data]
+        return rules.Layout(name, scans, self.places, self.inline_bytes, sizes, self.config.keep_path)
+
+    @cached_property
+    def deflated(self) -> frozenset[str]:
+        """The files that are worth compressing in a wheel."""
+        names = {n for n, c in self.files.items() if is_worth_deflating(c, self.policy.compression)}
+        if sum(self.files[name].size for name in self.data if name not in names) > self.inline_bytes:
+            # The graph holds the small tensors. Stored like the data, the whole model can be
+            # mapped from the archive.
+            names -= set(self.graphs)
+        return frozenset(names)
+
+    def summary(self) -> str:
+        action = "copied as it is" if self.action == "copied" else self.action
+        sizes = self.resolved.size, self.external_bytes, self.inline_bytes
+        size, external, inline = map(format_size, sizes)
+        return f"{self.name}: {size}, {action} ({external} external, {inline} inline)"
+
+    def manifest_entry(self, hashes: Mapping[str, str], paths: Mapping[str, str]) -> ModelEntry:
+        config, scans = self.config, self.resolved.graphs
+        test = None
+        if config.test:
+            budget, has_inputs = config.test.max_private_memory, bool(config.test.inputs)
+            test = TestEntry(max_private_memory=budget, has_inputs=has_inputs)
+        return ModelEntry(
+            graphs=self.graphs,
+            data=self.data,
+            files={n: FileEntry(size=c.size, sha256=hashes[n]) for n, c in self.files.items()},
+            paths=dict(paths),
+            wheel=None,
+            origin=self._origin(),
+            license=config.license and _urls.without_logins(config.license),
+            externalize=config.externalize,
+            reason=config.reason and _urls.without_logins(config.reason),
+            test=test,
+            free_dimensions=list(dict.fromkeys(d for g in scans.values() for d in g.free_dimensions)),
+            tensors=tensor_index(scans, self.files, self.data, self.places),
+        )
+
+    def _origin(self) -> Origin:
+        source, resolved = self.config.source, self.resolved
+        is_anchored = source.kind == "path" and _paths.is_anchored(source.address)
+        shown = posixpath.basename(source.address.rstrip("/")) if is_anchored else source.public
+        graph = None if resolved.is_folder else resolved.fetched.get(resolved.weights[0])
+        return Origin(source=shown, sha256=graph.sha256 if graph else None)
+
+
+def plan_models(models: Iterable[Resolved], policy: Policy) -> list[ModelPlan]:
+    """Plan each model and hold it to the policy."""
+    plans, problems = [], []
+    for resolved in models:
+        config = resolved.config
+        try:
+            plans.append(plan := _plan(resolved, policy))
+        except WeightsError as error:
+            problems.append((config.where, str(error)))
+            continue
+        limits = policy.threshold, policy.alignment
+        broken = rules.listed_model(plan.layout, config.externalize, config.reason, *limits)
+        problems += [(config.where, problem) for problem in broken]
+    if problems:
+        raise report(problems)
+    return plans
+
+
+def _action_for(resolved: Resolved, policy: Policy) -> Action:
+    config = resolved.config
+    if config.externalize == "never":
+        return "copied"
+    if config.externalize == "always" or resolved.size >= policy.threshold:
+        return "externalized"
+    if config.keep_path:
+        # Its data keeps its name too, unless hard links would keep onnxruntime from opening it.
+        tensors = (tensor for graph in resolved.graphs.values() for tensor in graph.tensors)
+        return "repacked" if any(t.reference and t.is_nested for t in tensors) else "copied"
+    return "repacked" if resolved.data else "copied"
+
+
+def _plan(resolved: Resolved, policy: Policy) -> ModelPlan:
+    config, action = resolved.config, _action_for(resolved, policy)
+    graphs = {name: Content.of(graph.file) for name, graph in resolved.graphs.items()}
+    data: list[tuple[str, Content]] = []
+    places: dict[Tensor, Reference] = {}
+    warnings, external = list(resolved.warnings), 0
+    if action == "copied":
+        data = [(name, Content.of(blob)) for name, blob in resolved.data.items()]
+        places.update(rules.Layout.as_found(list(resolved.graphs.values())).places)
+        external = sum(content.size for _, content in data)
+    # onnxruntime refuses a location with `..`, so only graphs in one folder can share their data.
+    for folder in dict.fromkeys(map(posixpath.dirname, graphs)) if action != "copied" else ():
+        group = {
+            posixpath.basename(name): graph
+            for name, graph in resolved.graphs.items()
+            if posixpath.dirname(name) == folder
+        }
+        stem = next(iter(group)) if len(group) == 1 else f"{config.name}.onnx"
+        conversion = plan_conversion(group, stem, policy.settings, nested_inline=config.keep_path)
+        graphs.update((posixpath.join(folder, n), c) for n, c in conversion.graphs.items())
+        data += [(posixpath.join(folder, n), c) for n, c in conversion.data.items()]
+        places.update(conversion.places)
+        external += conversion.report.external_bytes
+        if conversion.report.warning:
+            warnings.append(f"{config.name}: {conversion.report.warning}")
+
+    companions = [(name, Content.of(blob)) for name, blob in resolved.companions.items()]
+    files = [*graphs.items(), *data, *companions]
+    _require_distinct([name for name, _ in files])
+    names = [name for name, _ in data]
+    return ModelPlan(resolved, policy, action, names, dict(files), places, external, tuple(warnings))
+
+
+def _require_distinct(names: list[str]) -> None:
+    seen: dict[str, str] = {}
+    for name in names:
+        if problem := _names.unsafe_path(name):
+            raise WeightsError(f"{name!r} is unsafe as a file name: {problem}. Rename it.")
+        if (key := _names.folded(name)) in seen:
+            raise _clash(seen[key], name)
+        seen[key] = name
+    for key, name in seen.items():
+        while key := posixpath.dirname(key):
+            if key in seen:
+                raise _clash(seen[key], name)
+
+
+def _clash(first: str, second: str) -> WeightsError:
+    return WeightsError(
+        f"{first!r} and {second!r} would clash in the model's folder, where case is ignored. "
+        "Give the one under `files` another `name`."
+    )

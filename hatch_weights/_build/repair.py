@@ -1,0 +1,120 @@
+"""Do to a finished wheel, from any build backend, what the hook does to Hatchling's."""
+
+from __future__ import annotations
+
+import posixpath
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from .._archive.metadata import Metadata
+from .._archive.publish import Draft, writing
+from .._archive.reading import WheelFile, installed_path
+from .._checks import integrity, rules
+from .._checks.gate import check_wheel, manifests_among
+from .._config.compose import model_names
+from .._config.model import Config, ModelConfig, Policy, Source, Where
+from .._content import BLOCK, SourceFile, identity_of
+from .._convert.structure import ScannedModel
+from .._paths import ProjectFolder
+from ..runtime._shared.disk import sha256_of
+from ..runtime._shared.errors import WeightsError
+from .models import ModelPlan, plan_models
+from .project import Project
+from .resolve import Resolved
+from .wheel import Built, build_wheel, plan_project
+
+
+def repair(path: Path, folder: Path, project: Project | None, threshold: int | None) -> Built:
+    """`project` is the one around the current folder. It counts only if the wheel is its own."""
+    target = folder / path.name
+    if identity_of(target) == identity_of(path):
+        raise WeightsError(f"Writing {target} would change the input. Choose another folder with -w.")
+    with WheelFile.at(path) as wheel:
+        problems = list(integrity.unsafe_members(wheel)) or list(integrity.record_problems(wheel))
+        if problems:
+            raise WeightsError("\n".join(f"{path}: {problem}" for problem in problems))
+        name, manifests = Metadata.among(wheel.members).name, manifests_among(wheel.members)
+        is_model_wheel = any(each["version"] for each in manifests.values())
+
+        if project and project.name in (None, name) and not is_model_wheel:
+            if threshold is not None:
+                policy = replace(project.config.policy, threshold=threshold)
+                project = replace(project, config=replace(project.config, policy=policy))
+            models = plan_project(project)
+            origins = _origins(project, models, wheel)
+        else:
+            policy = Policy() if threshold is None else Policy(threshold=threshold)
+            found = [] if manifests else _large_models(wheel, policy.threshold)
+            if not found:
+                return _copy(path, target, threshold)
+            config = Config.made_up([model.config for model in found], policy, path.name)
+            project = Project(ProjectFolder(path.parent), config, name)
+            models, origins = plan_models(found, policy), {}
+        built = build_wheel(project, models, wheel, origins, target)
+    return replace(built, notes=[*(model.summary() for model in models), *built.notes])
+
+
+def _copy(path: Path, target: Path, threshold: int | None) -> Built:
+    """A wheel with no large model, or one that has a manifest already, only has to pass."""
+    verdict = check_wheel(path, threshold, None)
+    if verdict.problems:
+        raise WeightsError("\n".join(f"{path}: {problem}" for problem in verdict.problems))
+    with writing(target), Draft(target.parent) as draft, SourceFile.at(path).open() as wheel:
+        shutil.copyfileobj(wheel, draft.file, BLOCK)
+        return Built([draft.publish(target.name)], verdict.warnings, ["Nothing needed repair."])
+
+
+def _large_models(wheel: WheelFile, threshold: int) -> list[Resolved]:
+    """Each model from the threshold up, as if it were listed with keep-path."""
+    groups: list[dict[str, ScannedModel]] = []
+    for member, model in rules.find_models(wheel.members).items():
+        if isinstance(model, WeightsError):
+            continue  # The rules report it.
+        # Graphs that share a data file stay one model, or each would get a copy of the data.
+        data, group = set(model.data_files.values()), {member: model}
+        for other in [g for g in groups if any(data & set(m.data_files.values()) for m in g.values())]:
+            groups.remove(other)
+            group = {**other, **group}
+        groups.append(group)
+    groups = [g for g in groups if rules.Layout.as_found(list(g.values())).size >= threshold]
+    where, models = Where(Path(wheel.name).name, 0), []
+    for name, group in zip(model_names(next(iter(g)) for g in groups), groups, strict=True):
+        first = next(iter(group))
+        if "/" not in (installed_path(first) or ""):
+            raise WeightsError(
+                f"{wheel.name}: {first} is at or over the threshold and lies outside any package, "
+                "where the loader cannot serve it. Move it into a package, and build again."
+            )
+        home = posixpath.commonpath([posixpath.dirname(member) for member in group])
+        graphs = {member.removeprefix(f"{home}/"): model for member, model in group.items()}
+        config = ModelConfig(name, where, Source("path", first, where), keep_path=True)
+        models.append(Resolved(config, graphs))
+    return models
+
+
+def _origins(project: Project, models: Sequence[ModelPlan], wheel: WheelFile) -> dict[str, Path]:
+    """Guess the project's file behind each member, since only the backend knew for sure."""
+    installed = {path: name for name in wheel.members if (path := installed_path(name))}
+    installed = {path: name for path, name in installed.items() if "/_weights/" not in path}
+    sources = [fetched for model in models for fetched in model.resolved.fetched.values()]
+    tops = {path.split("/")[0] for path in installed}
+    # A source such as src/app/m.onnx shows that the package `app` was taken from src.
+    folders = (above for each in sources if each.local for above in each.file.path.parents)
+    root = project.folder.root
+    sites = dict.fromkeys(f.parent for f in folders if f.name in tops and root in f.parents)
+    origins = {
+        name: site / path for site in sites for path, name in installed.items() if (site / path).is_file()
+    }
+    # A backend can also copy a file from anywhere, and then only its content gives it away.
+    known = set(origins.values())
+    for model in models:
+        for fetched in model.resolved.local(model.resolved.weights):
+            file = fetched.file
+            alike = [n for n in installed.values() if wheel.members[n].size == file.size > 0]
+            if alike and file.path not in known:
+                with file.open() as stream:
+                    digest = sha256_of(stream)
+                origins.update((n, file.path) for n in alike if wheel.digest(n).hex() == digest)
+    return origins

@@ -1,0 +1,31 @@
+"""What a subcommand has to say, and the pieces that it says it with."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .._build.wheel import Built
+
+
+@dataclass(frozen=True)
+class Outcome:
+    lines: list[str]  # For people.
+    facts: dict[str, object]  # For --json.
+    ok: bool = True
+
+    @classmethod
+    def of_builds(cls, builds: list[Built], problems: list[str]) -> Outcome:
+        wheels = [str(path) for built in builds for path in built.artifacts]
+        warnings = [warning for built in builds for warning in built.warnings]
+        lines = [line for built in builds for line in (*built.notes, *map(str, built.artifacts))]
+        facts: dict[str, object] = {"wheels": wheels, "warnings": warnings}
+        facts.update({"error": "\n".join(problems)} if problems else {})
+        return cls([*lines, *(f"warning: {text}" for text in warnings)], facts, not problems)
+
+
+def bar(share: float, width: int = 20) -> str:
+    full, empty = "█·" if "utf" in (sys.stdout.encoding or "").lower() else "#."
+    return (full * round(share * width)).ljust(width, empty)

@@ -1,0 +1,94 @@
+"""Find a project's models, and propose an entry of models.yaml for each."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from .._convert.formats import has_onnx_name
+from .compose import Proposal
+
+_SKIPPED = {"__pycache__", "build", "dist", "node_modules", "site-packages", "wheelhouse"}
+_NOT_SHIPPED = {"bench", "benchmarks", "docs", "example", "examples", "scripts", "test", "tests"}
+# What exporters write beside the graphs, and libraries look for by name.
+_EXPORT_FILES = ("config.json", "genai_config.json", "modules.json", "tokenizer.json")
+_OTHER_FRAMEWORKS = re.compile(r"(.*\.(safetensors|h5|msgpack|ot)|pytorch_model.*\.bin)")
+_UNMERGED = re.compile(r"(?P<folder>(?:.*/)?)decoder(?:_with_past)?_model(?P<variant>.*)\.onnx")
+
+
+def discover(
+    root: Path, config_folder: Path, is_packaged: Callable[[Path], bool]
+) -> list[Proposal]:
+    """A model inside a package keeps its path and all its files, since the app may open them."""
+    sources: dict[Path, list[Path]] = {}
+    for graph in _graphs_below(root):
+        sources.setdefault(_export_of(graph, root) or graph, []).append(graph)
+    for inner in list(sources):  # An export takes in whatever lies below it.
+        if outer := next((each for each in reversed(inner.parents) if each in sources), None):
+            sources[outer] += sources.pop(inner)
+    proposals = []
+    for path, graphs in sources.items():
+        source, is_kept = (
+            Path(os.path.relpath(path, config_folder)).as_posix(),
+            is_packaged(graphs[0]),
+        )
+        settings = f"{source}.json"  # As Piper's voices have.
+        files = (settings,) if (config_folder / settings).is_file() and path.is_file() else ()
+        exclude = () if is_kept or path.is_file() else tuple(_needless(path, graphs))
+        proposals.append(Proposal(source, is_kept, files, exclude))
+    return proposals
+
+
+def is_in_a_package(root: Path, file: Path) -> bool:
+    """A guess from the usual layouts, for a backend that cannot be asked."""
+    folders = file.relative_to(root).parts[:-1]
+    if not folders or folders[0] in _NOT_SHIPPED:
+        return False
+    above = (root.joinpath(*folders[:depth]) for depth in range(1, len(folders) + 1))
+    return any((folder / "__init__.py").is_file() for folder in above)
+
+
+def _graphs_below(root: Path) -> Iterator[Path]:
+    seen = set()
+    for folder, folders, files in os.walk(root):
+        folders[:] = sorted(name for name in folders if _is_searched(Path(folder, name)))
+        for path in (Path(folder, name) for name in sorted(files)):
+            is_graph = has_onnx_name(path.name) and not path.name.startswith(".") and path.is_file()
+            if is_graph and path.resolve() not in seen:
+                seen.add(path.resolve())
+                yield path
+
+
+def _is_searched(folder: Path) -> bool:
+    is_environment = any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta"))
+    return not (folder.name.startswith(".") or folder.name in _SKIPPED or is_environment)
+
+
+def _export_of(graph: Path, root: Path) -> Path | None:
+    """The exported folder that a graph is in, directly or in its `onnx` subfolder."""
+    folders = [graph.parent.parent] * (graph.parent.name == "onnx") + [graph.parent]
+    for folder in folders:
+        is_code = (folder / "__init__.py").is_file() and not (
+            folder.parent / "__init__.py"
+        ).is_file()
+        if (
+            root in folder.parents
+            and not is_code
+            and any((folder / n).is_file() for n in _EXPORT_FILES)
+        ):
+            return folder
+    return None
+
+
+def _needless(folder: Path, graphs: list[Path]) -> Iterator[str]:
+    """The decoders that a merged one replaces, and the weights of other frameworks."""
+    names = [graph.relative_to(folder).as_posix() for graph in graphs]
+    for name in names:
+        match = _UNMERGED.fullmatch(name)
+        if match and f"{match['folder']}decoder_model_merged{match['variant']}.onnx" in names:
+            yield glob.escape(name)
+    others = (path.name for path in sorted(folder.iterdir()) if path.is_file())
+    yield from (glob.escape(name) for name in others if _OTHER_FRAMEWORKS.fullmatch(name))

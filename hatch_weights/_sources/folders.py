@@ -1,0 +1,122 @@
+"""Choose the files of a model that is a folder, on disk or on Hugging Face."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+
+from .. import _paths
+from .._config import values
+from .._config.model import ModelConfig
+from .._convert.formats import has_onnx_name
+from ..runtime._shared.errors import WeightsError
+from . import hub
+from .fetcher import Fetched, Fetcher
+
+_MOST_LISTED = 30
+
+
+@dataclass(frozen=True)
+class Folder:
+    fetch: Callable[[str], Fetched]  # Takes a name in the folder.
+    path: str | None  # From the project's root, if it is local.
+    chosen: list[str]
+    excluded: list[str]  # By `exclude`.
+    others: list[str]  # What `include` passed over.
+    warnings: tuple[str, ...]
+
+
+def open_folder(
+    project: _paths.ProjectFolder, fetcher: Fetcher, model: ModelConfig
+) -> Folder | None:
+    """The model's folder, or None if its source is one file."""
+    source, has_patterns = model.source, bool(model.include or model.exclude)
+    path = fetcher.path_of(source.address) if source.kind == "path" else None
+    warnings: tuple[str, ...] = ()
+    if path is not None and project.locate(path).is_dir():
+        names = fetcher.match(path, "**")
+        for pattern in filter(_is_hidden, model.include):
+            names += fetcher.match(path, pattern) + fetcher.match(path, f"{pattern}/**")
+    elif source.kind == "hf" and _is_hub_folder(values.hub_address(source.address), has_patterns):
+        if not values.hub_address(source.address).is_pinned:
+            raise WeightsError(values.UNPINNED_FOLDER)
+        names, is_complete = hub.list_folder(source.address)
+        if not is_complete:
+            warnings = (
+                f"{source.where}: Hugging Face did not list this folder, so only the files in the "
+                "local cache were considered. Build once online to be sure that none is missing.",
+            )
+    elif has_patterns and (path is None or project.locate(path).exists()):
+        raise WeightsError(
+            f"{source.public} is one file, and `include` and `exclude` choose from a folder. "
+            "Remove them, or name the folder."
+        )
+    else:
+        return None
+    if source.sha256:
+        raise WeightsError(f"{source.public} is a folder, so it cannot have a sha256. Remove it.")
+
+    def fetch(name: str) -> Fetched:
+        if path is not None:
+            return fetcher.local(_paths.join(path, name))
+        return fetcher.one(replace(source, address=f"{source.address.rstrip('/')}/{name}"))
+
+    names = sorted(set(names))
+    # An sdist carries only the chosen files, so there a pattern may have nothing left to match.
+    if not project.is_sdist:
+        _require_matches(model, names)
+    included = [name for name in names if _is_included(name, model.include)]
+    excluded = [name for name in included if any(_matches(name, p) for p in model.exclude)]
+    chosen = sorted(set(included) - set(excluded))
+    if not any(map(has_onnx_name, chosen)):
+        among = " among the files that `include` and `exclude` leave" * has_patterns
+        raise WeightsError(
+            f"{source.public} has no .onnx graph{among}. It has: {_listing(names)}. "
+            "Choose a graph, or name the folder that the model was exported to."
+        )
+    return Folder(fetch, path, chosen, excluded, sorted(set(names) - set(included)), warnings)
+
+
+def is_named_as_data_of(name: str, graphs: Iterable[str]) -> bool:
+    """Whether exporters would give this name to the data of one of these graphs."""
+    match = re.fullmatch(r"(.*\.onnx)[._]data([._]\d+)?", name)
+    return match is not None and match[1] in graphs
+
+
+def _is_hub_folder(place: values.HubAddress, has_patterns: bool) -> bool:
+    return place.is_folder or (has_patterns and not has_onnx_name(place.path))
+
+
+def _require_matches(model: ModelConfig, names: list[str]) -> None:
+    for key, patterns in (("include", model.include), ("exclude", model.exclude)):
+        for pattern in patterns:
+            if not any(_matches(name, pattern) for name in names):
+                raise WeightsError(
+                    f"The `{key}` pattern {pattern!r} matches nothing in {model.source.public}, "
+                    f"which has: {_listing(names)}. Correct it, or remove it."
+                )
+
+
+def _is_included(name: str, patterns: Sequence[str]) -> bool:
+    if _is_hidden(name):
+        return any(_matches(name, pattern) for pattern in filter(_is_hidden, patterns))
+    return not patterns or any(_matches(name, pattern) for pattern in patterns)
+
+
+def _is_hidden(name: str) -> bool:
+    return any(part.startswith(".") for part in name.split("/"))
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """As in Hugging Face's own patterns, `*` crosses folders. A folder stands for its files."""
+    forms = {pattern, pattern.replace("**/", ""), posixpath.join(pattern, "*")}
+    return name == pattern or any(fnmatchcase(name, form) for form in forms)
+
+
+def _listing(names: list[str]) -> str:
+    graphs_first = sorted(names, key=lambda name: not has_onnx_name(name))
+    more = f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
+    return (", ".join(graphs_first[:_MOST_LISTED]) or "no files") + more

@@ -1,0 +1,39 @@
+"""Before a hash is offered for pasting, make sure that it is not the hash of a stand-in."""
+
+from __future__ import annotations
+
+import json
+import posixpath
+import zipfile
+
+from .._content import SourceFile, read_all
+from .._convert import formats
+from .._convert.scan import require_whole
+from ..runtime._shared.errors import WeightsError
+
+_MARKUP = (".htm", ".html", ".md", ".svg", ".xhtml", ".xml")
+
+
+def refuse_stand_in(file: SourceFile, *, is_graph: bool) -> None:
+    """Refuse a Git LFS pointer, a login page, and a file whose format shows it to be cut short."""
+    head = formats.head_of(file)
+    suffix = posixpath.splitext(file.name.partition("?")[0])[1].lower()
+    if verdict := formats.lfs_pointer(head) or (suffix not in _MARKUP and formats.web_page(head)):
+        raise WeightsError(f"{file.name} {verdict}")
+    if is_graph or suffix == ".onnx":
+        require_whole(file)
+    elif (suffix == ".json" and not _is_json(file)) or (
+        head.startswith(b"PK\3\4") and not zipfile.is_zipfile(file.path)
+    ):
+        raise WeightsError(
+            f"{file.name} is cut short or damaged, to judge by its format. Get it again. If it is "
+            "right as it is, take its hash from `sha256sum`."
+        )
+
+
+def _is_json(file: SourceFile) -> bool:
+    try:
+        json.loads(read_all(file))
+    except ValueError:
+        return False
+    return True
