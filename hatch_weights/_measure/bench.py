@@ -1,0 +1,179 @@
+"""A scratch folder with wheels unpacked in it, and the jobs that open a model there."""
+
+from __future__ import annotations
+
+import importlib.util
+import itertools
+import os
+import shutil
+import statistics
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from .._archive.reading import WheelFile
+from .._content import SourceFile
+from .._convert.structure import ScannedModel
+from ..runtime._shared import cache
+from ..runtime._shared.errors import WeightsError
+from .inputs import Described, describe
+from .outputs import difference
+from .worker import Job, Opened, Worker
+
+_SUBJECTS = f"{__package__}.subjects"
+Inputs = Mapping[str, Path | None]  # By graph.
+
+
+@dataclass(frozen=True)
+class MadeUp:
+    path: Path | None  # None if the graph ran on none of the guesses.
+    described: Described
+    problem: str | None
+
+    def advice(self, how: str) -> str:
+        return (
+            f"no made-up inputs worked ({self.problem}). Save real ones with numpy.savez, and "
+            f"{how}. It needs: {describe(self.described)}"
+        )
+
+
+@dataclass(frozen=True)
+class Figures:
+    private: int
+    mapped: int
+    start: float
+    latency: float | None
+    identical: bool | None  # None if it could not run, or if the reference's own runs differ.
+    log: list[str]
+    run_error: str | None
+
+
+class Bench:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.site = folder / "site"
+        self.loader = ""  # Its folder, from `site`.
+        self.environment = {cache.VARIABLE: str(folder / "cache")}
+        self._numbers = itertools.count()
+
+    def install(self, wheels: Iterable[WheelFile], loader: str) -> None:
+        self.loader = loader
+        for wheel in wheels:
+            wheel.unpack(self.site)
+
+    def source_path(self, graph: ScannedModel) -> Path:
+        """A path at which onnxruntime opens a source, whose data may lie behind links."""
+        assert isinstance(graph.file, SourceFile)
+        path = graph.file.path.absolute()
+        places = {
+            path.parent.resolve() / location: blob for location, blob in graph.data_files.items()
+        }
+        if all(
+            isinstance(blob, SourceFile) and blob.path.resolve() == at and at.stat().st_nlink < 2
+            for at, blob in places.items()
+        ):
+            return path
+        folder = self.folder / f"source-{next(self._numbers)}"
+        for name, blob in {"source.onnx": graph.file, **graph.data_files}.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with blob.open() as stream, (folder / name).open("wb") as copy:
+                shutil.copyfileobj(stream, copy)
+        return folder / "source.onnx"
+
+    def make_up_inputs(self, graph: Path) -> MadeUp:
+        path = self.folder / f"{next(self._numbers)}.made-up"
+        found = once(self._job("making_up", path=str(graph), to=str(path))).runs[0]
+        return MadeUp(path if path.exists() else None, found["inputs"], found["problem"])
+
+    def stock(self, paths: Mapping[str, Path], inputs: Inputs) -> Job:
+        return self._job("stock", paths=_texts(paths), inputs=_texts(inputs))
+
+    def packaged(self, model: str, mode: str, inputs: Inputs) -> Job:
+        return self._loader_job("packaged", model=model, mode=mode, inputs=_texts(inputs))
+
+    def preparing(self, model: str) -> Job:
+        return self._loader_job("preparing", model=model)
+
+    def _loader_job(self, subject: str, **arguments: object) -> Job:
+        return self._job(subject, site=str(self.site), loader=self.loader, **arguments)
+
+    def _job(self, subject: str, **arguments: object) -> Job:
+        # The loader gets compiled bytecode, as after `pip install`.
+        environment = {**self.environment, "PYTHONDONTWRITEBYTECODE": ""}
+        return Job(f"{_SUBJECTS}:{subject}", arguments, environment)
+
+
+@contextmanager
+def temporary_bench() -> Iterator[Bench]:
+    if not importlib.util.find_spec("onnxruntime"):
+        raise WeightsError("Running a model needs onnxruntime. Run `pip install onnxruntime`.")
+    try:
+        with tempfile.TemporaryDirectory(prefix="hatch-weights-", ignore_cleanup_errors=True) as at:
+            yield Bench(Path(at))
+    except OSError as error:
+        raise WeightsError(
+            f"{error.filename or tempfile.gettempdir()} cannot be written: {error.strerror}. Set "
+            "TMPDIR to a folder with room for five times the model."
+        ) from None
+
+
+def once(job: Job) -> Opened:
+    with Worker(job) as worker:
+        return worker.open()
+
+
+class Comparison:
+    """Measures jobs against a reference, which stays open so that their runs can take turns."""
+
+    def __init__(self, reference: Worker, job: Job, *, starts: int, seconds: float) -> None:
+        self._reference = reference
+        self._starts = starts
+        self._seconds = seconds
+        earlier = [once(job) for _ in range(starts - 1)]
+        self._opened = reference.open()
+        runs = self._opened.runs
+        self._can_run = len(runs) == 2 and bool(runs[0])
+        self._is_repeatable = self._can_run and not difference(*runs)  # type: ignore[arg-type, unused-ignore]
+        latency = statistics.median(self._rounds(reference)[0]) if self._can_run else None
+        self.reference = self._figures([*earlier, self._opened], latency)
+
+    def measure(self, job: Job) -> Figures:
+        starts = [once(job) for _ in range(self._starts - 1)]
+        with Worker(job) as worker:
+            starts.append(worker.open())
+            if self.reference.latency is None or starts[-1].run_error:
+                return self._figures(starts, None)
+            # As a ratio, so that a slow moment of the machine falls on both.
+            pairs = zip(*self._rounds(self._reference, worker), strict=True)
+            ratio = statistics.median(own / reference for reference, own in pairs)
+        return self._figures(starts, self.reference.latency * ratio)
+
+    def _rounds(self, *workers: Worker) -> list[list[float]]:
+        times: list[list[float]] = [[] for _ in workers]
+        deadline = time.monotonic() + self._seconds * len(workers) / 2
+        while not times[0] or time.monotonic() < deadline:
+            for worker, seconds in zip(workers, times, strict=True):
+                seconds.append(worker.time_one_run())
+        return times
+
+    def _figures(self, starts: list[Opened], latency: float | None) -> Figures:
+        last = starts[-1]
+        figures = Figures(
+            private=int(statistics.median(start.private for start in starts)),
+            mapped=last.mapped,
+            start=statistics.median(start.start for start in starts),
+            latency=latency,
+            identical=None,
+            log=last.log,
+            run_error=last.run_error,
+        )
+        if self._is_repeatable and last.runs:
+            return replace(figures, identical=not difference(last.runs[0], self._opened.runs[0]))
+        return figures
+
+
+def _texts(paths: Mapping[str, Path | None]) -> dict[str, str | None]:
+    return {name: os.path.abspath(path) if path else None for name, path in paths.items()}

@@ -1,0 +1,152 @@
+"""Run a packaged model through its packaged loader, and hold it to its `test`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .._archive.reading import WheelFile
+from .._build.project import Project
+from .._build.resolve import Resolved
+from .._config.model import ArrayFile, ModelConfig, Test, Where
+from .._convert.structure import ScannedModel
+from ..runtime._shared.errors import WeightsError, suggestion
+from .bench import Bench, once, temporary_bench
+from .inputs import read_arrays
+from .outputs import difference
+from .worker import Opened, Outputs, WorkerError
+
+
+@dataclass
+class TrialResults:
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    test: Test
+    graphs: Mapping[str, ScannedModel | str]  # Each one's source, or else its path in the site.
+    inputs: Mapping[str, Path] = field(default_factory=dict)
+    outputs: Mapping[str, Path] = field(default_factory=dict)
+    must_run: bool = True  # Otherwise it may only load, if no inputs can be made up.
+
+    @classmethod
+    def listed(
+        cls, project: Project, config: ModelConfig, source: Resolved | Mapping[str, str]
+    ) -> Trial:
+        """The test that models.yaml gives, against the sources or else the packaged graphs."""
+        graphs = source.graphs if isinstance(source, Resolved) else source
+        test = config.test or Test(config.where)
+
+        def by_graph(files: Sequence[ArrayFile]) -> dict[str, Path]:
+            found = {}
+            for file in files:
+                graph = file.graph or (next(iter(graphs)) if len(graphs) == 1 else "")
+                if graph not in graphs:
+                    raise WeightsError(
+                        f"{file.where}: give each file under the name of its graph, one of "
+                        f"{', '.join(graphs)}.{suggestion(graph, graphs)}"
+                    )
+                found[graph] = project.locate(file.path)
+                try:
+                    read_arrays(found[graph])
+                except WeightsError as error:
+                    raise WeightsError(f"{file.where}: {error}") from None
+            return found
+
+        inputs, outputs = by_graph(test.inputs), by_graph(test.outputs)
+        return cls(config.name, test, graphs, inputs, outputs, must_run=bool(config.test))
+
+
+def run_on_wheels(
+    wheels: Sequence[WheelFile], loader: str, trials: Sequence[Trial]
+) -> TrialResults:
+    results = TrialResults()
+    with temporary_bench() as bench:
+        bench.install(wheels, loader)
+        for trial in trials:
+            try:
+                results.problems += _run(bench, trial, results.notes)
+            except WorkerError as error:
+                results.problems.append(f"{trial.test.where}: the model {error}.")
+    return results
+
+
+def _run(bench: Bench, trial: Trial, notes: list[str]) -> list[str]:
+    test = trial.test
+    sources = {
+        graph: bench.site / source if isinstance(source, str) else bench.source_path(source)
+        for graph, source in trial.graphs.items()
+    }
+    inputs: dict[str, Path | None] = {}
+    for graph, path in sources.items():
+        if (feed := trial.inputs.get(graph)) is None:
+            made_up = bench.make_up_inputs(path)
+            if (feed := made_up.path) is None:
+                advice = made_up.advice("name the file under `test: inputs:`")
+                if trial.must_run:
+                    return [f"{test.where}: {graph} does not run: {advice}."]
+                notes.append(f"{trial.name}: {graph} was loaded and not run: {advice}")
+        inputs[graph] = feed
+
+    job = bench.packaged(trial.name, "auto", inputs)
+    packaged = once(job)
+    if packaged.run_error:
+        return [f"{test.where}: the model does not run: {packaged.run_error}. Check its inputs."]
+    if test.max_private_memory is not None:
+        packaged = once(job)  # The first start prepared the model. The budget is for all others.
+    reference = once(bench.stock(sources, inputs))
+    if reference.run_error:
+        return [f"{test.where}: the source does not run: {reference.run_error}. Check its inputs."]
+
+    problems = list(_output_problems(trial, packaged.runs[0], reference, notes))
+    notes += [f"warning: {message}" for message in packaged.log]
+    used, budget = packaged.private, test.max_private_memory
+    if budget is not None and used > budget:
+        problems.append(
+            f"{test.budget_where or test.where}: the model adds {_mib(used)} of private memory "
+            f"({used:,} bytes), over its max-private-memory of {_mib(budget)} ({budget:,} bytes). "
+            + " ".join([*packaged.log, "Run `hatch-weights measure` on it, or raise the limit."])
+        )
+    if not problems:
+        allowed = "" if budget is None else f" of {_mib(budget)} allowed"
+        notes.append(f"{trial.name}: test passed, with {_mib(used)} of private memory{allowed}")
+    return problems
+
+
+def _output_problems(
+    trial: Trial, found: Outputs, reference: Opened, notes: list[str]
+) -> Iterator[str]:
+    test, (first, second) = trial.test, reference.runs
+    for graph, outputs in found.items():
+        unstable = [n for n in outputs if difference(first[graph][n], second[graph][n])]
+        if unstable:
+            notes.append(
+                f"{trial.name}: {graph} is not deterministic. Its own runs differ in "
+                f"{', '.join(unstable)}, which therefore cannot be compared."
+            )
+        expectations: list[tuple[Where, str, Outputs]] = [
+            (test.where, "the source's", first[graph])
+        ]
+        if path := trial.outputs.get(graph):
+            expectations.append((test.outputs[0].where, path.name, read_arrays(path)))
+        for where, title, expected in expectations:
+            for name, values in expected.items():
+                if name not in outputs:
+                    known = ", ".join(outputs)
+                    yield f"{where}: {title} has {name!r}, and the outputs of {graph} are {known}."
+                elif name not in unstable and (
+                    gap := difference(outputs[name], values, test.tolerance)
+                ):
+                    yield (
+                        f"{where}: against {title}, the output {name!r} of {graph} {gap}, beyond "
+                        f"the tolerance of {test.tolerance:g}. If that is meant, update `outputs` "
+                        "or raise `tolerance`."
+                    )
+
+
+def _mib(size: int) -> str:
+    return f"{size / 2**20:.1f} MiB"

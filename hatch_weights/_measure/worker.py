@@ -1,0 +1,205 @@
+"""A fresh process that opens one subject, runs it, and says what that cost.
+
+A subject is a function that does its imports and returns `start`. Calling `start()` loads the
+model and returns `run`, and `run()` gives the outputs by name. Only those two are measured.
+"""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import json
+import logging
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+from .._config.values import seconds_from
+from ..runtime._shared.errors import WeightsError
+from ..runtime._shared.memory import private_memory, read_figures
+
+TIMEOUT_VARIABLE = "HATCH_WEIGHTS_RUN_TIMEOUT"
+_TIMEOUT = 300.0
+_REPLY = b"hatch-weights reply: "  # A library may print anything else.
+
+Outputs = dict[str, Any]
+Start = Callable[[], Callable[[], Outputs]]
+
+
+@dataclass(frozen=True)
+class Job:
+    subject: str  # As `module:function`.
+    arguments: Mapping[str, Any]
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Opened:
+    """What a worker found as it loaded its subject and ran it twice."""
+
+    start: float  # Seconds until it was ready.
+    private: int  # Bytes added, after the runs if they worked.
+    mapped: int  # Bytes of files that became resident, which all processes share.
+    log: list[str]  # The loader's warnings.
+    runs: list[Outputs]
+    run_error: str | None
+
+
+class WorkerError(WeightsError):
+    """The subject did not load, crashed or hung. The message is the rest of a sentence."""
+
+
+class Worker:
+    def __init__(self, job: Job) -> None:
+        self._timeout = seconds_from(TIMEOUT_VARIABLE, _TIMEOUT)
+        self._closing = ExitStack()
+        scratch = tempfile.TemporaryDirectory(prefix="hatch-weights-", ignore_cleanup_errors=True)
+        self._folder = Path(self._closing.enter_context(scratch))
+        environment = {
+            **os.environ,
+            "ORT_DISABLE_TELEMETRY": "1",
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            **job.environment,
+        }
+        with (self._folder / "log").open("wb") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", f"from {__name__} import serve; serve()"],
+                cwd=self._folder,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=environment,
+                start_new_session=True,  # So that its own children can be stopped with it.
+            )
+        self.pid = self._process.pid
+        self._replies: queue.Queue[bytes | None] = queue.Queue()
+        threading.Thread(target=self._listen, daemon=True).start()
+        self._job = job
+
+    def __enter__(self) -> Worker:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._closing:
+            with suppress(OSError):
+                if sys.platform == "win32":
+                    os.kill(self.pid, signal.SIGTERM)
+                else:
+                    os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.kill()
+            self._process.wait()
+            with suppress(OSError):
+                self._input.close()
+
+    def open(self) -> Opened:
+        self.pid = self._ask("pid")  # On Windows a venv's python.exe only launches the real one.
+        reply = self._ask([self._job.subject, self._job.arguments])
+        if "error" in reply:
+            raise WorkerError(f"does not load: {reply['error']}")
+        runs = [pickle.loads(path.read_bytes()) for path in sorted(self._folder.glob("run-*"))]
+        return Opened(runs=runs, **reply)
+
+    def time_one_run(self) -> float:
+        seconds: float = self._ask("run")
+        time.sleep(0.05)  # Its threads spin for a while, and would slow the next worker.
+        return seconds
+
+    def proportional_memory(self) -> int:
+        """The PSS: its private bytes, and its share of those that it shares. Only on Linux."""
+        return read_figures(Path(f"/proc/{self.pid}/smaps_rollup")).get("Pss", 0)
+
+    @property
+    def _input(self) -> IO[bytes]:
+        assert self._process.stdin
+        return self._process.stdin
+
+    def _listen(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as lines:
+            for line in lines:
+                if _REPLY in line:
+                    self._replies.put(line.partition(_REPLY)[2])
+        self._replies.put(None)
+
+    def _ask(self, request: object) -> Any:
+        with suppress(OSError):  # If it has died, the missing reply shows that.
+            self._input.write(json.dumps(request).encode() + b"\n")
+            self._input.flush()
+        try:
+            # A short timeout is meant for the model, and not for Python's own start.
+            reply = self._replies.get(timeout=_TIMEOUT if request == "pid" else self._timeout)
+        except queue.Empty:
+            raise WorkerError(
+                f"timed out: it did not finish in {self._timeout:g} s. If it is only slow, raise "
+                f"{TIMEOUT_VARIABLE} (seconds)"
+            ) from None
+        if reply is None:
+            said = _one_line((self._folder / "log").read_text("utf-8", "replace")[-300:])
+            raise WorkerError(f"crashed its process, with status {self._process.wait()}. {said}")
+        return json.loads(reply)
+
+
+def _one_line(error: object) -> str:
+    return " ".join(str(error).split())[-400:].rstrip(".")
+
+
+class _Log(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name.endswith("_weights"):
+            self.messages.append(record.getMessage())
+
+
+def serve() -> None:
+    """The worker's side: answer each line of input."""
+    run: Callable[[], Outputs] = dict
+    for request in map(json.loads, sys.stdin.buffer):
+        reply: object = os.getpid()
+        if request == "run":
+            started = time.perf_counter()
+            run()
+            reply = time.perf_counter() - started
+        elif request != "pid":
+            try:
+                run, reply = _open(*request)
+            except Exception as error:  # onnxruntime's errors have no common base.
+                reply = {"error": _one_line(error) or repr(error)}
+        os.write(1, b"\n" + _REPLY + json.dumps(reply).encode() + b"\n")
+
+
+def _open(subject: str, arguments: dict[str, Any]) -> tuple[Callable[[], Outputs], dict[str, Any]]:
+    def memory() -> tuple[int, int]:
+        gc.collect()
+        figures = read_figures(Path("/proc/self/status"))
+        return private_memory(os.getpid()), figures.get("RssFile", 0) + figures.get("RssShmem", 0)
+
+    module, _, function = subject.partition(":")
+    start: Start = getattr(importlib.import_module(module), function)(**arguments)
+    logging.getLogger().addHandler(log := _Log())
+    before, started = memory(), time.perf_counter()
+    run = start()
+    reply = {"start": time.perf_counter() - started, "log": log.messages, "run_error": None}
+    try:
+        for number in range(2):
+            outputs = run()
+            with open(f"run-{number}", "wb") as file:
+                pickle.dump(outputs, file, protocol=5)  # This protocol copies no array.
+            del outputs
+    except Exception as error:
+        reply["run_error"] = _one_line(error)
+    private, mapped = (max(now - then, 0) for now, then in zip(memory(), before, strict=True))
+    return run, {**reply, "private": private, "mapped": mapped}
