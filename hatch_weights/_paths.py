@@ -39,12 +39,13 @@ class ProjectFolder:
     """The folder that a project is built in: its repository, or an unpacked sdist."""
 
     root: Path
+    may_be_sdist: bool = True
 
     @property
     def is_sdist(self) -> bool:
-        return (self.root / "PKG-INFO").is_file()
+        return self.may_be_sdist and (self.root / "PKG-INFO").is_file()
 
     def locate(self, path: str) -> Path:
-        if (self.root / OUTSIDE).is_dir():
+        if self.may_be_sdist and (self.root / OUTSIDE).is_dir():
             return self.root / archive_name(path)
         return self.root / (os.path.expanduser(path) if path.startswith("~/") else path)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from .._archive.metadata import Metadata
 from .._archive.reading import REBUILD, WheelFile, installed_path
 from .._config.model import Config, Policy
-from .._content import Blob, SourceFile, read_all
-from .._convert.external import beside
+from .._content import Blob, read_all
 from .._convert.scan import scan
+from .._convert.structure import ScannedModel
 from .._names import project_name
 from ..runtime._shared import manifest
 from ..runtime._shared.errors import WeightsError
@@ -51,15 +51,10 @@ def members_of(folder: str, model: str, entry: manifest.ModelEntry) -> dict[str,
     return {name: posixpath.normpath(f"{folder}/{place}") for name, place in places}
 
 
-def check_model(path: Path, threshold: int) -> Verdict:
-    verdict = Verdict(models=[path.name])
-    try:
-        file = SourceFile.at(path)
-        layout = rules.Layout.as_found([scan(file, beside(file))])
-        verdict.problems += rules.loose_model(layout, threshold)
-    except WeightsError as error:
-        verdict.problems.append(str(error))
-    return verdict
+def check_model(graphs: Sequence[ScannedModel], threshold: int) -> Verdict:
+    """A bare file, or the graphs of a folder together."""
+    problems = list(rules.loose_model(rules.Layout.as_found(graphs), threshold))
+    return Verdict(problems, models=[graph.file.name for graph in graphs])
 
 
 def check_wheel(path: Path, threshold: int | None, config: Config | None) -> Verdict:

@@ -103,7 +103,7 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("project", nargs="?", type=Path, default=".", help="the app's folder")
 
     inspect = command("inspect", "show where a model's bytes are")
-    inspect.add_argument("model", type=Path, metavar="MODEL")
+    inspect.add_argument("model", type=Path, metavar="MODEL_OR_FOLDER")
 
     check = command("check", "fail if a wheel or model breaks the release policy")
     check.add_argument("paths", nargs="+", type=Path, metavar="WHEEL_OR_MODEL")

@@ -10,9 +10,13 @@ from pathlib import Path
 from .._archive.reading import WheelFile, installed_path
 from .._build.project import Project
 from .._build.resolve import resolve
+from .._build.standalone import scan_folder
 from .._checks import gate
 from .._config.model import Policy, Test, Where
+from .._content import SourceFile
+from .._convert.external import beside
 from .._convert.formats import has_onnx_name
+from .._convert.scan import scan
 from .._hatch.project import surrounding_project
 from .._names import project_name
 from ..runtime._shared.errors import WeightsError
@@ -47,7 +51,14 @@ def _check(path: Path, threshold: int | None, project: Project | None) -> gate.V
         threshold = config.policy.threshold
     if is_wheel:
         return gate.check_wheel(path, threshold, config)
-    return gate.check_model(path, Policy.threshold if threshold is None else threshold)
+    try:
+        if path.is_dir():
+            graphs = list(scan_folder(path).values())
+        else:
+            graphs = [scan(file := SourceFile.at(path), beside(file))]
+    except WeightsError as error:
+        return gate.Verdict([str(error)], models=[path.name])
+    return gate.check_model(graphs, Policy.threshold if threshold is None else threshold)
 
 
 def _is_own(wheel: Path, project: Project) -> bool:

@@ -12,5 +12,12 @@ from .printing import Outcome
 
 def run(arguments: Namespace) -> Outcome:
     settings = Settings(arguments.min_tensor_size, arguments.alignment, arguments.shard_size)
+    if arguments.source.is_dir():
+        from .._build.standalone import convert_folder
+
+        model = convert_folder(arguments.source, arguments.destination, settings)
+        facts: dict[str, object] = {"files": list(model.files), "warnings": model.warnings}
+        facts.update(external_bytes=model.external_bytes, inline_bytes=model.inline_bytes)
+        return Outcome([model.summary(), *model.warnings], facts)
     report = convert(arguments.source, arguments.destination, settings, quiet=False)
     return Outcome([str(report)], asdict(report))

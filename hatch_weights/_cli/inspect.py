@@ -5,11 +5,12 @@ from __future__ import annotations
 import heapq
 from argparse import Namespace
 
+from .._build.standalone import scan_folder
 from .._content import SourceFile
 from .._convert.external import beside
 from .._convert.placement import misaligned, survey
 from .._convert.scan import scan
-from .._convert.structure import Tensor
+from .._convert.structure import ScannedModel, Tensor
 from ..runtime._shared.onnx import DATA_TYPES
 from ..runtime._shared.units import format_size
 from .printing import Outcome, bar
@@ -19,9 +20,17 @@ _LARGEST = 10
 
 
 def run(arguments: Namespace) -> Outcome:
-    file = SourceFile.at(arguments.model)
-    model = scan(file, beside(file))
-    found = survey(model, arguments.min_tensor_size)
+    if not arguments.model.is_dir():
+        file = SourceFile.at(arguments.model)
+        return _inspect(scan(file, beside(file)), arguments.min_tensor_size)
+    graphs = scan_folder(arguments.model).items()
+    outcomes = {name: _inspect(model, arguments.min_tensor_size) for name, model in graphs}
+    lines = [line for outcome in outcomes.values() for line in ("", *outcome.lines)]
+    return Outcome(lines[1:], {"graphs": {name: each.facts for name, each in outcomes.items()}})
+
+
+def _inspect(model: ScannedModel, min_tensor_size: int) -> Outcome:
+    file, found = model.file, survey(model, min_tensor_size)
     largest = heapq.nlargest(_LARGEST, model.tensors, key=lambda tensor: tensor.size)
     askew = len(misaligned(model))
 

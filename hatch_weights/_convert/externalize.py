@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from .._alignment import Settings
-from .._content import SourceFile
+from .._content import Content, SourceFile
 from .._progress import Progress
 from .conversion import plan_conversion
 from .external import beside
@@ -45,12 +46,17 @@ def convert(source: Path, destination: Path, settings: Settings, *, quiet: bool)
     file = SourceFile.at(source)
     model = scan(file, beside(file))
     conversion = plan_conversion({destination.name: model}, destination.name, settings)
-    total = sum(content.size for content in conversion.files.values())
-    with staged(destination) as folder, Progress(destination.name, total, quiet=quiet) as progress:
+    with staged(destination) as folder:
         refuse_overwriting([file, *model.data_files.values()], destination, conversion.files)
-        for name, content in conversion.files.items():
+        write_files(folder, conversion.files, destination.name, quiet=quiet)
+    return conversion.report
+
+
+def write_files(folder: Path, files: Mapping[str, Content], label: str, *, quiet: bool) -> None:
+    with Progress(label, sum(content.size for content in files.values()), quiet=quiet) as progress:
+        for name, content in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             with (folder / name).open("wb") as output:
                 for block in content.blocks():
                     output.write(block)
                     progress.advance(len(block))
-    return conversion.report

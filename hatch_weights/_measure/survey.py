@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from .._alignment import Settings
 from .._archive import metadata
 from .._archive.reading import WheelFile
 from .._archive.wheel import WheelWriter
 from .._build.models import ModelPlan
-from .._build.project import Project
+from .._build.standalone import MODEL, standalone_project
 from .._build.wheel import build_wheel, plan_project
-from .._config.model import Config, ModelConfig, Policy, Source, Where
-from .._paths import ProjectFolder
+from .._convert.structure import ScannedModel
 from .._progress import Progress
 from ..runtime._shared.errors import WeightsError
 from .bench import Bench, Comparison, Figures, once, temporary_bench
@@ -23,7 +25,7 @@ from .inputs import read_arrays
 from .worker import Worker, WorkerError
 
 MODES = ("plain", "mapped", "prepared")
-PACKAGE, MODEL = "app", "model"
+PACKAGE = "app"
 
 
 @dataclass(frozen=True)
@@ -42,17 +44,12 @@ class Survey:
 
 
 @contextmanager
-def installed(path: Path, include: tuple[str, ...] = ()) -> Iterator[tuple[Bench, ModelPlan]]:
+def installed(path: Path) -> Iterator[tuple[Bench, ModelPlan]]:
     """Build and unpack an app that has a file or a folder as its one model, externalized."""
-    where = Where(str(path), 0)
-    source = Source("path", Path(os.path.abspath(path)).as_posix(), where)
-    model = ModelConfig(MODEL, where, source, externalize="always", include=include)
-    # Nothing is released, so the policy has nothing to refuse.
-    policy = Policy(threshold=1 << 62, compression="store")
+    project = standalone_project(path, Settings(), graphs_only=True)
     with temporary_bench() as bench:
-        project = Project(ProjectFolder(bench.folder), Config.made_up([model], policy, ""), PACKAGE)
         models = plan_project(project)
-        wheel = bench.folder / "app-0-py3-none-any.whl"
+        wheel = bench.folder / "converted.whl"
         with wheel.open("wb") as output:
             writer = WheelWriter(output, Progress("", 0))
             writer.add_text(f"{PACKAGE}/__init__.py", b"")
@@ -77,65 +74,70 @@ def survey(
     """Each figure is the median of `starts` processes, and latency is timed for `seconds`."""
     given = read_arrays(inputs) if inputs else {}
     say(f"Converting {path}")
-    has_graphs = path.is_dir() and any(path.rglob("*.onnx"))
-    with installed(path, ("*.onnx",) * has_graphs) as (bench, model):
-        result = Survey(model.resolved.size)
-        say("Preparing")
-        result.preparing = prepare(bench, result.notes)
-        is_given_used = False
-        for graph, scanned in model.resolved.graphs.items():
-            label = graph if model.resolved.is_folder else path.name
-            source, feed = bench.source_path(scanned), None
-            constants = {tensor.name for tensor in scanned.tensors}
-            names = set(scanned.graphs[0].inputs)
-            try:
-                if (
-                    inputs
-                    and names - constants <= given.keys()
-                    and (given.keys() <= names or has_graphs)
-                ):
-                    feed, is_given_used = _only(given, names, bench.folder / "given.npz"), True
-                elif inputs and len(model.graphs) == 1:
-                    break
-                else:
-                    say(f"Making up inputs for {label}")
-                    made_up = bench.make_up_inputs(source)
-                    if (feed := made_up.path) is None:
-                        result.notes.append(f"{label}: {made_up.advice('pass --inputs')}")
-                rows = result.rows[label] = {}
-                reference = bench.stock({graph: source}, {graph: feed})
-                say(f"Measuring {label}: source")
-                with Worker(reference) as worker:
-                    comparison = Comparison(worker, reference, starts=starts, seconds=seconds)
-                    rows["source"] = comparison.reference
-                    for mode in MODES:
-                        say(f"Measuring {label}: {mode}")
-                        try:
-                            rows[mode] = comparison.measure(
-                                bench.packaged(MODEL, mode, {graph: feed})
-                            )
-                        except WorkerError as error:
-                            result.notes.append(f"{label} in {mode} mode {error}.")
-                result.notes += _notes(label, rows)
-            except WorkerError as error:
-                result.rows.pop(label, None)
-                result.notes.append(f"{label} {error}.")
-        if inputs and not is_given_used:
-            wanted = "; ".join(
-                ", ".join(g.graphs[0].inputs) for g in model.resolved.graphs.values()
-            )
+    with installed(path) as (bench, model):
+        graphs = model.resolved.graphs
+        fitting = [name for name, graph in graphs.items() if inputs and _takes(graph, given)]
+        if inputs and not fitting:
+            wanted = "; ".join(", ".join(graph.graphs[0].inputs) for graph in graphs.values())
             raise WeightsError(
                 f"{inputs} has {', '.join(given) or 'no arrays'}, and {path} takes {wanted}. "
                 "Save one array for each input, under its name."
             )
+        result = Survey(model.resolved.size)
+        say("Preparing")
+        result.preparing = _prepare(bench, result.notes)
+        # The time for latency is shared, so that a folder takes little longer than one graph.
+        effort = _Effort(starts, seconds / len(graphs), say)
+        for name, graph in graphs.items():
+            label = name if model.resolved.is_folder else path.name
+            feed = _saved(given, graph, bench.folder / "given.npz") if name in fitting else None
+            try:
+                result.rows[label] = _measure(bench, name, label, graph, feed, effort, result.notes)
+            except WorkerError as error:
+                result.notes.append(f"{label} {error}.")
     if not result.rows:
-        raise WeightsError(
-            "\n".join([*result.notes[-len(model.graphs) :], "Check it with onnxruntime itself."])
-        )
+        failures = result.notes[-len(graphs) :]
+        raise WeightsError("\n".join([*failures, "Check it with onnxruntime itself."]))
     return result
 
 
-def prepare(bench: Bench, notes: list[str]) -> Preparing | None:
+class _Effort(NamedTuple):
+    starts: int
+    seconds: float
+    say: Callable[[str], None]
+
+
+def _measure(
+    bench: Bench,
+    name: str,
+    label: str,
+    graph: ScannedModel,
+    feed: Path | None,
+    effort: _Effort,
+    notes: list[str],
+) -> dict[str, Figures]:
+    source = bench.source_path(graph)
+    if feed is None:
+        effort.say(f"Making up inputs for {label}")
+        made_up = bench.make_up_inputs(source)
+        if (feed := made_up.path) is None:
+            notes.append(f"{label}: {made_up.advice('pass --inputs')}")
+    effort.say(f"Measuring {label}: source")
+    reference = bench.stock({name: source}, {name: feed})
+    with Worker(reference) as worker:
+        comparison = Comparison(worker, reference, starts=effort.starts, seconds=effort.seconds)
+        rows = {"source": comparison.reference}
+        for mode in MODES:
+            effort.say(f"Measuring {label}: {mode}")
+            try:
+                rows[mode] = comparison.measure(bench.packaged(MODEL, mode, {name: feed}))
+            except WorkerError as error:
+                notes.append(f"{label} in {mode} mode {error}.")
+    notes += _notes(label, rows)
+    return rows
+
+
+def _prepare(bench: Bench, notes: list[str]) -> Preparing | None:
     try:
         opened = once(bench.preparing(MODEL))
     except WorkerError as error:
@@ -146,10 +148,13 @@ def prepare(bench: Bench, notes: list[str]) -> Preparing | None:
     return Preparing(opened.start, record["peak_memory"], size)
 
 
-def _only(arrays: Mapping[str, object], names: set[str], path: Path) -> Path:
-    import numpy as np
+def _takes(graph: ScannedModel, arrays: Mapping[str, Any]) -> bool:
+    """Whether the arrays cover the graph's inputs. One with an initializer needs none."""
+    return set(graph.graphs[0].inputs) <= {*arrays, *(tensor.name for tensor in graph.tensors)}
 
-    np.savez(path, **{name: array for name, array in arrays.items() if name in names})  # type: ignore[arg-type]
+
+def _saved(arrays: Mapping[str, Any], graph: ScannedModel, path: Path) -> Path:
+    np.savez(path, **{name: arrays[name] for name in graph.graphs[0].inputs if name in arrays})
     return path
 
 
