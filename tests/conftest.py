@@ -1,4 +1,6 @@
+import json
 import os
+from types import SimpleNamespace
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -40,3 +42,22 @@ def server(monkeypatch):
         monkeypatch.delenv(name)
     with Server() as running:
         yield running
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path):
+    """Run the `hatch-weights` command in this process."""
+    from hatch_weights._cli import main
+
+    def run(*arguments, cwd=tmp_path, status=0):
+        monkeypatch.chdir(cwd)
+        capsys.readouterr()
+        try:
+            code = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            code = stop.code
+        out, err = capsys.readouterr()
+        assert code == status, out + err
+        return SimpleNamespace(**json.loads(out)) if "--json" in arguments else out + err
+
+    return run

@@ -248,3 +248,18 @@ def test_the_shipped_schema_is_current_and_agrees_with_the_parser():
         jsonschema.validate(yaml.safe_load(text), shipped)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(yaml.safe_load(MODELS.replace("files", "fils")), shipped)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "m: a.onnx\t",
+        "m:\ta.onnx",
+        "m: a.onnx\t# voice",
+        "m\t: {source:\ta.onnx\t}",
+        "m: a.onnx\n\t",
+    ],
+)
+def test_a_tab_is_white_space_wherever_yaml_allows_one(line):
+    (model,) = parse_config(f"models:\n  {line}\n".encode()).models
+    assert (model.name, model.source.address) == ("m", "a.onnx")

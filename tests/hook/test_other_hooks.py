@@ -1,8 +1,10 @@
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support import needs
 from tests.support.apps import call, members, python, snapshot
 from tests.support.zips import check_strictly
 
@@ -70,17 +72,26 @@ def test_their_failure_leaves_no_artifact_without_weights(event, app):
 
 
 @pytest.mark.parametrize("target", ["wheel", "sdist"])
-@pytest.mark.parametrize("event", ["os.kill(os.getpid(), 9)", "os.kill(os.getpid(), 2)", "full()"])
+@pytest.mark.parametrize(
+    "event",
+    [
+        pytest.param("os.kill(os.getpid(), 9)", marks=needs.nameless_files),
+        "signal.raise_signal(signal.SIGINT)",
+        pytest.param("full()", marks=needs.rlimits),
+    ],
+)
 def test_an_interrupted_build_leaves_nothing(event, target, app):
     code = f"""
-        import os, resource, hatchling.build as backend
+        import os, signal, hatchling.build as backend
         from hatch_weights._progress import Progress
-        full = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+        def full():
+            import resource
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
         Progress.advance = lambda *_: {event}
         backend.build_{target}("dist")
     """
     output = python(code, cwd=app.root, ok=False).output
-    assert [path.name for path in app.root.glob("dist/*") if not path.name.startswith(".")] == []
+    assert os.listdir(app.root / "dist") == []
     assert event != "full()" or "cannot be written: File too large" in output
 
 
@@ -88,3 +99,22 @@ def test_hooks_only_checks_the_models_and_writes_nothing(app):
     before = snapshot(app.root)
     assert "big: 289.4 kB, externalized" in app.build("--hooks-only").output
     assert (snapshot(app.root), os.listdir(app.root / "dist")) == (before, [])
+
+
+def test_two_builds_at_once_both_succeed(app):
+    add_hook(app, "import time; time.sleep(0.2)")
+    with ThreadPoolExecutor(2) as pool:
+        outputs = list(pool.map(lambda _: app.build("-t", "wheel", ok=None), range(6)))
+    assert not any("Traceback" in done.output for done in outputs)
+    # Windows cannot replace a wheel that the other build has open, and says so.
+    assert sys.platform == "win32" or not any(done.returncode for done in outputs)
+    assert "my_app/_weights/big/big.onnx.data" in members(app.artifact("*"))
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="only Windows cannot replace an open file")
+def test_a_rebuild_while_the_old_wheel_is_open_says_so(app):
+    with app.wheel().open("rb"):
+        output = app.build("-t", "wheel", ok=False).output
+    assert "close any program that has it open" in output
+    assert "Traceback" not in output
+    assert len(os.listdir(app.root / "dist")) == 1

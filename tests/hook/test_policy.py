@@ -1,7 +1,8 @@
 import pytest
 
+from hatch_weights._checks import rules
 from tests.support import models
-from tests.support.apps import members
+from tests.support.apps import members, unpack
 
 
 @pytest.mark.parametrize("store", [models.save, models.save_external])
@@ -97,3 +98,63 @@ def test_a_wrong_config_fails_cleanly(file, old, new, message, app):
 def test_the_apps_own_weights_module_is_not_overwritten(app):
     app.write("my_app/_weights.py", "")
     assert "my_app/_weights.py is in the way" in app.failure()
+
+
+@pytest.mark.parametrize("name", ["x.onnx.bak", "x.pb", "decoder"])
+def test_a_model_is_known_by_its_content(name, app):
+    proto = models.mlp(200, 200)
+    models.save(proto, app.root / "my_app" / name)
+    assert f"my_app/{name} (16" in app.failure()
+    models.save(proto.SerializeToString()[:150_000], app.root / "my_app" / name)
+    assert "is cut off" in app.failure()
+
+
+def test_other_large_files_ship_and_stand_ins_draw_a_warning(app, cli):
+    for name, head in {
+        "a.bin": b"\x08\x01\x3a",
+        "b.onnx": b"\xff",
+        "c.ort": b"\0\0\0\0ORTM",
+    }.items():
+        models.save(head + models.floats(50_000).tobytes(), app.root / "my_app" / name)
+    app.write("my_app/d.bin", "version https://git-lfs.github.com/spec/v1\n")
+    for output in (
+        app.build("-t", "wheel").output,
+        cli("plan", app.root),
+        cli("check", app.artifact("*")),
+    ):
+        assert output.count("warning: my_app/") == 3
+        assert "d.bin is a Git LFS pointer" in output
+        assert "is an onnxruntime .ort file" in output
+
+
+def test_settings_that_leave_a_model_inline_need_a_true_reason(app):
+    app.policy("min-tensor-size: 1MB")
+    assert "of weights inline" in app.failure()
+    app.edit("models.yaml", "    files:", "    reason: false\n    files:")
+    assert "of weights inline" in app.failure()
+    app.edit("models.yaml", "false", "a vendor tool reads it")
+    app.wheel()
+
+
+def test_a_graph_under_files_brings_its_data(app, tmp_path):
+    source = models.save_external(models.mlp(20, 20), app.root / "other/head.onnx")
+    app.edit("models.yaml", "models/big.json", "{source: other/head.onnx, name: sub/h.onnx}")
+    site = unpack(app.wheel(), tmp_path / "site")
+    assert models.run(site / "my_app/_weights/big/sub/h.onnx") == models.run(source)
+
+
+@pytest.mark.parametrize(
+    ("admitted", "warns"),
+    [(">=3.9", True), ("~=3.8.2", True), (">3.9", True), (">=3.10,<4", False)],
+)
+def test_a_python_that_the_loader_cannot_run_on_draws_a_warning(admitted, warns, app, cli):
+    app.edit("pyproject.toml", ">=3.10", admitted)
+    assert ("the loader needs Python 3.10" in cli("plan", app.root)) == warns
+
+
+@pytest.mark.parametrize(
+    ("mib", "outlook"), [(101, "may raise"), (201, "rarely raises"), (1025, "no file over")]
+)
+def test_the_size_warning_says_what_pypi_will_do(mib, outlook):
+    (warning,) = rules.index_limit("a.whl", mib << 20)
+    assert outlook in warning

@@ -1,20 +1,11 @@
-import tarfile
+import zipfile
 import zlib
 
+import numpy as np
 import pytest
 
-from tests.support import models
+from tests.support import models, needs
 from tests.support.apps import App
-
-
-def rebuild(app, folder):
-    """Unpack the sdist elsewhere, as `python -m build` does."""
-    with tarfile.open(app.artifact("*.tar.gz")) as sdist:
-        names = sdist.getnames()
-        assert len(names) == len(set(names))
-        assert all(member.isfile() and ".." not in member.name for member in sdist)
-        sdist.extractall(folder, filter="data")
-    return App(folder / "my_app-1.0")
 
 
 @pytest.mark.parametrize("compression", ["auto", "store", "deflate"])
@@ -31,10 +22,12 @@ def test_the_sdist_is_one_gzip_stream_that_builds_the_same_wheel(compression, ap
     assert (stream.eof, stream.unused_data) == (True, b"")
     assert (source[5000:9000] in packed) == (compression != "deflate")
     assert (
-        rebuild(app, tmp_path / "again").wheel().read_bytes() == app.artifact("*.whl").read_bytes()
+        app.from_sdist(tmp_path / "again").wheel().read_bytes()
+        == app.artifact("*.whl").read_bytes()
     )
 
 
+@needs.symlinks
 def test_sources_may_be_links_or_lie_outside_the_project(tmp_path):
     app = App.bare(tmp_path / "空 間/app")
     store = tmp_path / "空 間/モデル s"
@@ -53,5 +46,20 @@ def test_sources_may_be_links_or_lie_outside_the_project(tmp_path):
     app.append("pyproject.toml", 'config = "../config/models.yaml"')
     app.build()
     store.rename(tmp_path / "gone")
-    again = rebuild(app, tmp_path / "again")
+    again = app.from_sdist(tmp_path / "again")
     assert again.wheel().read_bytes() == app.artifact("*.whl").read_bytes()
+
+
+def test_an_sdist_that_ends_in_a_zip_is_not_taken_for_one(app, tmp_path):
+    np.savez(app.root / "voices.npz", a=models.floats(400_000))
+    app.write("models.yaml", "models: {m: {source: models/small.onnx, files: voices.npz}}")
+    assert not zipfile.is_zipfile(app.sdist())
+    again = app.from_sdist(tmp_path / "again")
+    assert (again.root / "voices.npz").read_bytes() == (app.root / "voices.npz").read_bytes()
+
+
+def test_a_failed_sdist_leaves_the_wheel(app):
+    wheel = app.wheel()
+    (app.root / "models/big.onnx").unlink()
+    app.build("-t", "sdist", ok=False)
+    assert wheel.exists()

@@ -1,9 +1,12 @@
 import base64
+import gzip
 import hashlib
 import random
 import socket
 import ssl
+import time
 from concurrent.futures import ThreadPoolExecutor
+from email.utils import formatdate
 
 import pytest
 import trustme
@@ -143,3 +146,31 @@ def test_https_checks_the_certificate(url, tmp_path, monkeypatch):
 def test_public_urls(given, public):
     assert _urls.public(given) == public
     assert _urls.redact(f"at {given}.") == f"at {public}."
+
+
+def test_retry_after_may_be_a_date(url, server, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(http.time, "sleep", pauses.append)
+    server.faults["/a file"] = [
+        ("busy", {"Retry-After": formatdate(time.time() + 20, usegmt=True)})
+    ]
+    fetch(url, DIGEST)
+    assert 10 < max(pauses) <= 20
+
+
+@pytest.mark.parametrize("is_encoded_meant", [False, True])
+def test_a_content_encoding_is_undone_unless_the_hash_is_of_it(is_encoded_meant, url, server):
+    server.files["/a file"] = packed = gzip.compress(BODY)
+    server.headers["/a file"] = {"Content-Encoding": "gzip"}
+    server.faults["/a file"] = [("cut", 1000)]
+    wanted = packed if is_encoded_meant else BODY
+    assert fetch(url, hashlib.sha256(wanted).hexdigest())[0].read_bytes() == wanted
+
+
+def test_a_netrc_that_others_can_read_is_used(url, server, tmp_path, monkeypatch):
+    (tmp_path / ".netrc").write_text("machine 127.0.0.1 login me password secret\n")
+    (tmp_path / ".netrc").chmod(0o644)
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    fetch(url, DIGEST)
+    assert server.requests[0][1]["Authorization"]

@@ -4,7 +4,7 @@ import tarfile
 
 import pytest
 
-from tests.support import models
+from tests.support import models, needs
 from tests.support.apps import App, members, python, unpack
 
 COMMIT = "c" * 40
@@ -96,12 +96,7 @@ def test_credentials_reach_no_log_or_artifact(app, server, remote, tmp_path):
 def test_hub_sources_use_the_cache_and_need_a_commit_or_a_hash(
     app, server, remote, tmp_path, cache
 ):
-    hub = {
-        "HF_ENDPOINT": server.url,
-        "HF_HOME": tmp_path / "hf",
-        "HF_HUB_DISABLE_XET": 1,
-        "HF_HUB_OFFLINE": 0,
-    }
+    hub = hub_at(server, tmp_path)
     configure(
         app, f"hf://org/repo@{COMMIT}/onnx/m.onnx", None, f"hf://org/repo@{COMMIT}/onnx/tokens.json"
     )
@@ -123,3 +118,90 @@ def test_huggingface_hub_is_requested_only_when_it_is_used(app):
     assert python(code, cwd=app.root).stdout == "[]\n"
     configure(app, f"hf://org/repo@{COMMIT}/m.onnx", None)
     assert "huggingface_hub" in python(code, cwd=app.root).stdout
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "data/w.bin", "tokens.json"])
+@pytest.mark.parametrize("harm", [lambda body: body[:-1], lambda _: b"<form>Sign in</form>"])
+def test_no_hash_is_offered_for_a_body_that_is_cut_short_or_a_login_page(
+    harm, name, app, server, remote, cli
+):
+    files = f"{server.url}/files"
+    configure(app, f"{files}/m.onnx", sha256(remote.read_bytes()), f"{files}/tokens.json")
+    app.add_line(f"    data-sha256: {{data/w.bin: {sha256(server.files['/files/data/w.bin'])}}}")
+    server.files[f"/files/{name}"] = body = harm(server.files[f"/files/{name}"])
+    assert sha256(body) not in cli("plan", app.root, status=1)
+
+
+def test_a_bad_download_of_unpinned_data_is_not_kept(app, server, remote):
+    configure(app, f"{server.url}/files/m.onnx", sha256(remote.read_bytes()))
+    good, server.files["/files/data/w.bin"] = server.files["/files/data/w.bin"], b"back soon"
+    app.failure()
+    server.files["/files/data/w.bin"] = good
+    app.wheel()
+
+
+def test_a_models_yaml_that_ships_loses_every_password(app, server, remote):
+    url = server.url.replace("//", "//me:SECRET@") + "/files/m.onnx"
+    configure(app, url, sha256(remote.read_bytes()))
+    app.edit("models.yaml", "MIT", f"see {url}\n    files: ['*.yaml']")
+    app.append("models.yaml", f"x-spare: {url}?token=SECRET\n")
+    (app.root / "models.yaml").rename(app.root / "my_app/m.yaml")
+    app.append("pyproject.toml", 'config = "my_app/m.yaml"\n[tool.hatch.build.force-include]\n')
+    app.append("pyproject.toml", '"copy.txt" = "my_app/copy.txt"')
+    (app.root / "copy.txt").write_bytes((app.root / "my_app/m.yaml").read_bytes())
+    app.build()
+    seen = list(members(app.artifact("*.whl")).values())
+    with tarfile.open(app.artifact("*.tar.gz")) as sdist:
+        seen += [sdist.extractfile(member).read() for member in sdist]
+    assert sum(b"x-spare" in text for text in seen) >= 4
+    assert not any(b"SECRET" in text for text in seen)
+
+
+def hub_at(server, tmp_path):
+    return {
+        "HF_ENDPOINT": server.url,
+        "HF_HOME": tmp_path / "hf",
+        "HF_HUB_DISABLE_XET": 1,
+        "HF_HUB_OFFLINE": 0,
+    }
+
+
+def test_a_hub_folder_downloads_only_what_is_chosen_and_only_once(
+    app, server, remote, tmp_path, cache
+):
+    names = [
+        "README.md",
+        *(f"onnx/{n}" for n in ("m.onnx", "data/w.bin", "tokens.json", "q.onnx", "q.onnx_data")),
+    ]
+    listing = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names]
+    server.files[f"/api/models/org/repo/tree/{COMMIT}"] = json.dumps(listing).encode()
+    app.write(
+        "models.yaml",
+        f"models: {{m: {{source: 'hf://models/org/repo@{COMMIT}/onnx/', exclude: q.onnx}}}}",
+    )
+    hub = hub_at(server, tmp_path)
+    first = members(app.wheel(env=hub))
+    assert {name.split("/m/")[1] for name in first if "/m/" in name} == {
+        "m.onnx",
+        "m.onnx.data",
+        "tokens.json",
+    }
+    assert not any("q.onnx" in path for path, _ in server.requests)
+    server.requests.clear()
+    assert members(app.wheel(env=hub)) == first
+    assert server.requests == []
+    # Damage is noticed with or without the links that the hub's cache makes where it can.
+    next(cache.rglob("tokens.json")).write_text("[]")
+    assert members(app.wheel(env=hub)) == first
+
+
+@needs.symlinks
+def test_a_hub_cache_whose_blobs_link_on_is_sound(app, remote, tmp_path):
+    body, hub = models.mlp(8, 8).SerializeToString(), tmp_path / "hub"
+    chain = [models.save(body, hub / f"blobs/bb/{'b' * 64}")]
+    for name in (f"blobs/{sha256(body)}", f"snapshots/{COMMIT}/m.onnx"):
+        chain.append(hub / "models--org--repo" / name)
+        chain[-1].parent.mkdir(parents=True)
+        chain[-1].symlink_to(chain[-2])
+    configure(app, f"hf://org/repo@{COMMIT}/m.onnx", None)
+    assert body in members(app.wheel(env={"HF_HUB_OFFLINE": 1, "HF_HUB_CACHE": hub})).values()

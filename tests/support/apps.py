@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import textwrap
 import zipfile
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from tests.support import models
 
 REPOSITORY = Path(__file__).parents[2]
 SCRIPTS = Path(sysconfig.get_path("scripts"))
+BUILD_PYTHON = os.environ.get("BUILD_PYTHON", sys.executable)
 PYPROJECT = """\
 [build-system]
 requires = ["hatchling", "{requirement}"]
@@ -44,9 +46,15 @@ def call(*command, cwd=None, env=None, ok=True):
     done = subprocess.run(
         [str(part) for part in command],
         cwd=cwd,
-        env={**os.environ, **{key: str(value) for key, value in (env or {}).items()}},
+        env={
+            **os.environ,
+            "PYTHONIOENCODING": "utf-8",
+            **{key: str(value) for key, value in (env or {}).items()},
+        },
         capture_output=True,
         encoding="utf-8",
+        errors="replace",
+        stdin=subprocess.DEVNULL,
         timeout=900,
     )
     done.output = done.stdout + done.stderr
@@ -106,17 +114,21 @@ class App:
     def edit(self, name, old, new):
         text = (self.root / name).read_text("utf-8")
         assert old in text
-        (self.root / name).write_text(text.replace(old, new), "utf-8")
+        (self.root / name).write_text(text.replace(old, new), "utf-8", newline="")
 
     def append(self, name, text):
-        with (self.root / name).open("a", encoding="utf-8") as file:
+        with (self.root / name).open("a", encoding="utf-8", newline="") as file:
             file.write(textwrap.dedent(text))
+
+    def add_line(self, line):
+        """Add a line to models.yaml with its indentation as given."""
+        self.append("models.yaml", f"#\n{line}\n")
 
     def policy(self, line):
         self.edit("models.yaml", "policy:\n", f"policy:\n  {line}\n")
 
     def build(self, *arguments, **more):
-        return call(sys.executable, "-m", "hatchling", "build", *arguments, cwd=self.root, **more)
+        return call(BUILD_PYTHON, "-m", "hatchling", "build", *arguments, cwd=self.root, **more)
 
     def wheel(self, **more):
         self.build("-t", "wheel", **more)
@@ -125,6 +137,15 @@ class App:
     def sdist(self, **more):
         self.build("-t", "sdist", **more)
         return self.artifact("*.tar.gz")
+
+    def from_sdist(self, folder):
+        """Unpack the sdist elsewhere, as `python -m build` does."""
+        with tarfile.open(self.artifact("*.tar.gz")) as sdist:
+            names = sdist.getnames()
+            assert len(names) == len(set(names))
+            assert all(member.isfile() and ".." not in member.name for member in sdist)
+            sdist.extractall(folder, filter="data")
+        return App(folder / "my_app-1.0")
 
     def artifact(self, pattern):
         (path,) = (self.root / "dist").glob(pattern)

@@ -10,7 +10,8 @@ from urllib.parse import unquote, urlsplit
 class Server:
     """Serves `files`. Each request for a path first takes one item from `faults[path]`:
 
-    a status, ("redirect", url), ("cut", bytes), ("stall", bytes) or ("whole",) to ignore Range.
+    a status, ("redirect", url), ("cut", bytes), ("stall", bytes), ("whole",) to ignore Range,
+    or ("busy", headers) for a 503.
     """
 
     def __init__(self, tls=None):
@@ -44,6 +45,8 @@ class _Handler(BaseHTTPRequestHandler):
         path = unquote(urlsplit(self.path).path)
         owner.requests.append((self.path, self.headers))
         fault = owner.faults[path].pop(0) if owner.faults[path] else (None,)
+        if not isinstance(fault, int) and fault[0] == "busy":
+            return self._start(503, 0, fault[1])
         if isinstance(fault, int) or (path not in owner.files and fault[0] != "redirect"):
             return self._start(fault if isinstance(fault, int) else 404, 0, {})
         if fault[0] == "redirect":

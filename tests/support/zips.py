@@ -1,5 +1,7 @@
 """PyPI's rules for zip files, which make a streaming reader agree with the central directory."""
 
+import base64
+import hashlib
 import struct
 import zipfile
 
@@ -63,3 +65,19 @@ def check_strictly(path):
             0,
         )
     return starts
+
+
+def write_wheel(path, files):
+    """A wheel as another backend would write it: deflated, with modes, and with no loader."""
+    info = "my_app-1.0.dist-info"
+    files = {**files, f"{info}/METADATA": b"Metadata-Version: 2.1\nName: my-app\nVersion: 1.0\n"}
+    rows = [f"{info}/RECORD,,"]
+    for name, data in files.items():
+        digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
+        rows.append(f"{name},sha256={digest},{len(data)}")
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, data in {**files, f"{info}/RECORD": "\n".join(rows)}.items():
+            member = zipfile.ZipInfo(name, (2024, 5, 6, 7, 8, 10))
+            member.external_attr = (0o100755 if name.endswith((".so", "tool")) else 0o100640) << 16
+            archive.writestr(member, data, zipfile.ZIP_DEFLATED)
+    return path

@@ -1,0 +1,114 @@
+import warnings
+import zipfile
+
+import pytest
+
+from tests.support import models
+from tests.support.apps import members, python, snapshot, unpack
+from tests.support.zips import check_strictly, write_wheel
+
+NAME = "my_app-1.0-cp310-abi3-linux_x86_64.whl"
+LARGE = models.mlp(200, 200).SerializeToString()
+FILES = {
+    "my_app/__init__.py": b"",
+    "my_app/native.so": b"\x7fELF" * 99,
+    "my_app/data/large.bin": LARGE,
+    "my_app/data/small.onnx": models.mlp(4, 4).SerializeToString(),
+    "other/__init__.py": b"",
+    "my_app-1.0.data/scripts/tool": b"#!python\n",
+}
+
+
+def repair(cli, wheel, folder="wheelhouse", **more):
+    return cli("repair", wheel, "-w", folder, "--threshold", "100kB", **more)
+
+
+def test_a_large_model_is_converted_where_it_lies_and_all_else_is_kept(cli, tmp_path):
+    wheel = write_wheel(tmp_path / NAME, FILES)
+    before = wheel.read_bytes()
+    repair(cli, wheel)
+    result = tmp_path / "wheelhouse" / NAME
+    assert wheel.read_bytes() == before
+    check_strictly(result)
+    cli("check", result)
+    with zipfile.ZipFile(wheel) as old, zipfile.ZipFile(result) as new:
+        for info in old.infolist():
+            name, now = info.filename, new.getinfo(info.filename)
+            assert (now.external_attr, now.date_time) == (info.external_attr, info.date_time)
+            assert (new.read(name) == old.read(name)) != name.endswith(("RECORD", "large.bin"))
+    site = unpack(result, tmp_path / "site")
+    assert models.run(site / "my_app/data/large.bin") == models.run(
+        models.save(LARGE, tmp_path / "m")
+    )
+    code = "from my_app._weights import *; load('large').session('prepared'); print(names())"
+    assert python(code, path=site).stdout == "['large']\n"
+    repair(cli, result, "twice")
+    assert (tmp_path / "twice" / NAME).read_bytes() == result.read_bytes()
+    assert "would change the input" in repair(cli, result, status=1)
+
+
+def test_a_wheel_with_no_large_model_is_copied(cli, tmp_path):
+    wheel = write_wheel(tmp_path / NAME, FILES)
+    cli("repair", "*.whl")
+    assert (tmp_path / "wheelhouse" / NAME).read_bytes() == wheel.read_bytes()
+
+
+def test_graphs_that_share_data_still_do_also_below_purelib(cli, tmp_path):
+    graph = models.save_external(models.mlp(200, 200), tmp_path / "a.onnx").read_bytes()
+    files = {"__init__.py": b"", "a.onnx": graph, "b.onnx": graph}
+    files["weights.bin"] = (tmp_path / "weights.bin").read_bytes()
+    prefix = "my_app-1.0.data/purelib/my_app/"
+    repair(cli, write_wheel(tmp_path / NAME, {prefix + n: data for n, data in files.items()}))
+    result = tmp_path / "wheelhouse" / NAME
+    found = {name.removeprefix(prefix) for name in members(result) if "_weights/" not in name}
+    assert {n for n in found if "dist-info" not in n} == {
+        "__init__.py",
+        "a.onnx",
+        "b.onnx",
+        "a.onnx.data",
+    }
+    assert "a: test passed" in cli("check", "--run", result)
+
+
+def test_with_models_yaml_it_gives_what_the_hook_gives(cli, app, tmp_path):
+    models.save(LARGE, app.root / "my_app/data/kept.onnx")
+    models.save(models.mlp(200, 201), app.root / "my_app/moved.onnx")
+    app.add_line("  kept: {source: my_app/data/kept.onnx, keep-path: true}")
+    app.add_line("  moved: {source: my_app/moved.onnx, wheel: my-app-moved}")
+    app.build("-t", "wheel")
+    app.build("-t", "wheel", "--no-hooks", "-d", "bare")
+    cli("repair", "bare/*.whl", cwd=app.root)
+    cli("repair", "wheelhouse/*.whl", "-w", "twice", cwd=app.root)
+    hooked, once, twice = (snapshot(app.root / name) for name in ("dist", "wheelhouse", "twice"))
+    assert once == twice
+    assert once.keys() == hooked.keys()
+    for name in once:
+        ours, theirs = (members(app.root / folder / name) for folder in ("wheelhouse", "dist"))
+        assert {n: d for n, d in ours.items() if "RECORD" not in n} == {
+            n: d for n, d in theirs.items() if "RECORD" not in n
+        }
+
+
+@pytest.mark.parametrize("command", ["repair", "check"])
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [
+        ("/_weights/x.py", "is an absolute path"),
+        ("C:/x.py", "is an absolute path"),
+        ("my_app/../../x.py", "climbs out"),
+        ("my_app/native.so", "twice"),
+        ("my_app/new.py", "no hash in RECORD"),
+        (lambda data: data[: len(data) // 2], "is damaged or is not a wheel"),
+        (lambda data: data[:5000] + bytes(9) + data[5009:], "is damaged or is not a wheel"),
+    ],
+)
+def test_a_damaged_or_unsafe_archive_is_refused(harm, message, command, cli, tmp_path):
+    wheel = write_wheel(tmp_path / NAME, FILES)
+    if callable(harm):
+        wheel.write_bytes(harm(wheel.read_bytes()))
+    else:
+        with zipfile.ZipFile(wheel, "a") as archive, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            archive.writestr(harm, "")
+    assert message in cli(command, wheel, status=1)
+    assert not list(tmp_path.glob("wheelhouse/*"))

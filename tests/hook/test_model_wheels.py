@@ -1,0 +1,120 @@
+"""A model in a wheel of its own."""
+
+import tarfile
+
+import pytest
+
+from tests.support import models
+from tests.support.apps import members, python, unpack
+from tests.support.zips import check_strictly
+
+LOAD = """from my_app._weights import load
+model = load("big")
+model.verify(), model.session()
+print(model.tensors["w0"].shape)
+"""
+OWN, MODEL = "my_app-*.whl", "my_app_big-*.whl"
+
+
+@pytest.fixture
+def app(app):
+    app.edit("models.yaml", "    files:", "    wheel: My_App.big\n    files:")
+    return app
+
+
+def optional(app):
+    app.edit("models.yaml", "    files:", "    extra: voice\n    files:")
+
+
+@pytest.mark.parametrize("has_extra", [False, True])
+def test_the_app_pins_it_and_its_sdist_builds_the_same_wheel(has_extra, app, tmp_path, cli):
+    if has_extra:
+        optional(app)
+    app.build()
+    own, model = app.artifact(OWN), app.artifact(MODEL)
+    check_strictly(model)
+    assert not members(own).keys() & members(model).keys()
+    assert not any("big.onnx" in name for name in members(own))
+    pin = f"Requires-Dist: my-app-big=={model.name.split('-')[1]}"
+    pin = f"Provides-Extra: voice\n{pin}; extra == 'voice'\n\n" if has_extra else f"{pin}\n\n"
+    assert pin in members(own)["my_app-1.0.dist-info/METADATA"].decode()
+    with tarfile.open(app.artifact("*.tar.gz")) as sdist:
+        assert not any("big.onnx" in name for name in sdist.getnames())
+        assert pin in sdist.extractfile("my_app-1.0/PKG-INFO").read().decode()
+    assert app.from_sdist(tmp_path / "again").wheel().read_bytes() == own.read_bytes()
+    cli("check", "dist/*", cwd=app.root)
+
+
+def test_its_bytes_and_version_come_from_its_content_alone(app, cli, tmp_path):
+    app.build("-t", "wheel")
+    first = app.artifact(MODEL)
+    before = first.read_bytes()
+    app.edit("pyproject.toml", '"1.0"', '"2.0"')
+    (app.root / "models/big.onnx").rename(app.root / "moved.onnx")
+    app.edit("models.yaml", "models/big.onnx", "moved.onnx")
+    app.build("-t", "wheel", env={"SOURCE_DATE_EPOCH": 1_700_000_000})
+    cli("wheels", app.root, "-w", "alone")
+    assert (
+        app.artifact(MODEL).read_bytes() == (tmp_path / "alone" / first.name).read_bytes() == before
+    )
+    changes = [
+        lambda: models.save(models.mlp(257, 129, 300, seed=1), app.root / "moved.onnx"),
+        lambda: app.write("models/big.json", "{}"),
+        lambda: app.policy("compression: deflate"),
+        lambda: app.edit("models.yaml", "    files:", "    license: MIT\n    files:"),
+    ]
+    for change in changes:
+        change()
+        cli("wheels", app.root)
+    assert len(list(app.root.glob(f"dist/{MODEL}"))) == 1 + len(changes)
+
+
+@pytest.mark.parametrize("has_extra", [False, True])
+def test_a_missing_or_mismatched_wheel_gives_the_install_command(has_extra, app, tmp_path):
+    if has_extra:
+        optional(app)
+    app.build("-t", "wheel")
+    site, model = unpack(app.artifact(OWN), tmp_path / "site"), app.artifact(MODEL)
+    right = model.rename(tmp_path / model.name)
+    wanted = "my-app[voice]" if has_extra else f"my-app-big=={model.name.split('-')[1]}"
+    assert f'not installed. Run: pip install "{wanted}"' in python(LOAD, path=site, ok=False).stderr
+    command = "import runpy; runpy.run_module('my_app._weights', run_name='__main__')"
+    assert "small: ok" in python(command, "verify", path=site, ok=has_extra).stdout
+
+    app.write("models/big.json", "{}")
+    app.build("-t", "wheel")
+    unpack(app.artifact(MODEL), site)
+    assert f'is installed. Run: pip install "{wanted}"' in python(LOAD, path=site, ok=False).stderr
+    for place in (right, unpack(right, tmp_path / "second site")):
+        code = f"import sys; sys.path.append(sys.argv[1]); {LOAD}"
+        assert python(code, place, path=site).stdout == "(257, 129)\n"
+
+
+def test_check_wants_the_matching_model_wheel(app, cli, tmp_path):
+    app.build("-t", "wheel")
+    own = app.artifact(OWN)
+    assert len(cli("check", own, "--json").results) == 2
+    app.artifact(MODEL).unlink()
+    assert "which is missing" in cli("check", own, status=1)
+    app.write("models/big.json", "{}")
+    cli("wheels", app.root)
+    assert "does not match my_app_big-" in cli("check", own, app.artifact(MODEL), status=1)
+
+
+def test_the_policy_holds_for_each_wheel_and_a_failure_publishes_none(app):
+    app.policy("max-wheel-size: 200kB")
+    assert "my_app_big-0." in app.failure()
+
+
+@pytest.mark.parametrize(
+    ("new", "message"),
+    [
+        ("wheel: my-app", "the app's own name"),
+        ("extra: voice", "Add `wheel`"),
+        ("wheel: a b", "not a name"),
+        ("wheel: a\n    keep-path: true", "Keep one"),
+    ],
+)
+def test_keys_that_do_not_fit(new, message, app):
+    app.edit("models.yaml", "wheel: My_App.big", new)
+    assert message in app.failure()

@@ -1,0 +1,113 @@
+"""`test:` in models.yaml, and `check --run`."""
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from tests.support import graphs, models, needs
+from tests.support.apps import python
+from tests.support.models import floats, node, tensor
+
+
+def with_test(app, test, proto=None):
+    if proto:
+        models.save(proto, app.root / "models/big.onnx")
+    app.edit("models.yaml", "    files:", f"    test: {test}\n    files:")
+
+
+def save_arrays(app, error=0.0):
+    feed = {"x": floats(2, 257)}
+    (output,) = onnxruntime.InferenceSession(app.root / "models/big.onnx").run(None, feed)
+    np.savez(app.root / "in.npz", **feed)
+    np.savez(app.root / "out.npz", y=output + error)
+
+
+def unloadable():
+    proto = models.mlp(257, 129)
+    proto.graph.node.append(node("Unknown", ["y"], ["z"], domain="local"))
+    return proto
+
+
+def test_a_sound_model_passes_and_the_sdist_carries_its_arrays(app, cache, tmp_path):
+    save_arrays(app)
+    app.write("my_app/__init__.py", "import absent_dependency")
+    app.write(".gitignore", "*.npz")
+    with_test(app, "{inputs: in.npz, outputs: out.npz, max-private-memory: 64MiB}")
+    assert "big: test passed" in app.build().output
+    assert not cache.exists()
+    assert "big: test passed" in app.from_sdist(tmp_path / "again").build("-t", "wheel").output
+
+
+def test_a_model_that_does_not_load_fails_unless_the_test_is_skipped(app, cli):
+    with_test(app, "true", unloadable())
+    assert "models.yaml:6: models.big.test: the model does not load" in app.failure()
+    app.build("-t", "wheel:editable", "-d", "editable")
+    assert "skipped" in app.build("-t", "wheel", env={"HATCH_WEIGHTS_SKIP_TEST": 1}).output
+    cli("check", app.artifact("*.whl"))
+    assert "does not load" in cli("check", "--run", app.artifact("*.whl"), status=1)
+
+
+def test_outputs_beyond_the_tolerance_fail_with_the_figures(app):
+    save_arrays(app, error=0.01)
+    with_test(app, "{inputs: in.npz, outputs: out.npz}")
+    assert (
+        "differs by up to 0.01 in 600 of 600 values, beyond the tolerance of 0.0001"
+        in app.failure()
+    )
+    app.edit("models.yaml", "out.npz", "out.npz, tolerance: 0.02")
+    app.wheel()
+
+
+def test_a_packaged_model_that_differs_from_its_source_fails(app):
+    with_test(app, "true")
+    code = """
+        import hatchling.build as backend
+        from hatch_weights._convert import conversion
+        conversion.Zeros = lambda size: bytes(size + 4)  # Every tensor is shifted.
+        backend.build_wheel("dist")
+    """
+    assert "against the source's" in python(code, cwd=app.root, ok=False).output
+
+
+@needs.proc
+def test_the_memory_budget_holds_in_the_build_and_on_a_device(app, cli):
+    with_test(app, "{max-private-memory: 10kB}")
+    assert "test.max-private-memory: the model adds" in app.failure()
+    app.edit("models.yaml", "    files:", "    wheel: my-app-big\n    files:")
+    app.build("-t", "wheel", env={"HATCH_WEIGHTS_SKIP_TEST": 1})
+    output = cli("check", "--run", app.root / "dist/*", status=1)
+    assert "over its max-private-memory" in output
+    assert "small: test passed" in output
+
+
+def test_a_model_whose_own_runs_differ_is_reported_and_passes(app):
+    nodes = [node("RandomNormalLike", ["x"], ["r"]), node("MatMul", ["r", "w"], ["y"])]
+    with_test(app, "true", graphs.assemble(nodes, [graphs.square(0, width=200)], 200))
+    assert "is not deterministic" in app.build("-t", "wheel").output
+
+
+def test_a_hung_model_ends_in_a_timeout(app):
+    values = [models.info("i", [], 7), models.info("go", [], 9), models.info("v", [2, 4])]
+    steps = [node("Identity", ["go"], ["on"]), node("Neg", ["v"], ["u"])]
+    body = models.graph(steps, [], values, [models.info("on", [], 9), "u"])
+    loop = node("Loop", ["n", "", "x"], ["y"], body=body)
+    with_test(app, "true", models.model([loop], [tensor("n", 1 << 60)]))
+    assert "did not finish in 3 s" in app.failure(env={"HATCH_WEIGHTS_RUN_TIMEOUT": 3})
+
+
+def test_a_folder_takes_arrays_by_graph(app, cli):
+    save_arrays(app)
+    app.write("models.yaml", "models: {m: {source: models, test: {inputs: in.npz}}}")
+    assert "under the name of its graph, one of big.onnx, small.onnx" in app.failure()
+    app.edit("models.yaml", "in.npz", "{small.onnx: in.npz}")
+    assert "does not run" in app.failure()
+    app.edit("models.yaml", "small.onnx", "big.onnx")
+    assert "m: test passed" in cli("check", "--run", app.wheel(), cwd=app.root)
+
+
+@pytest.mark.parametrize(("test", "wanted"), [("true", "['onnxruntime']"), ("false", "[]")])
+def test_only_a_tested_wheel_needs_onnxruntime(test, wanted, app):
+    with_test(app, test)
+    code = "import hatchling.build as b\n"
+    code += "print(b.get_requires_for_build_wheel(), b.get_requires_for_build_sdist())"
+    assert python(code, cwd=app.root).stdout == f"{wanted} []\n"

@@ -1,0 +1,55 @@
+"""Which part of the code may import which."""
+
+import ast
+import sys
+from importlib.util import resolve_name
+
+from tests.support.apps import REPOSITORY, python
+
+LOADER = "hatch_weights.runtime"
+
+
+def imports():
+    """Each module with each name that it imports, at its top or in a function."""
+    for path in (REPOSITORY / "hatch_weights").rglob("*.py"):
+        parts = path.relative_to(REPOSITORY).with_suffix("").parts
+        for statement in ast.walk(ast.parse(path.read_bytes())):
+            prefix = ""
+            if isinstance(statement, ast.ImportFrom):
+                relative = "." * statement.level + (statement.module or "")
+                prefix = resolve_name(relative, ".".join(parts[:-1])) + "."
+            if isinstance(statement, ast.Import | ast.ImportFrom):
+                yield from ((".".join(parts), prefix + each.name) for each in statement.names)
+
+
+def test_the_build_imports_only_the_loaders_shared_layer():
+    used = {
+        name
+        for module, name in imports()
+        if name.startswith(LOADER) and not module.startswith(LOADER)
+    }
+    assert used
+    assert {name for name in used if not name.startswith(f"{LOADER}._shared")} == set()
+
+
+def test_each_layer_of_the_loader_imports_only_itself_and_those_below():
+    layers = ["_shared", "_files", "_ort"]
+
+    def height(name):
+        layer = name.split(".")[2]
+        return layers.index(layer) if layer in layers else len(layers)
+
+    for module, name in imports():
+        if module.startswith(LOADER) and name.split(".")[0] not in sys.stdlib_module_names:
+            if name.split(".")[0] in ("numpy", "onnxruntime", "ml_dtypes"):
+                assert height(module) > 0, (module, name)
+            else:
+                assert name.startswith(LOADER), (module, name)
+                assert height(name) <= height(module), (module, name)
+
+
+def test_only_the_adapter_imports_hatchling():
+    users = {module.split(".")[1] for module, name in imports() if name.startswith("hatchling")}
+    assert users == {"hooks", "_hatch"}
+    code = "import sys, hatch_weights._build.repair; print('hatchling' in sys.modules)"
+    assert python(code).stdout == "False\n"
