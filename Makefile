@@ -1,11 +1,16 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 INSTALL := "$(BIN)/uv" pip install --quiet --python "$(BIN)/python"
-ORT_VERSIONS ?= 1.20 1.21 1.24 1.31 newest
+PYTEST := "$(BIN)/pytest" --numprocesses auto --maxprocesses 4
+LIBRARIES := $(CURDIR)/.venv-libraries/bin
+# The newest is in .venv, so `make test` covers it.
+ORT_VERSIONS ?= 1.20 1.21 1.24 1.28 1.31
+OLDEST_HATCHLING := 1.27.0
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: setup demo test test-ort test-slow lint format fuzz bench schema clean
+.PHONY: setup demo test test-ort test-hatchling test-libraries test-windows test-arm test-slow
+.PHONY: lint format fuzz bench schema clean
 
 setup: .venv/ready
 
@@ -27,15 +32,36 @@ demo: setup
 		"Hello. This voice was mapped into memory straight from an installed wheel."
 
 test: setup
-	"$(BIN)/pytest" --numprocesses auto --maxprocesses 4
+	$(PYTEST)
 
 test-ort: setup
 	@set -e; for version in $(ORT_VERSIONS); do \
-		pin=$$(test $$version = newest || echo "==$$version.*"); \
-		$(INSTALL) --upgrade --no-deps --target .venv/ort/$$version "onnxruntime$$pin"; \
-		PYTHONPATH="$(CURDIR)/.venv/ort/$$version" \
-			"$(BIN)/pytest" --numprocesses auto --maxprocesses 4 tests/runtime; \
+		$(INSTALL) --upgrade --no-deps --target .venv/ort/$$version "onnxruntime==$$version.*"; \
+		PYTHONPATH="$(CURDIR)/.venv/ort/$$version" $(PYTEST) tests/runtime; \
 	done
+
+test-hatchling: setup
+	$(INSTALL) --no-deps --target .venv/oldest "hatchling==$(OLDEST_HATCHLING)"
+	PYTHONPATH="$(CURDIR)/.venv/oldest" $(PYTEST) tests/hook tests/cli/test_init.py \
+		tests/cli/test_commands.py --deselect tests/hook/test_trials.py
+
+# torch comes first and through pip, which can be set up to take a CPU build from a local folder.
+.venv-libraries/ready: pyproject.toml | setup
+	$(PYTHON) -m venv .venv-libraries
+	"$(LIBRARIES)/python" -m pip install --quiet torch==2.13.0
+	"$(BIN)/uv" pip install --quiet --python "$(LIBRARIES)/python" --editable . --group libraries \
+		torch==2.13.0
+	touch $@
+
+test-libraries: .venv-libraries/ready
+	"$(LIBRARIES)/pytest" tests/libraries
+
+test-windows: setup
+	PATH="$(BIN):$$PATH" tests/platforms/windows.sh --numprocesses 2 --ignore tests/install -rs
+
+test-arm: setup
+	PATH="$(BIN):$$PATH" tests/platforms/arm.sh --numprocesses 2 tests/runtime
+	"$(BIN)/pytest" tests/platforms
 
 test-slow: setup
 	"$(BIN)/pytest" -m slow
@@ -53,14 +79,15 @@ fuzz: setup
 	$(INSTALL) --group fuzz
 	"$(BIN)/python" -m tests.convert.fuzz -max_total_time=$(or $(SECONDS),300)
 
-bench: setup
+bench: setup .venv-libraries/ready
 	$(INSTALL) --group bench
 	"$(BIN)/python" -m benchmarks.convert
 	"$(BIN)/python" -m benchmarks.build
 	"$(BIN)/python" -m benchmarks.sessions --chart docs/memory.svg
+	"$(LIBRARIES)/python" -m benchmarks.libraries
 
 schema: setup
 	"$(BIN)/python" -m hatch_weights._config.schema > hatch_weights/models.schema.json
 
 clean:
-	rm -rf .venv .demo example_app/dist
+	rm -rf .venv .venv-* .demo example_app/dist

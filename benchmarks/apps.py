@@ -6,14 +6,14 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from .measure import Cost, run
+from .processes import Cost, run
 
 _PYPROJECT = """\
 [build-system]
 requires = ["hatchling"]
 build-backend = "hatchling.build"
 [project]
-name = "app"
+name = "{package}"
 version = "1"
 dependencies = ["numpy", "onnxruntime"]
 [tool.hatch.build.hooks.{hook}]
@@ -22,16 +22,21 @@ dependencies = ["numpy", "onnxruntime"]
 _HATCHLING = "import runpy; runpy.run_module('hatchling', run_name='__main__')"
 
 
+def make_project(root: Path, config: str, package: str = "app", hook: str = "weights") -> Path:
+    (root / package).mkdir(parents=True)
+    (root / package / "__init__.py").touch()
+    (root / "pyproject.toml").write_text(_PYPROJECT.format(package=package, hook=hook))
+    (root / "models.yaml").write_text(config)
+    return root
+
+
 def make_app(
     root: Path, models: Mapping[str, Path], policy: str = "", hook: str = "weights"
 ) -> Path:
-    (root / "app").mkdir(parents=True)
-    (root / "app/__init__.py").touch()
-    (root / "pyproject.toml").write_text(_PYPROJECT.format(hook=hook))
+    listed = ", ".join(f"{name}: {name}.onnx" for name in models)
+    make_project(root, f"policy: {{{policy}}}\nmodels: {{{listed}}}", hook=hook)
     for name, path in models.items():
         shutil.copyfile(path, root / f"{name}.onnx")
-    listed = ", ".join(f"{name}: {name}.onnx" for name in models)
-    (root / "models.yaml").write_text(f"policy: {{{policy}}}\nmodels: {{{listed}}}")
     return root
 
 

@@ -12,7 +12,7 @@ from hatch_weights import write_model
 
 from . import models
 from .apps import artifact, build, make_app
-from .measure import MIB, Cost, run, table, target
+from .processes import MIB, Cost, run, table, target
 
 _HAND_WRITTEN_HOOK = """
 import tempfile

@@ -16,7 +16,7 @@ _TITLES = {
 }
 _WAYS = {
     "source": ("source model", "#9aa0a6"),
-    "external": ("external data", "#9aa0a6"),
+    "plain": ("external data", "#9aa0a6"),
     "mapped": ("mapped (slower)", "#8ab4f8"),
     "prepared": ("prepared (default)", "#1a63d8"),
 }

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from . import models
-from .measure import MIB, Cost, run, table, target
+from .processes import MIB, Cost, run, table, target
 
 _CONVERTERS = {
     "hatch-weights": "import hatch_weights; hatch_weights.externalize(source, output)",

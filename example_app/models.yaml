@@ -5,6 +5,8 @@ models:
     source: hf://rhasspy/piper-voices@787e2bde51f316fdd6727dbe37b765f37c766413/en/en_GB/cori/high/en_GB-cori-high.onnx
     sha256: 470b4dd634c98f8a4850d7626ffc3dfc90774628eeef6605a6dd8f88f30a5903
     license: public domain
+    test: # The build runs the packaged voice. As a plain session it takes over 150 MiB.
+      max-private-memory: 96MiB
     files:
       - source: hf://rhasspy/piper-voices@787e2bde51f316fdd6727dbe37b765f37c766413/en/en_GB/cori/high/en_GB-cori-high.onnx.json
         sha256: 9e7fb5b5671612c22f3c81cbe46c1ae87b031a4632bcb509e499dad6f1e2adec

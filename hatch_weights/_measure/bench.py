@@ -43,6 +43,7 @@ class MadeUp:
 @dataclass(frozen=True)
 class Figures:
     private: int
+    private_once: int
     mapped: int
     start: float
     latency: float | None
@@ -163,6 +164,7 @@ class Comparison:
         last = starts[-1]
         figures = Figures(
             private=int(statistics.median(start.private for start in starts)),
+            private_once=int(statistics.median(start.private_once for start in starts)),
             mapped=last.mapped,
             start=statistics.median(start.start for start in starts),
             latency=latency,

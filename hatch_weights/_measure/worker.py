@@ -50,6 +50,9 @@ class Opened:
 
     start: float  # Seconds until it was ready.
     private: int  # Bytes added, after the runs if they worked.
+    private_once: (
+        int  # After the first run. onnxruntime reserves more for activations at the second.
+    )
     mapped: int  # Bytes of files that became resident, which all processes share.
     log: list[str]  # The loader's warnings.
     runs: list[Outputs]
@@ -193,13 +196,16 @@ def _open(subject: str, arguments: dict[str, Any]) -> tuple[Callable[[], Outputs
     before, started = memory(), time.perf_counter()
     run = start()
     reply = {"start": time.perf_counter() - started, "log": log.messages, "run_error": None}
+    sizes = [memory()]
     try:
         for number in range(2):
             outputs = run()
             with open(f"run-{number}", "wb") as file:
                 pickle.dump(outputs, file, protocol=5)  # This protocol copies no array.
             del outputs
+            sizes.append(memory())
     except Exception as error:
         reply["run_error"] = _one_line(error)
-    private, mapped = (max(now - then, 0) for now, then in zip(memory(), before, strict=True))
-    return run, {**reply, "private": private, "mapped": mapped}
+    once, private = (max(size - before[0], 0) for size, _ in (sizes[:2][-1], sizes[-1]))
+    mapped = max(sizes[-1][1] - before[1], 0)
+    return run, {**reply, "private": private, "private_once": once, "mapped": mapped}

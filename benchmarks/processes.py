@@ -1,4 +1,4 @@
-"""Run code in a fresh process and print what it cost."""
+"""Time a whole command, such as a build, and print results. Models are run by `_measure`."""
 
 from __future__ import annotations
 
@@ -50,9 +50,8 @@ def run(code: str, *arguments: object, scratch: Path, cwd: Path | None = None) -
     return Cost(seconds, int(done.stdout.split()[-1]) / 1024)
 
 
-def memory_of(pid: int | str, key: str, file: str = "status") -> float:
-    """One figure from /proc, in MiB."""
-    return int(Path(f"/proc/{pid}/{file}").read_text().split(f"\n{key}:")[1].split()[0]) / 1024
+def size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

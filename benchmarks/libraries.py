@@ -1,0 +1,94 @@
+"""Stock libraries on `folder()`, against the same libraries on the source folder."""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+from pathlib import Path
+
+from hatch_weights._measure.bench import Bench, Comparison, once
+from hatch_weights._measure.worker import Worker
+
+from .apps import build
+from .processes import MIB, size_of, table, target
+from .recipes import RECIPES
+
+# The most private memory that `folder()` may keep, by library.
+_SHARES = {"optimum": 1 / 6, "fastembed": 1 / 6, "piper-tts": 1 / 4, "sentence-transformers": 1 / 3}
+
+
+def main() -> None:
+    rows = []
+    for title, recipe in RECIPES.items():
+        if not all(word in title for word in sys.argv[1:]):
+            continue
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            source, site = recipe.install(folder)
+            on_source, on_folder = recipe.jobs(source, site, folder / "cache")
+            once(on_folder)  # Fills the cache.
+            with Worker(on_source) as worker:
+                comparison = Comparison(worker, on_source, starts=1, seconds=8)
+                before, after = comparison.reference, comparison.measure(on_folder)
+            assert before.latency
+            assert after.latency
+            share, latency = (
+                after.private_once / before.private_once,
+                after.latency / before.latency,
+            )
+            installed, cache = size_of(site) / MIB, size_of(folder / "cache") / MIB
+            sizes = (f"{each.private_once / MIB:.0f}" for each in (before, after))
+            outputs = "identical" if after.identical else "differ"
+            rows.append(
+                [
+                    title,
+                    *sizes,
+                    f"{share:.0%}",
+                    f"{after.private / before.private:.0%}",
+                    f"{latency:.2f}",
+                    outputs,
+                    f"{installed:.0f}",
+                    f"{cache:.0f}",
+                ]
+            )
+            if limit := _SHARES.get(title.split(",")[0]):
+                target(f"share of private memory, {title}", share, at_most=round(limit, 3))
+            target(f"latency ratio, {title}", latency, at_most=1.05)
+            if "three graphs" in title:
+                target("MiB installed", installed, at_most=240)
+                target("MiB of cache", cache, at_most=550)
+                target("MiB of PSS with all three run", _pss_of_graphs(folder, site), at_most=290)
+                target(
+                    "peak MiB of its build",
+                    build(folder / "app", "wheel", folder).peak_mib,
+                    at_most=96,
+                )
+    columns = [
+        "source, MiB",
+        "folder(), MiB",
+        "share",
+        "after two runs",
+        "latency",
+        "outputs",
+        "installed, MiB",
+        "cache, MiB",
+    ]
+    table(["library and model", *columns], rows)
+
+
+def _pss_of_graphs(folder: Path, site: Path) -> float:
+    """What one process gains by running every graph, less what a process with none has."""
+    bench = Bench(folder)
+    bench.site, bench.loader = site, "my_app/_weights"
+    graphs = sorted((site / "my_app/_weights/t5").glob("*.onnx"))
+    inputs = {graph.name: bench.make_up_inputs(graph).path for graph in graphs}
+    sizes = []
+    for chosen in ({}, inputs):
+        with Worker(bench.packaged("t5", "auto", chosen)) as worker:
+            worker.open()
+            sizes.append(worker.proportional_memory())
+    return (sizes[1] - sizes[0]) / MIB
+
+
+if __name__ == "__main__":
+    main()

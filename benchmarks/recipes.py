@@ -1,0 +1,178 @@
+"""The recipes of docs/libraries.md and the models that they need, for tests and benchmarks."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from hatch_weights._measure.worker import Job, Outputs, Start
+
+from .apps import artifact, make_project
+
+_MANUAL = (Path(__file__).parent.parent / "docs/libraries.md").read_text("utf-8")
+_EXPORTS = Path(sys.prefix, "exports")  # They take minutes, and so last as long as the venv.
+_OPTIMUM = "-m optimum.commands.optimum_cli export onnx -m {} --task {}-with-past".format
+_EXPORTERS = {
+    "t5": _OPTIMUM("google-t5/t5-small", "text2text-generation"),
+    "whisper": _OPTIMUM("openai/whisper-tiny", "automatic-speech-recognition"),
+    "gpt2": _OPTIMUM("distilbert/distilgpt2", "text-generation"),
+    "smol": "-m onnxruntime_genai.models.builder -m HuggingFaceTB/SmolLM2-135M-Instruct -p int4 -e cpu "
+    "--extra_options hf_token=false -o",
+}
+_WHISPER = """
+import torch
+from optimum.onnxruntime import ORTModelForSpeechSeq2Seq
+
+model = ORTModelForSpeechSeq2Seq.from_pretrained(load("whisper").folder())
+
+result = model.generate(torch.linspace(-1, 1, 240_000).reshape(1, 80, 3000), max_new_tokens=8)
+"""
+_GPT2 = """
+from optimum.onnxruntime import ORTModelForCausalLM
+from transformers import AutoTokenizer
+
+folder = load("gpt2").folder()
+model = ORTModelForCausalLM.from_pretrained(folder)
+tokenizer = AutoTokenizer.from_pretrained(folder)
+
+result = model.generate(**tokenizer("The house is", return_tensors="pt"), max_new_tokens=12)
+"""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    config: str
+    code: str  # Three paragraphs: imports, loading, and a run that sets `result`.
+
+    def install(self, folder: Path) -> tuple[Path, Path]:
+        """Build an app and install its wheel. Returns the source folder and the site folder."""
+        root = make_project(folder / "app", self.config, package="my_app")
+        address = re.findall(r"source: (\S+)", self.config)[0]
+        if hub := re.fullmatch(r"hf://(.*)@(\w+)/(.*)", address):
+            from huggingface_hub import snapshot_download
+
+            chosen = [f"{hub[3]}*.json", f"{hub[3]}*high.onnx", "onnx/model.onnx"]
+            source = Path(snapshot_download(hub[1], revision=hub[2], allow_patterns=chosen), hub[3])
+        else:
+            source = root / address
+            shutil.copytree(export(source.name), source)
+        _python("-m", "hatchling", "build", "-t", "wheel", cwd=root)
+        site = folder / "site"
+        _python(
+            "-m",
+            "uv",
+            "pip",
+            "install",
+            "--quiet",
+            "--no-deps",
+            "--link-mode=hardlink",
+            "--cache-dir",
+            folder / "uv",
+            "--python",
+            sys.executable,
+            "--target",
+            site,
+            artifact(root),
+        )
+        return source, site
+
+    def jobs(self, source: Path, site: Path, cache: Path) -> tuple[Job, Job]:
+        """The same code on the source folder, and on `folder()`."""
+        environment = {"HATCH_WEIGHTS_CACHE_DIR": str(cache), "HF_HUB_OFFLINE": "1"}
+        on_source, on_folder = (
+            Job(f"{__name__}:subject", {"code": self.code, key: str(path)}, environment)
+            for key, path in (("source", source), ("site", site))
+        )
+        return on_source, on_folder
+
+
+def _from_manual(heading: str, config: str = "") -> Recipe:
+    section = _MANUAL.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    blocks = dict(re.findall(r"(?s)```(\w+)\n(.*?)```", section))
+    return Recipe(blocks.get("yaml", config), blocks["python"])
+
+
+_T5, _MINILM = _from_manual("optimum"), _from_manual("sentence-transformers")
+_SEPARATE = "decoder_model.onnx, decoder_with_past_model.onnx"
+RECIPES = {
+    "optimum, t5-small, merged": _T5,
+    "optimum, t5-small, three graphs": Recipe(
+        _T5.config.replace(_SEPARATE, "decoder_model_merged.onnx"),
+        _T5.code.replace(
+            "LM.from_pretrained(folder", "LM.from_pretrained(folder, use_merged=False"
+        ),
+    ),
+    "optimum, whisper-tiny": Recipe(_T5.config.replace("t5", "whisper"), _WHISPER),
+    "optimum, distilgpt2": Recipe("models:\n  gpt2:\n    source: models/gpt2\n", _GPT2),
+    "sentence-transformers, MiniLM": _MINILM,
+    "fastembed, MiniLM": _from_manual("fastembed", _MINILM.config),
+    "piper-tts, cori": _from_manual("piper-tts"),
+    "onnxruntime-genai, SmolLM2 in 4 bits": _from_manual("onnxruntime-genai"),
+}
+
+
+def export(name: str) -> Path:
+    if not (_EXPORTS / name).exists():
+        draft = _EXPORTS / f"{name}.partial"
+        shutil.rmtree(draft, ignore_errors=True)
+        if name == "smol":
+            # Later builders need a later transformers than optimum allows. Python looks in the
+            # current folder first, so this one is used, and only here.
+            _python(
+                "-m",
+                "uv",
+                "pip",
+                "install",
+                "--quiet",
+                "--no-deps",
+                "--python",
+                sys.executable,
+                "--target",
+                _EXPORTS,
+                "onnxruntime-genai==0.11.*",
+            )
+        _EXPORTS.mkdir(exist_ok=True)
+        _python(*_EXPORTERS[name].split(), draft, cwd=_EXPORTS)
+        draft.rename(_EXPORTS / name)
+    return _EXPORTS / name
+
+
+def subject(code: str, source: str | None = None, site: str | None = None) -> Start:
+    """For a worker. With `source`, that folder stands in for the app's."""
+    imports, loading, running = code.strip().split("\n\n")
+    names: dict[str, Any] = {}
+    exec(imports.replace("from my_app._weights import load", ""), names)
+
+    def start() -> Callable[[], Outputs]:
+        if source:
+            names["load"] = lambda _: SimpleNamespace(folder=lambda: Path(source))
+        else:
+            sys.path.insert(0, str(site))
+            exec("from my_app._weights import load", names)
+        exec(loading, names)
+        return run
+
+    def run() -> Outputs:
+        local = dict(names)  # So that nothing of one run outlives it.
+        exec(running, local)
+        return {
+            "result": local["result"].tolist()
+            if hasattr(local["result"], "cpu")
+            else local["result"]
+        }
+
+    return start
+
+
+def _python(*arguments: object, cwd: Path | None = None) -> None:
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stdout + done.stderr)
