@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import statistics
 import tempfile
+import zipfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from hatch_weights import write_model
+from hatch_weights._archive.wheel import record_hash
+from hatch_weights._sources.downloads import digest_of
 
 from . import models
 from .apps import artifact, build, make_app
@@ -16,6 +19,7 @@ from .processes import MIB, Cost, run, table, target
 
 _HAND_WRITTEN_HOOK = """
 import tempfile
+import zipfile
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 class Hook(BuildHookInterface):
@@ -43,6 +47,23 @@ def _median(measure: Callable[[], Cost], runs: int) -> Cost:
     return Cost(statistics.median(c.seconds for c in costs), max(c.peak_mib for c in costs))
 
 
+def _repair(scratch: Path) -> Cost:
+    """Repair a wheel of 1 GB that was built without the hook."""
+    root = make_app(scratch / "foreign", {})
+    models.inline(root / "app/large.onnx", 63, 16_000_000)
+    wheel = scratch / "app-1-py3-none-any.whl"
+    with zipfile.ZipFile(wheel, "w", zipfile.ZIP_DEFLATED, compresslevel=0) as archive:
+        (root / "METADATA").write_text("Metadata-Version: 2.1\nName: app\nVersion: 1\n")
+        files = {f"app/{path.name}": path for path in (root / "app").iterdir()}
+        rows = []
+        for name, path in {**files, "app-1.dist-info/METADATA": root / "METADATA"}.items():
+            archive.write(path, name)
+            rows.append(f"{name},sha256={record_hash(bytes.fromhex(digest_of(path)))},\n")
+        archive.writestr("app-1.dist-info/RECORD", "".join(rows))
+    code = "from hatch_weights._cli import main; assert not main()"
+    return run(code, "repair", wheel, scratch=scratch, cwd=scratch)
+
+
 def main() -> None:
     kokoro = {"kokoro": models.real("kokoro")}
     costs: dict[tuple[str, str], Cost] = {}
@@ -67,6 +88,7 @@ def main() -> None:
             return run(_COPY_AND_HASH, kokoro["kokoro"], scratch / "copy", scratch=scratch)
 
         floor = _median(copy, 7)
+        repaired = _repair(scratch)
         large = make_app(scratch / "large", {})
         write_model(models.empty(), models.arrays(194, 16 * MIB), large / "large.onnx")
         tenfold = []
@@ -97,6 +119,9 @@ def main() -> None:
     growth = sizes["deflate", "wheel"] / sizes["hand-written hook", "wheel"] - 1
     target("% larger with deflate", 100 * growth, at_most=2, at_least=-100)
     ours = [cost.peak_mib for (name, _), cost in costs.items() if name in ("auto", "deflate")]
+    target(
+        f"peak MiB of repairing 1 GB in {repaired.seconds:.1f} s", repaired.peak_mib, at_most=128
+    )
     target("peak MiB", max(ours), at_most=128)
     target("peak MiB at ten times the size", max(tenfold), at_most=128)
 

@@ -23,8 +23,8 @@ _EXPORTERS = {
     "t5": _OPTIMUM("google-t5/t5-small", "text2text-generation"),
     "whisper": _OPTIMUM("openai/whisper-tiny", "automatic-speech-recognition"),
     "gpt2": _OPTIMUM("distilbert/distilgpt2", "text-generation"),
-    "smol": "-m onnxruntime_genai.models.builder -m HuggingFaceTB/SmolLM2-135M-Instruct -p int4 -e cpu "
-    "--extra_options hf_token=false -o",
+    "smol": "-m onnxruntime_genai.models.builder -m HuggingFaceTB/SmolLM2-135M-Instruct "
+    "-p int4 -e cpu --extra_options hf_token=false -o",
 }
 _WHISPER = """
 import torch

@@ -161,7 +161,9 @@ def _plan(resolved: Resolved, policy: Policy) -> ModelPlan:
         if conversion.report.warning:
             warnings.append(f"{config.name}: {conversion.report.warning}")
 
-    companions = [(name, Content.of(blob)) for name, blob in resolved.companions.items()]
+    # A graph under `files` may use a data file that is being copied already.
+    copied = resolved.data if action == "copied" else {}
+    companions = [(n, Content.of(b)) for n, b in resolved.companions.items() if copied.get(n) != b]
     files = [*graphs.items(), *data, *companions]
     _require_distinct([name for name, _ in files])
     names = [name for name, _ in data]

@@ -130,8 +130,7 @@ class _Resolver:
 
     def _data_file(self, name: str, graph: Fetched, location: str) -> SourceFile:
         key = posixpath.join(posixpath.dirname(name), location)
-        fetched = self._data.get(key) if name in self._graphs or not self._companions else None
-        self._data[key] = fetched = fetched or self._fetcher.data_file(graph, location, key)
+        fetched = self._data[key] = self._fetcher.data_file(graph, location, key)
         self._fetched[fetched.file] = fetched
         return fetched.file
 

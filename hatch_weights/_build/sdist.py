@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -23,6 +24,9 @@ from .project import PINS, Project
 from .resolve import Resolved
 from .sources import SourceFiles
 from .wheel import Built
+
+# A model wheel may take these along, and the app's own metadata still needs them.
+_METADATA_FILE = re.compile(r"(?i)readme|licen[cs]e|copying|notice|authors")
 
 
 def summary(model: Resolved) -> str:
@@ -94,8 +98,8 @@ def build_sdist(
 def _carried_files(project: Project, models: Sequence[Resolved]) -> dict[str, Blob]:
     files: dict[str, Blob] = {}
     for model in models:
-        if not model.config.wheel:
-            for fetched in model.local([*model.weights, *model.companions.values()]):
+        for fetched in model.local([*model.weights, *model.companions.values()]):
+            if not model.config.wheel or _METADATA_FILE.match(str(fetched.local)):
                 files.setdefault(archive_name(str(fetched.local)), fetched.file)
     for config in project.config.models:
         for array_file in (*config.test.inputs, *config.test.outputs) if config.test else ():

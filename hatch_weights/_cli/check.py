@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import zipfile
 from argparse import Namespace
-from contextlib import ExitStack
 from pathlib import Path
 
-from .._archive.reading import WheelFile, installed_path
 from .._build.project import Project
-from .._build.resolve import resolve
 from .._build.standalone import scan_folder
 from .._checks import gate
-from .._config.model import Policy, Test, Where
+from .._config.model import Policy
 from .._content import SourceFile
 from .._convert.external import beside
 from .._convert.formats import has_onnx_name
@@ -96,41 +93,11 @@ def _run(
                 "or `hatch-weights measure` on a model."
             )
         return
-    from .._measure.trial import Trial, run_on_wheels
+    from .._measure.trial import run_on_finished
 
-    graphs = {
-        name: {
-            g: str(installed_path(gate.members_of(folder, name, entry)[g])) for g in entry["graphs"]
-        }
-        for verdict in (app, *model_wheels.values())
-        for folder, listing in verdict.manifests.items()
-        for name, entry in listing["models"].items()
-    }
-    listed = (
-        {m.name: m for m in project.config.models} if project and _is_own(path, project) else {}
-    )
+    own = project if project and _is_own(path, project) else None
     try:
-        trials = []
-        for name, entry in app.entries.items():
-            if project and name in listed:
-                try:
-                    source = resolve(project, [listed[name]])[0]
-                    is_same = list(source.graphs) == list(graphs[name])
-                except WeightsError:  # A device may have the repository without the models.
-                    is_same = False
-                trials.append(
-                    Trial.listed(project, listed[name], source if is_same else graphs[name])
-                )
-            else:
-                kept = entry["test"]
-                budget = kept["max_private_memory"] if kept else None
-                test = Test(Where(f"model {name!r}", 0), max_private_memory=budget)
-                trials.append(
-                    Trial(name, test, graphs[name], must_run=bool(kept and not kept["has_inputs"]))
-                )
-        with ExitStack() as closing:
-            wheels = [closing.enter_context(WheelFile.at(each)) for each in (path, *model_wheels)]
-            results = run_on_wheels(wheels, loader, trials)
+        results = run_on_finished({path: app, **model_wheels}, loader, own)
     except WeightsError as error:
         app.problems.append(str(error))
     else:

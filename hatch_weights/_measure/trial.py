@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .._archive.reading import WheelFile
+from .._archive.reading import WheelFile, installed_path
 from .._build.project import Project
-from .._build.resolve import Resolved
+from .._build.resolve import Resolved, resolve
+from .._checks import gate
 from .._config.model import ArrayFile, ModelConfig, Test, Where
 from .._convert.structure import ScannedModel
 from ..runtime._shared.errors import WeightsError, suggestion
+from ..runtime._shared.manifest import ModelEntry
 from .bench import Bench, once, temporary_bench
 from .inputs import read_arrays
 from .outputs import difference
@@ -73,6 +76,40 @@ def run_on_wheels(
             except WorkerError as error:
                 results.problems.append(f"{trial.test.where}: the model {error}.")
     return results
+
+
+def run_on_finished(
+    verdicts: Mapping[Path, gate.Verdict], loader: str, project: Project | None
+) -> TrialResults:
+    """Run every model of an app's wheel, which comes first, and of its model wheels."""
+    packaged = {}
+    for verdict in verdicts.values():
+        for folder, listing in verdict.manifests.items():
+            for name, entry in listing["models"].items():
+                members = gate.members_of(folder, name, entry)
+                packaged[name] = {g: str(installed_path(members[g])) for g in entry["graphs"]}
+    entries = next(iter(verdicts.values())).entries
+    trials = [_trial_for(name, entry, packaged[name], project) for name, entry in entries.items()]
+    with ExitStack() as closing:
+        wheels = [closing.enter_context(WheelFile.at(path)) for path in verdicts]
+        return run_on_wheels(wheels, loader, trials)
+
+
+def _trial_for(
+    name: str, entry: ModelEntry, packaged: Mapping[str, str], project: Project | None
+) -> Trial:
+    """As models.yaml has it, or else by what the manifest kept of it."""
+    config = next((m for m in project.config.models if m.name == name), None) if project else None
+    if project and config:
+        with suppress(WeightsError):  # A device may have the repository without the models.
+            (source,) = resolve(project, [config])
+            if list(source.graphs) == list(packaged):
+                return Trial.listed(project, config, source)
+        return Trial.listed(project, config, packaged)
+    kept = entry["test"]
+    budget = kept["max_private_memory"] if kept else None
+    test = Test(Where(f"model {name!r}", 0), max_private_memory=budget)
+    return Trial(name, test, packaged, must_run=bool(kept and not kept["has_inputs"]))
 
 
 def _run(bench: Bench, trial: Trial, notes: list[str]) -> list[str]:

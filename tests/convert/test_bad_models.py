@@ -11,6 +11,7 @@ from onnx import helper
 from hatch_weights import WeightsError, externalize
 from hatch_weights.runtime._shared.wire import delimited, tag
 from tests.convert import fuzz
+from tests.support import needs
 from tests.support.models import floats, mlp, model, point, save, tensor
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 9\n"
@@ -54,13 +55,17 @@ def test_a_model_cut_off_anywhere_is_refused(tmp_path):
         assert "cut off" in refusal(save(whole[:length], tmp_path / "cut.onnx"))
 
 
-def test_missing_files_folders_and_pipes_are_refused(tmp_path):
+def test_missing_files_and_folders_are_refused(tmp_path):
     (tmp_path / "folder").mkdir()
+    assert "does not exist" in refusal(tmp_path / "absent")
+    assert "is a folder" in refusal(tmp_path / "folder")
+
+
+@needs.pipes
+def test_dangling_links_and_pipes_are_refused(tmp_path):
     (tmp_path / "link").symlink_to("nowhere")
     os.mkfifo(tmp_path / "pipe")
-    assert "does not exist" in refusal(tmp_path / "absent")
     assert "is a link to a file that does not exist" in refusal(tmp_path / "link")
-    assert "is a folder" in refusal(tmp_path / "folder")
     assert "not a regular file" in refusal(tmp_path / "pipe")
 
 

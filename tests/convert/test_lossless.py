@@ -7,7 +7,7 @@ from onnx import TensorProto, helper
 
 from hatch_weights import externalize
 from hatch_weights.runtime._shared import onnx as tables
-from tests.support import cases, models
+from tests.support import cases, models, needs
 from tests.support.apps import snapshot
 from tests.support.models import floats, meaning, model, places, point, save, tensor
 
@@ -90,6 +90,7 @@ def test_long_varint_lists_survive_chunk_boundaries(source):
 def test_external_sources_of_any_layout_are_repacked_without_stray_bytes(source, tmp_path):
     weights = [tensor(name, floats(300, seed=i)) for i, name in enumerate("abcdefg")]
     a, b, c, d, e, f, _ = weights
+    link = os.symlink if needs.HAS_SYMLINKS else os.link
     save(point(a, location="only location") + b"stray", source.with_name("only location"))
     save(
         b"xx" + point(b, location="./sub/b.bin", offset=2, checksum="0"),
@@ -97,15 +98,16 @@ def test_external_sources_of_any_layout_are_repacked_without_stray_bytes(source,
     )
     point(c, location="sub/b.bin", offset=2, length=1200)
     save(point(d, location="model.onnx_data", length=1200), tmp_path / "blobs/1")
-    source.with_name("model.onnx_data").symlink_to("../blobs/1")
+    link(tmp_path / "blobs/1", source.with_name("model.onnx_data"))
     os.link(save(point(e, location="hard"), tmp_path / "blobs/2"), source.with_name("hard"))
     save(point(f, location="model.onnx.data"), source.with_name("model.onnx.data"))
-    source.symlink_to(save(model(initializers=weights), tmp_path / "blobs/3"))
+    link(save(model(initializers=weights), tmp_path / "blobs/3"), source)
     result, report = convert(source)
     assert (report.external_bytes, report.duplicate_bytes) == (6 * 1200, 1200)
     assert b"stray" not in result.with_suffix(".onnx.data").read_bytes()
 
 
+@needs.symlinks
 def test_data_is_found_beside_the_target_of_a_linked_model(source, tmp_path):
     target = models.save_external(models.mlp(32, 32), tmp_path / "store/m.onnx")
     source.parent.mkdir()

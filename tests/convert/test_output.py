@@ -1,9 +1,12 @@
+import mmap
 import os
+import sys
 
 import pytest
 
 from hatch_weights import WeightsError, externalize
 from hatch_weights._content import Content, SourceFile
+from tests.support import needs
 from tests.support.apps import python, snapshot
 from tests.support.models import meaning, mlp, save, save_external
 
@@ -22,6 +25,7 @@ def test_stale_shards_go_with_the_output_they_belonged_to(earlier):
     assert sorted(os.listdir(result.parent)) == ["model.onnx", "model.onnx.data"]
 
 
+@needs.rlimits
 def test_a_full_disk_leaves_the_earlier_output(earlier):
     before = snapshot(earlier[1].parent)
     code = """
@@ -51,11 +55,20 @@ def test_no_interruption_pairs_a_graph_with_other_data(event, step, earlier):
     assert not list(result.parent.glob(".*"))
 
 
-@pytest.mark.parametrize("destination", ["m.onnx", "w.data", "w", "link.onnx", "alias/m.onnx"])
+@pytest.mark.parametrize(
+    "destination",
+    [
+        "m.onnx",
+        "w.data",
+        "w",
+        *(pytest.param(name, marks=needs.symlinks) for name in ("link.onnx", "alias/m.onnx")),
+    ],
+)
 def test_the_source_and_its_data_are_never_overwritten(destination, tmp_path):
     source = save_external(mlp(64, 64), tmp_path / "m.onnx", "w.data")
-    (tmp_path / "link.onnx").symlink_to(source)
-    (tmp_path / "alias").symlink_to(tmp_path)
+    if needs.HAS_SYMLINKS:
+        (tmp_path / "link.onnx").symlink_to(source)
+        (tmp_path / "alias").symlink_to(tmp_path)
     before = snapshot(tmp_path)
     with pytest.raises(WeightsError, match="would overwrite"):
         externalize(source, tmp_path / destination)
@@ -69,3 +82,16 @@ def test_a_source_that_changes_midway_is_noticed(tmp_path):
     path.write_bytes(bytes(4 << 20))
     with pytest.raises(WeightsError, match="changed while it was being read"):
         list(blocks)
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="only Windows cannot replace an open file")
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_an_open_output_is_left_whole_with_nothing_beside_it(is_mapped, earlier):
+    before = snapshot(earlier[1].parent)
+    with earlier[1].with_suffix(".onnx.data").open("rb") as file:
+        mapping = is_mapped and mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        with pytest.raises(WeightsError, match="close any program that has it open"):
+            externalize(*earlier)
+        del mapping
+    assert snapshot(earlier[1].parent) == before
+    assert not list(earlier[1].parent.glob(".*"))

@@ -30,6 +30,7 @@ def optional(app):
 def test_the_app_pins_it_and_its_sdist_builds_the_same_wheel(has_extra, app, tmp_path, cli):
     if has_extra:
         optional(app)
+    app.edit("models.yaml", "models/big.json", "models/big.json, README.md")
     app.build()
     own, model = app.artifact(OWN), app.artifact(MODEL)
     check_strictly(model)

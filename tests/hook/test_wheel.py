@@ -5,7 +5,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from tests.support import models
+from tests.support import models, needs
 from tests.support.apps import App, members, python, snapshot, unpack
 from tests.support.zips import check_strictly
 
@@ -65,7 +65,7 @@ def test_each_weight_ships_once_wherever_its_source_is(layout, tmp_path):
     app = App.bare(tmp_path, layout=layout)
     package = f"{layout}my_app"
     source = models.save_external(models.mlp(257, 129), tmp_path / package / "m[1].onnx")
-    (tmp_path / package / "alias.onnx").symlink_to(source)
+    (os.symlink if needs.HAS_SYMLINKS else os.link)(source, tmp_path / package / "alias.onnx")
     app.write(f"{package}/m.json", "{}")
     app.write(".gitignore", "*.bin\n")
     app.write(

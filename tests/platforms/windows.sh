@@ -25,9 +25,7 @@ set_up() {
   rm -rf "$home/conda" "$home/python/bin" "$home/python/lib"
   # Wine 8 has too little of WMI, and `platform` would wait for it in every process.
   rm "$home/python/DLLs/_wmi.pyd"
-  # Wine 8 has no CopyFile2, and shutil does without it if it is not there.
-  echo 'import _winapi; vars(_winapi).pop("CopyFile2", None)' \
-    >"$home/python/Lib/site-packages/wine.pth"
+  cp tests/platforms/wine_gaps.py "$home/python/Lib/site-packages/sitecustomize.py"
   wine winecfg -v win10
   touch "$home/ready"
 }

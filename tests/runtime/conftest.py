@@ -115,7 +115,7 @@ def site_at(monkeypatch):
 @pytest.fixture
 def site(project, tmp_path, site_at):
     yield site_at(unpack(project.artifact("*.whl"), tmp_path / "site"))
-    shutil.rmtree(tmp_path)
+    shutil.rmtree(tmp_path, ignore_errors=True)  # Windows keeps what a session still maps.
 
 
 @pytest.fixture

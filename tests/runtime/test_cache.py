@@ -10,6 +10,7 @@ import numpy
 import onnxruntime
 import pytest
 
+from hatch_weights.runtime._shared.lock import locked
 from tests.support import models, needs
 from tests.support.apps import App, snapshot, unpack
 
@@ -101,9 +102,10 @@ def test_a_disk_that_fills_midway_leaves_nothing_and_auto_carries_on(limit, site
         lambda entry: next(entry.glob("*/big.onnx")).write_bytes(
             bytes(next(entry.glob("*/big.onnx")).stat().st_size)
         ),
+        lambda entry: (entry / "hatch-weights-entry").unlink(),
         shutil.rmtree,
     ],
-    ids=["short", "missing", "record", "graph", "gone"],
+    ids=["short", "missing", "record", "graph", "marker", "gone"],
 )
 def test_a_broken_entry_is_rebuilt(harm, site, entries, expected):
     model = site.load("big")
@@ -343,3 +345,17 @@ def test_one_callers_trouble_is_not_remembered(mishap, site):
     """
     site.python(code)
     assert site.python(SESSION).stderr == ""
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="only Windows refuses a file being removed")
+def test_a_lock_file_that_is_being_removed_is_tried_again(tmp_path, monkeypatch):
+    refusals, real = [PermissionError(), PermissionError()], os.open
+
+    def refusing(*arguments):
+        if refusals:
+            raise refusals.pop()
+        return real(*arguments)
+
+    monkeypatch.setattr(os, "open", refusing)
+    with locked(tmp_path / "a.lock"):
+        assert not refusals

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.support.models import floats
+from tests.support.models import floats, mlp
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -141,7 +141,7 @@ def test_unknown_names_get_a_suggestion(site):
 def test_a_missing_or_short_file_is_named_with_the_fix(harm, file, site):
     harm(site.folder / file)
     loader = site.loader()
-    with pytest.raises(loader.WeightsError, match=f"{file}.*Reinstall"):
+    with pytest.raises(loader.WeightsError, match=f"{Path(file).name}.*Reinstall"):
         loader.load("big")
 
 
@@ -163,3 +163,8 @@ def test_missing_libraries_are_named_with_the_fix(site, monkeypatch, caplog):
             patch.setitem(sys.modules, module, None)
             with pytest.raises(ImportError, match=f"pip install {module}"):
                 use()
+
+
+def test_info_survives_a_pipe_that_cannot_spell_its_folder(install):
+    site = install({"m.onnx": mlp(8, 8)}, to="模型")
+    assert "\\u6a21\\u578b" in site.command("info", env={"PYTHONIOENCODING": "cp1252"})

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from email.utils import formatdate
 
 import pytest
-import trustme
 
 from hatch_weights import WeightsError, _urls
 from hatch_weights._sources import http
@@ -123,6 +122,8 @@ def test_a_proxy_is_used(url, server, monkeypatch):
 
 
 def test_https_checks_the_certificate(url, tmp_path, monkeypatch):
+    reason = "Wine 8 cannot load the cryptography package"
+    trustme = pytest.importorskip("trustme", reason=reason, exc_type=ImportError)
     authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(context)
     with Server(context) as secure:

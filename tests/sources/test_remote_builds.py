@@ -1,5 +1,6 @@
 import hashlib
 import json
+import re
 import tarfile
 
 import pytest
@@ -49,7 +50,9 @@ def test_a_remote_model_brings_its_data_and_builds_again_offline(app, server, re
     server.requests.clear()
     assert app.wheel().read_bytes() == first
     app.edit(
-        "models.yaml", "    license", output.split("add:\n")[1].split("dist/")[0] + "    license"
+        "models.yaml",
+        "    license",
+        re.split(r"dist[/\\]", output.split("add:\n")[1])[0] + "    license",
     )
     assert "data-sha256" not in app.build("-t", "wheel").output
     assert server.requests == []

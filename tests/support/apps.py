@@ -57,6 +57,7 @@ def call(*command, cwd=None, env=None, ok=True):
         stdin=subprocess.DEVNULL,
         timeout=900,
     )
+    done.stderr = done.stderr.replace("Failed to create DXGI factory.\n", "")  # Wine has no GPU.
     done.output = done.stdout + done.stderr
     assert ok is None or (done.returncode == 0) == ok, done.output
     return done

@@ -14,7 +14,7 @@ def _can_link():
             Path(folder, "link").symlink_to("target")
         except OSError:
             return False
-        return Path(folder, "link").is_symlink()  # Wine reports success and makes none.
+        return True
 
 
 def _posix(lack):
@@ -27,5 +27,7 @@ fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="Windows has no fork")
 rlimits = _posix("resource limits")
 modes = _posix("permission bits")
 signals = _posix("signals")
+pipes = _posix("named pipes in the file system")
+terminals = _posix("pseudo-terminals")
 proc = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has /proc")
 nameless_files = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has O_TMPFILE")

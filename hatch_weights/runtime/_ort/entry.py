@@ -53,7 +53,11 @@ class Entry(NamedTuple):
             record: Record = json.loads((self.folder / RECORD).read_bytes())
             sizes = [below(self.files(record), name).stat().st_size for name in record["files"]]
             whole = sizes == [file["size"] for file in record["files"].values()]
-            if whole and record.keys() >= Record.__annotations__.keys():
+            if (
+                whole
+                and cache.is_entry(self.folder)
+                and record.keys() >= Record.__annotations__.keys()
+            ):
                 return record
         return None
 

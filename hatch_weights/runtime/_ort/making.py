@@ -74,7 +74,10 @@ class Making:
                 self._attempt(graph, self._save)
             for _ in self._checking:
                 pass
-            flushing = map(flush, [pool.path for pool in self._pools.values()])
+            # Flushing overlaps with the proof, except on Windows, where onnxruntime cannot open a
+            # file that is open for writing.
+            pools = [] if sys.platform == "win32" else self._pools.values()
+            flushing = map(flush, [pool.path for pool in pools])
             for graph in self._saved:
                 self._attempt(graph, partial(self._prove, meanwhile=flushing))
         finally:

@@ -100,6 +100,10 @@ def entries(name: str, marker: str = _MARKER) -> list[Path]:
         return []
 
 
+def is_entry(folder: Path) -> bool:
+    return (folder / _MARKER).exists()
+
+
 def writing(entry: Path, *, wait: bool = True) -> AbstractContextManager[None]:
     """Hold the lock that covers an entry and its drafts."""
     return locked(entry.with_name(f"{_key_of(entry)}.lock"), wait=wait)
@@ -132,7 +136,7 @@ def discard(entry: Path, *, is_damaged: bool = False) -> None:
         return
     if is_damaged:
         _lifelong_leases.pop(entry, None)
-    ignores_leases = (is_damaged and sys.platform != "win32") or not (entry / _MARKER).exists()
+    ignores_leases = (is_damaged and sys.platform != "win32") or not is_entry(entry)
     with nullcontext() if ignores_leases else without_leases(entry / _MARKER):
         doomed = entry.rename(_draft_path(entry))  # So that it vanishes in one step.
     # The marker goes last, so that what cannot be removed now is still known to be ours later.
