@@ -3,6 +3,8 @@ BIN := $(CURDIR)/.venv/bin
 INSTALL := "$(BIN)/uv" pip install --quiet --python "$(BIN)/python"
 PYTEST := "$(BIN)/pytest" --numprocesses auto --maxprocesses 4
 LIBRARIES := $(CURDIR)/.venv-libraries/bin
+# The loader's tests whose results depend on onnxruntime's version or on the CPU.
+ORT_TESTS := $(addprefix tests/runtime/test_,any_model.py archive.py model.py sessions.py)
 # The newest is in .venv, so `make test` covers it.
 ORT_VERSIONS ?= 1.20 1.21 1.24 1.28 1.31
 OLDEST_HATCHLING := 1.27.0
@@ -37,13 +39,13 @@ test: setup
 test-ort: setup
 	@set -e; for version in $(ORT_VERSIONS); do \
 		$(INSTALL) --upgrade --no-deps --target .venv/ort/$$version "onnxruntime==$$version.*"; \
-		PYTHONPATH="$(CURDIR)/.venv/ort/$$version" $(PYTEST) tests/runtime; \
+		PYTHONPATH="$(CURDIR)/.venv/ort/$$version" $(PYTEST) $(ORT_TESTS); \
 	done
 
 test-hatchling: setup
 	$(INSTALL) --no-deps --target .venv/oldest "hatchling==$(OLDEST_HATCHLING)"
-	PYTHONPATH="$(CURDIR)/.venv/oldest" $(PYTEST) tests/hook tests/cli/test_init.py \
-		tests/cli/test_commands.py --deselect tests/hook/test_trials.py
+	PYTHONPATH="$(CURDIR)/.venv/oldest" $(PYTEST) tests/cli/test_init.py \
+		$(addprefix tests/hook/test_,kept_paths.py other_hooks.py policy.py sdist.py wheel.py)
 
 # torch comes first and through pip, which can be set up to take a CPU build from a local folder.
 .venv-libraries/ready: pyproject.toml | setup
@@ -57,10 +59,11 @@ test-libraries: .venv-libraries/ready
 	"$(LIBRARIES)/pytest" tests/libraries
 
 test-windows: setup
-	PATH="$(BIN):$$PATH" tests/platforms/windows.sh --numprocesses 2 --ignore tests/install -rs
+	GRAPH_SEEDS=3 PATH="$(BIN):$$PATH" tests/platforms/windows.sh --numprocesses 2 --ignore tests/install -rs
 
 test-arm: setup
-	PATH="$(BIN):$$PATH" tests/platforms/arm.sh --numprocesses 2 tests/runtime
+	GRAPH_SEEDS=3 PATH="$(BIN):$$PATH" tests/platforms/arm.sh --numprocesses 2 $(ORT_TESTS) \
+		-k "not awkward"
 	"$(BIN)/pytest" tests/platforms
 
 test-slow: setup

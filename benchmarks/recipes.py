@@ -116,6 +116,7 @@ RECIPES = {
     "piper-tts, cori": _from_manual("piper-tts"),
     "onnxruntime-genai, SmolLM2 in 4 bits": _from_manual("onnxruntime-genai"),
 }
+IN_THE_MANUAL = [title for title in RECIPES if RECIPES[title].code not in (_WHISPER, _GPT2)]
 
 
 def export(name: str) -> Path:

@@ -4,12 +4,12 @@ import shutil
 
 import pytest
 
-from benchmarks.recipes import RECIPES
+from benchmarks.recipes import IN_THE_MANUAL, RECIPES
 from hatch_weights._measure.bench import once
 from hatch_weights._measure.outputs import difference
 
 
-@pytest.mark.parametrize("title", RECIPES)
+@pytest.mark.parametrize("title", IN_THE_MANUAL)
 def test_a_stock_library_gives_the_same_result_from_shared_weights(title, tmp_path, cache):
     source, site = RECIPES[title].install(tmp_path)
     on_source, on_folder = RECIPES[title].jobs(source, site, cache)

@@ -7,9 +7,9 @@ import posixpath
 import re
 import shutil
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from functools import partial
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from .._files.copies import span_of
@@ -74,25 +74,27 @@ class Making:
                 self._attempt(graph, self._save)
             for _ in self._checking:
                 pass
-            # Flushing overlaps with the proof, except on Windows, where onnxruntime cannot open a
-            # file that is open for writing.
-            pools = [] if sys.platform == "win32" else self._pools.values()
-            flushing = map(flush, [pool.path for pool in pools])
-            for graph in self._saved:
-                self._attempt(graph, partial(self._prove, meanwhile=flushing))
+            with _flushing([pool.path for pool in self._pools.values()]):
+                for graph in self._saved:
+                    self._attempt(graph, self._prove)
+                self._stop_runner()
+                shutil.rmtree(self._scratch)
+                if len(self.refused) < len(model.graphs):
+                    return self._complete()
         finally:
             self._stop_runner()
-        shutil.rmtree(self._scratch)
-        if len(self.refused) == len(model.graphs):
-            shutil.rmtree(self.folder, ignore_errors=True)
-            return {}
+        shutil.rmtree(self.folder, ignore_errors=True)
+        return {}
+
+    def _complete(self) -> dict[str, FileEntry]:
+        """Add the refused graphs and the other files, so that the folder is the whole model."""
+        model = self._model
         for graph in self.refused:
             self._add_as_installed(graph)
         others = {name: file for name, file in model.files.items() if name not in model.weights}
         for name in others:
             model.copy(name, below(self.folder, name))
-        data = {name: pool.describe() for name, pool in self._pools.items()}
-        return {**describe_files(self.folder, model.graphs), **data, **others}
+        return {**describe_files(self.folder, [*model.graphs, *self._pools]), **others}
 
     def _attempt(self, graph: str, step: Callable[[str], None]) -> None:
         """Take one step for one graph. Note a refusal if the model is the cause, or else raise."""
@@ -146,12 +148,12 @@ class Making:
         size += below(self.folder, graph).write_bytes(parsed.encode())
         self._saved[graph] = interface, size
 
-    def _prove(self, graph: str, meanwhile: Iterator[None]) -> None:
+    def _prove(self, graph: str) -> None:
         """Load the result with optimization on, as a library that is given the folder will."""
         runner, (interface, size) = self._started(), self._saved[graph]
         before = private_memory(runner.pid)
         require_same_interface(
-            interface, runner.open(_request(below(self.folder, graph), {}), meanwhile)
+            interface, runner.open(_request(below(self.folder, graph), {}), iter(()))
         )
         private = private_memory(runner.pid) - before
         runner.close_session()
@@ -211,6 +213,28 @@ class Making:
         with ExitStack() as files:
             for name in ("saved.onnx", "saved.data") * 4:
                 files.enter_context((self._scratch / name).open("ab")).write(bytes(BLOCK))
+
+
+@contextmanager
+def _flushing(paths: list[Path]) -> Iterator[None]:
+    """Start these files on their way to the disk, which takes longer than all else that is left."""
+    errors: list[OSError] = []
+
+    def flush_all() -> None:
+        try:
+            # On Windows onnxruntime cannot open a file that is being flushed.
+            for path in paths if sys.platform != "win32" else ():
+                flush(path)
+        except OSError as error:
+            errors.append(error)
+
+    (thread := threading.Thread(target=flush_all)).start()
+    try:
+        yield
+    finally:
+        thread.join()
+    if errors:
+        raise errors[0]
 
 
 def _request(path: Path, entries: dict[str, str], **attributes: object) -> Request:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import IO
 
 from .._shared.disk import BLOCK
-from .._shared.manifest import FileEntry
 
 # onnxruntime's kernels crash on a packed weight that is not aligned to 64 bytes, and it makes a
 # private copy of one that is not on 256. Before 1.23 on Windows it maps only at multiples of
@@ -26,8 +24,6 @@ class Pool:
         path.touch()
         self.path = path
         self._blob_alignment = blob_alignment
-        self._size = 0
-        self._hasher = hashlib.sha256()
         self._offsets: dict[tuple[int, int], list[int]] = defaultdict(list)
 
     def add(self, source: IO[bytes], start: int, length: int, *, is_blob: bool = False) -> int:
@@ -41,20 +37,10 @@ class Pool:
                 pairs = zip(_blocks(source, start, length), _blocks(file, offset, length))  # noqa: B905
                 if offset % alignment == 0 and all(new == old for new, old in pairs):
                     return offset
-            file.seek(0, os.SEEK_END)
-            self._append(file, bytes(-self._size % alignment))
-            similar.append(self._size)
-            for block in _blocks(source, start, length):
-                self._append(file, block)
+            end = file.seek(0, os.SEEK_END)
+            similar.append(end + file.write(bytes(-end % alignment)))
+            file.writelines(_blocks(source, start, length))
         return similar[-1]
-
-    def describe(self) -> FileEntry:
-        return FileEntry(size=self._size, sha256=self._hasher.hexdigest())
-
-    def _append(self, file: IO[bytes], block: bytes) -> None:
-        file.write(block)
-        self._hasher.update(block)
-        self._size += len(block)
 
 
 def _blocks(file: IO[bytes], start: int, length: int) -> Iterator[bytes]:
