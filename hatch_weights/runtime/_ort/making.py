@@ -94,7 +94,8 @@ class Making:
         others = {name: file for name, file in model.files.items() if name not in model.weights}
         for name in others:
             model.copy(name, below(self.folder, name))
-        return {**describe_files(self.folder, [*model.graphs, *self._pools]), **others}
+        data = {name: pool.describe() for name, pool in self._pools.items()}
+        return {**describe_files(self.folder, model.graphs), **data, **others}
 
     def _attempt(self, graph: str, step: Callable[[str], None]) -> None:
         """Take one step for one graph. Note a refusal if the model is the cause, or else raise."""
@@ -217,7 +218,7 @@ class Making:
 
 @contextmanager
 def _flushing(paths: list[Path]) -> Iterator[None]:
-    """Start these files on their way to the disk, which takes longer than all else that is left."""
+    """Flush these files on another thread, so that the time for it overlaps with the block's."""
     errors: list[OSError] = []
 
     def flush_all() -> None:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
+import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
 from .._shared.disk import BLOCK
+from .._shared.manifest import FileEntry
 
 # onnxruntime's kernels crash on a packed weight that is not aligned to 64 bytes, and it makes a
 # private copy of one that is not on 256. Before 1.23 on Windows it maps only at multiples of
@@ -24,6 +27,8 @@ class Pool:
         path.touch()
         self.path = path
         self._blob_alignment = blob_alignment
+        self._hasher = hashlib.sha256()
+        self._hashing: threading.Thread | None = None
         self._offsets: dict[tuple[int, int], list[int]] = defaultdict(list)
 
     def add(self, source: IO[bytes], start: int, length: int, *, is_blob: bool = False) -> int:
@@ -38,9 +43,30 @@ class Pool:
                 if offset % alignment == 0 and all(new == old for new, old in pairs):
                     return offset
             end = file.seek(0, os.SEEK_END)
-            similar.append(end + file.write(bytes(-end % alignment)))
-            file.writelines(_blocks(source, start, length))
+            self._append(file, bytes(-end % alignment))
+            similar.append(file.tell())
+            for block in _blocks(source, start, length):
+                self._append(file, block)
         return similar[-1]
+
+    def describe(self) -> FileEntry:
+        self._finish_hashing()
+        return FileEntry(size=self.path.stat().st_size, sha256=self._hasher.hexdigest())
+
+    def _append(self, file: IO[bytes], block: bytes) -> None:
+        """A large block is hashed on another thread, while it is written and the next is read."""
+        self._finish_hashing()
+        if len(block) < BLOCK // 2:
+            self._hasher.update(block)
+        else:
+            self._hashing = threading.Thread(target=self._hasher.update, args=(block,))
+            self._hashing.start()
+        file.write(block)
+
+    def _finish_hashing(self) -> None:
+        if self._hashing:
+            self._hashing.join()
+            self._hashing = None
 
 
 def _blocks(file: IO[bytes], start: int, length: int) -> Iterator[bytes]:
