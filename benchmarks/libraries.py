@@ -28,7 +28,7 @@ def main() -> None:
             on_source, on_folder = recipe.jobs(source, site, folder / "cache")
             once(on_folder)  # Fills the cache.
             with Worker(on_source) as worker:
-                comparison = Comparison(worker, on_source, starts=1, seconds=8)
+                comparison = Comparison(worker, on_source, starts=1, seconds=4)
                 before, after = comparison.reference, comparison.measure(on_folder)
             assert before.latency
             assert after.latency

@@ -65,20 +65,11 @@ class Recipe:
             shutil.copytree(export(source.name), source)
         _python("-m", "hatchling", "build", "-t", "wheel", cwd=root)
         site = folder / "site"
-        _python(
-            "-m",
-            "uv",
-            "pip",
-            "install",
-            "--quiet",
-            "--no-deps",
+        _install(
+            site,
             "--link-mode=hardlink",
             "--cache-dir",
             folder / "uv",
-            "--python",
-            sys.executable,
-            "--target",
-            site,
             artifact(root),
         )
         return source, site
@@ -126,16 +117,7 @@ def export(name: str) -> Path:
         if name == "smol":
             # Later builders need a later transformers than optimum allows. Python looks in the
             # current folder first, so this one is used, and only here.
-            _python(
-                "-m",
-                "uv",
-                "pip",
-                "install",
-                "--quiet",
-                "--no-deps",
-                "--python",
-                sys.executable,
-                "--target",
+            _install(
                 _EXPORTS,
                 "onnxruntime-genai==0.11.*",
             )
@@ -170,6 +152,11 @@ def subject(code: str, source: str | None = None, site: str | None = None) -> St
         }
 
     return start
+
+
+def _install(folder: Path, *arguments: object) -> None:
+    command = "-m", "uv", "pip", "install", "--quiet", "--no-deps", "--python", sys.executable
+    _python(*command, "--target", folder, *arguments)
 
 
 def _python(*arguments: object, cwd: Path | None = None) -> None:

@@ -106,7 +106,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(_MEMORY_TARGETS))
     parser.add_argument("--chart", type=Path, help="the SVG file to write")
-    parser.add_argument("--seconds", type=float, default=10, help="to time each mode for")
+    parser.add_argument("--seconds", type=float, default=4, help="to time each mode for")
     arguments = parser.parse_args()
     private = {}
     with tempfile.TemporaryDirectory() as folder:

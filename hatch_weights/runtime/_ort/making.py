@@ -109,15 +109,16 @@ class Making:
             cause = " ".join(str(error).split())[-300:]
             reason = (
                 f"onnxruntime {self._options.ort.__version__} cannot save it and load it back "
-                f"({cause}). Try a later onnxruntime."
+                f"({cause})."
             )
             # Another caller may bring the operator. Of several graphs, the rest are worth keeping.
             needs_operator = lacks_operator(error) and len(self._model.graphs) == 1
             if isinstance(error, OrtError) and (
                 needs_operator or _CIRCUMSTANTIAL.search(str(error))
             ):
-                raise CacheUnavailableError(reason) from None
-            self.refused[graph] = Refusal(reason=reason, memory=None)
+                advice = "Check the custom operators, the cache and the limits of this process."
+                raise CacheUnavailableError(f"{reason} {advice}") from None
+            self.refused[graph] = Refusal(reason=f"{reason} Try a later onnxruntime.", memory=None)
 
     def _save(self, graph: str) -> None:
         saved, data = self._scratch / "saved.onnx", self._scratch / "saved.data"
