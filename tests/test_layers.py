@@ -53,3 +53,12 @@ def test_only_the_adapter_imports_hatchling():
     assert users == {"hooks", "_hatch"}
     code = "import sys, hatch_weights._build.repair; print('hatchling' in sys.modules)"
     assert python(code).stdout == "False\n"
+
+
+def test_a_build_loads_no_other_layer(app):
+    code = """
+        import sys, hatchling.build as backend
+        backend.build_sdist("dist"), backend.build_wheel("dist")
+        print({name.split(".")[2] for name in sys.modules if ".runtime." in name})
+    """
+    assert python(code, cwd=app.root).stdout == "{'_shared'}\n"

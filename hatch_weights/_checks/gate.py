@@ -65,7 +65,8 @@ def check_wheel(path: Path, threshold: int | None, config: Config | None) -> Ver
             verdict.problems += integrity.unsafe_members(wheel)
             verdict.problems += integrity.record_problems(wheel)
             _judge(wheel, threshold, verdict)
-            verdict.metadata = Metadata.among(wheel.members)
+            if verdict.manifests:  # It is needed only to match model wheels with their pins.
+                verdict.metadata = Metadata.among(wheel.members)
         if config:
             verdict.problems += rules.wheel_size(config, path.name, path.stat().st_size)
             if not verdict.is_model_wheel:

@@ -10,7 +10,20 @@ array or a session is asked for. The names in `__all__` are its whole interface.
 
 from __future__ import annotations
 
-from ._model import Model, load, names
+from typing import TYPE_CHECKING
+
 from ._shared.errors import WeightsError
+
+if TYPE_CHECKING or __name__ != "hatch_weights.runtime":
+    from ._model import Model, load, names
+else:
+    # A build passes through here on its way to `_shared`, and must not pay for the other layers.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(name)
+        from . import _model
+
+        return getattr(_model, name)
+
 
 __all__ = ["Model", "WeightsError", "load", "names"]

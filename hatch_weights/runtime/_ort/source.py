@@ -90,9 +90,10 @@ def _nested_tensors(parsed: Message, graph: str) -> Iterator[ExternalTensor]:
     onnxruntime runs onnx's checker on these, which wants a file with a single hard link beside a
     graph that was given by path. uv installs by hard link.
     """
-    nodes = (n for main in parsed.all(onnx.MODEL_GRAPH) for n in main.all(onnx.GRAPH_NODE))
-    subgraphs = [g for node in nodes for g in node.own_graphs()] * parsed.may_have_subgraphs
-    for scope in (*subgraphs, *parsed.all(onnx.MODEL_FUNCTION)):
+    scopes = parsed.all(onnx.MODEL_FUNCTION)
+    for main in parsed.all(onnx.MODEL_GRAPH) if parsed.may_have_subgraphs else ():
+        scopes += [inner for node in main.all(onnx.GRAPH_NODE) for inner in node.own_graphs()]
+    for scope in scopes:
         yield from external_tensors(scope, graph)
 
 
