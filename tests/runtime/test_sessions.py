@@ -68,14 +68,15 @@ def test_weights_are_private_only_in_plain_mode(mode, site):
         from my_app._weights import load
         def private():
             return int(open("/proc/self/status").read().split("RssAnon:")[1].split()[0]) / 1024
-        load("small").session()
+        # Code that runs for the first time costs memory too, and most of all under an emulator.
+        load("big").session(sys.argv[1]).run(None, {"x": numpy.ones((1, 257), "f")})
         before = private()
         session = load("heavy").session(sys.argv[1])
         session.run(None, {"x": numpy.ones((1, 1024), "f")})
         print(private() - before)
     """
     added = float(site.python(code, mode).stdout)
-    assert added > 20 if mode == "plain" else added < 6
+    assert added > 20 if mode == "plain" else added < 6, added
 
 
 @pytest.mark.prepares
