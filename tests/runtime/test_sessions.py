@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 
 from tests.support import cases, models, needs
-from tests.support.apps import App, call, unpack
+from tests.support.apps import BUILD_PYTHON, App, call, unpack
 
 CUDA = "CUDAExecutionProvider"
 MODES = ["auto", "plain", "mapped", pytest.param("prepared", marks=pytest.mark.prepares)]
@@ -68,13 +68,14 @@ def test_weights_are_private_only_in_plain_mode(mode, site):
         from my_app._weights import load
         def private():
             return int(open("/proc/self/status").read().split("RssAnon:")[1].split()[0]) / 1024
-        # Code that runs for the first time costs memory too, and most of all under an emulator.
-        load("big").session(sys.argv[1]).run(None, {"x": numpy.ones((1, 257), "f")})
+        load("small").session()
         before = private()
         session = load("heavy").session(sys.argv[1])
         session.run(None, {"x": numpy.ones((1, 1024), "f")})
         print(private() - before)
     """
+    if mode == "prepared" and sys.executable != BUILD_PYTHON:
+        site.command("prepare", "heavy")  # Under qemu, a process that prepares keeps more memory.
     added = float(site.python(code, mode).stdout)
     assert added > 20 if mode == "plain" else added < 6, added
 
