@@ -62,6 +62,11 @@ class WheelFile:
                 return member.info
         raise WeightsError(f"{self.name} has no RECORD, so it is not a whole wheel. {REBUILD}")
 
+    @cached_property
+    def record_files(self) -> set[str]:
+        """The RECORD and its signatures. They have no hash in it, and go when it is rewritten."""
+        return {self.record.filename + suffix for suffix in ("", ".jws", ".p7s")}
+
     def record_rows(self) -> list[list[str]]:
         with self._reading():
             text = self.read(self.record.filename).decode()

@@ -68,9 +68,7 @@ class WheelWriter:
         metadata = record.removesuffix("RECORD")
         for info in sorted(self._base.infos, key=lambda info: info.filename.startswith(metadata)):
             name = info.filename
-            # The signatures of the old RECORD, RECORD.jws and RECORD.p7s, go with it.
-            is_record = name in (record, f"{record}.jws", f"{record}.p7s")
-            if name in self._rows or is_record:
+            if name in self._rows or name in self._base.record_files:
                 continue
             if name in replaced:
                 self.add_text(name, replaced[name])

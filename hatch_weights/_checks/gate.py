@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .._archive.metadata import Metadata
@@ -117,10 +117,7 @@ def _judge_listed(
         verdict.problems.append(str(error))
         return
     sizes = [entry["files"][name]["size"] for name in entry["data"]]
-    found = rules.Layout.as_found(scans)
-    layout = rules.Layout(
-        found.name, scans, found.places, found.graph_bytes, sizes, bool(entry["paths"])
-    )
+    layout = replace(rules.Layout.as_found(scans), data_sizes=sizes, is_kept=bool(entry["paths"]))
     externalize, reason = entry["externalize"], entry["reason"]
     verdict.problems += rules.listed_model(layout, externalize, reason, threshold, alignment)
     if externalize == "never" and (rules.is_reason(reason) or layout.size < threshold):

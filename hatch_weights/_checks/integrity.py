@@ -37,9 +37,8 @@ def record_problems(wheel: WheelFile) -> Iterator[str]:
     for member in sorted(hashes.keys() - wheel.members.keys()):
         if not member.endswith("/"):
             yield f"{member} is in RECORD but is missing from the wheel. {REBUILD}"
-    record = wheel.record.filename
     for member in wheel.members:
-        if member not in (record, f"{record}.jws", f"{record}.p7s"):  # These have no hash.
+        if member not in wheel.record_files:
             algorithm, _, expected = hashes.get(member, "").partition("=")
             if algorithm not in _HASHES:
                 yield f"{member} has no hash in RECORD. {REBUILD}"

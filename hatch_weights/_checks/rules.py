@@ -48,12 +48,12 @@ class Layout:
     is_kept: bool = False
 
     @classmethod
-    def as_found(cls, graphs: Sequence[ScannedModel], *, is_kept: bool = False) -> Layout:
+    def as_found(cls, graphs: Sequence[ScannedModel]) -> Layout:
         data = {blob.name: blob.size for graph in graphs for blob in graph.data_files.values()}
         places = {t: t.reference for graph in graphs for t in graph.tensors if t.reference}
         name = ", ".join(graph.file.name for graph in graphs)
         graph_bytes = sum(graph.file.size for graph in graphs)
-        return cls(name, graphs, places, graph_bytes, list(data.values()), is_kept)
+        return cls(name, graphs, places, graph_bytes, list(data.values()))
 
     @property
     def size(self) -> int:
