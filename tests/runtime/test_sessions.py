@@ -68,16 +68,19 @@ def test_weights_are_private_only_in_plain_mode(mode, site):
         from my_app._weights import load
         def private():
             return int(open("/proc/self/status").read().split("RssAnon:")[1].split()[0]) / 1024
-        load("small").session()
-        before = private()
-        session = load("heavy").session(sys.argv[1])
-        session.run(None, {"x": numpy.ones((1, 1024), "f")})
-        print(private() - before)
+        sessions = [load("small").session()]
+        for _ in range(2):
+            before = private()
+            sessions.append(load("heavy").session(sys.argv[1]))
+            sessions[-1].run(None, {"x": numpy.ones((1, 1024), "f")})
+            print(private() - before)
     """
-    if mode == "prepared" and sys.executable != BUILD_PYTHON:
-        site.command("prepare", "heavy")  # Under qemu, a process that prepares keeps more memory.
-    added = float(site.python(code, mode).stdout)
-    assert added > 20 if mode == "plain" else added < 6, added
+    first, second = map(float, site.python(code, mode).stdout.split())
+    # What qemu keeps for code that runs for the first time counts as the process's own memory.
+    is_emulated = sys.executable != BUILD_PYTHON
+    weights = 24
+    for added in [second] if is_emulated else [first, second]:
+        assert added > 0.8 * weights if mode == "plain" else added < weights / 3, added
 
 
 @pytest.mark.prepares
