@@ -7,12 +7,8 @@ import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from .._content import Content
-from .._content import Extent
-from .._content import size_of
-from .._convert.structure import ScannedModel
-from .._convert.structure import Reference
-from .._convert.structure import Tensor
+from .._content import Content, Extent, size_of
+from .._convert.structure import Reference, ScannedModel, Tensor
 from ..runtime._shared.manifest import TensorEntry
 
 
@@ -32,7 +28,10 @@ def tensor_index(
         in_graph = _GraphOffsets(model, files[graph])
         for tensor, name in _names(model).items():
             if place := places.get(tensor):
-                file, offset = posixpath.join(posixpath.dirname(graph), place.location), place.offset
+                file, offset = (
+                    posixpath.join(posixpath.dirname(graph), place.location),
+                    place.offset,
+                )
             elif isinstance(tensor.values, Extent):
                 file, offset = graph, in_graph.of(tensor.values)
             else:

@@ -57,13 +57,18 @@ class ModelPlan:
         scans = list(self.resolved.graphs.values())
         name = self.config.source.public if self.resolved.is_folder else scans[0].file.name
         sizes = [self.files[name].size for name in self.data]
-        return rules.Layout(name, scans, self.places, self.inline_bytes, sizes, self.config.keep_path)
+        return rules.Layout(
+            name, scans, self.places, self.inline_bytes, sizes, self.config.keep_path
+        )
 
     @cached_property
     def deflated(self) -> frozenset[str]:
         """The files that are worth compressing in a wheel."""
         names = {n for n, c in self.files.items() if is_worth_deflating(c, self.policy.compression)}
-        if sum(self.files[name].size for name in self.data if name not in names) > self.inline_bytes:
+        if (
+            sum(self.files[name].size for name in self.data if name not in names)
+            > self.inline_bytes
+        ):
             # The graph holds the small tensors. Stored like the data, the whole model can be
             # mapped from the archive.
             names -= set(self.graphs)
@@ -92,7 +97,9 @@ class ModelPlan:
             externalize=config.externalize,
             reason=config.reason and _urls.without_logins(config.reason),
             test=test,
-            free_dimensions=list(dict.fromkeys(d for g in scans.values() for d in g.free_dimensions)),
+            free_dimensions=list(
+                dict.fromkeys(d for g in scans.values() for d in g.free_dimensions)
+            ),
             tensors=tensor_index(scans, self.files, self.data, self.places),
         )
 
@@ -167,7 +174,9 @@ def _plan(resolved: Resolved, policy: Policy) -> ModelPlan:
     files = [*graphs.items(), *data, *companions]
     _require_distinct([name for name, _ in files])
     names = [name for name, _ in data]
-    return ModelPlan(resolved, policy, action, names, dict(files), places, external, tuple(warnings))
+    return ModelPlan(
+        resolved, policy, action, names, dict(files), places, external, tuple(warnings)
+    )
 
 
 def _require_distinct(names: list[str]) -> None:

@@ -13,7 +13,9 @@ from .._content import identity_of
 from ..runtime._shared.errors import WeightsError, suggestion
 
 
-def find_package(config: Config, members: Collection[str], kept: Collection[str]) -> tuple[str, str]:
+def find_package(
+    config: Config, members: Collection[str], kept: Collection[str]
+) -> tuple[str, str]:
     """The package that gets `_weights`, as it is imported and as a folder of the wheel.
 
     Of several, it is the one that holds the first of the `kept` members.
@@ -66,7 +68,9 @@ class PackagePaths:
             self._files.setdefault(path, member)
             # Only Python files say what a folder is: any other may have been forced in.
             while member.endswith(".py") or path != Path(os.path.abspath(origin)):
-                if path.name != posixpath.basename(member) or "/" not in (installed_path(member) or ""):
+                if path.name != posixpath.basename(member) or "/" not in (
+                    installed_path(member) or ""
+                ):
                     break
                 path, member = path.parent, posixpath.dirname(member)
                 self._folders.setdefault(path, member)

@@ -63,7 +63,9 @@ def plan_wheel(
     models = [_without_credentials(project, model) for model in models]
     kept = {} if is_editable else _kept_members(models, contents)
     names = {*contents.members, *contents.origins}
-    package, home = find_package(project.config, sorted(names), [m for k in kept.values() for m in k.values()])
+    package, home = find_package(
+        project.config, sorted(names), [m for k in kept.values() for m in k.values()]
+    )
 
     # An editable install has all its models in one folder, so it needs nothing published.
     folder = manifest.package_of(metadata.name) if is_editable else f"{home}/_weights"
@@ -73,7 +75,12 @@ def plan_wheel(
 
     sources = SourceFiles(model.resolved for model in models)
     dropped = {name for name, path in contents.origins.items() if path in sources}
-    dropped |= {blob.name for model in models for blob in model.resolved.weights if contents.members.get(blob.name) is blob}
+    dropped |= {
+        blob.name
+        for model in models
+        for blob in model.resolved.weights
+        if contents.members.get(blob.name) is blob
+    }
     dropped |= _earlier_output(contents, folder, placed)
     remaining = {name: blob for name, blob in contents.members.items() if name not in dropped}
     _require_room(package, f"{home}/_weights", names - dropped, placed, remaining)
@@ -84,7 +91,14 @@ def plan_wheel(
         warnings += _judge(project, remaining, placed, contents.origins)
     replaced = public_copies(project.config, remaining)
     return WheelPlan(
-        metadata, package, folder, placed, model_wheels, frozenset(dropped), replaced, tuple(warnings)
+        metadata,
+        package,
+        folder,
+        placed,
+        model_wheels,
+        frozenset(dropped),
+        replaced,
+        tuple(warnings),
     )
 
 
@@ -96,7 +110,9 @@ def plan_model_wheels(
         # By name, so that the order in models.yaml cannot change the wheel.
         group = sorted((m for m in models if m.config.wheel == name), key=lambda model: model.name)
         if name == app:
-            problem = f"`wheel` is the app's own name. Choose another, such as {app}-{group[0].name}."
+            problem = (
+                f"`wheel` is the app's own name. Choose another, such as {app}-{group[0].name}."
+            )
             raise report([(group[0].config.where, problem)])
         folder = manifest.package_of(name)
         placed = tuple(_place(_without_credentials(project, m), folder, None) for m in group)
@@ -114,7 +130,9 @@ def _without_credentials(project: Project, model: ModelPlan) -> ModelPlan:
 
 def _place(model: ModelPlan, folder: str, kept: Mapping[str, str] | None) -> PlacedModel:
     if kept is None:
-        return PlacedModel(model, {name: f"{folder}/{model.name}/{name}" for name in model.files}, {})
+        return PlacedModel(
+            model, {name: f"{folder}/{model.name}/{name}" for name in model.files}, {}
+        )
     paths = {name: posixpath.relpath(f"/{member}", f"/{folder}") for name, member in kept.items()}
     return PlacedModel(model, kept, paths)
 
@@ -204,7 +222,11 @@ def _judge(
             origins.update((each.members[name], f.file.path) for f in resolved.local([blob]))
 
     def source_of(member: str) -> str:
-        return relative_source(project, origins[member]) if member in origins else unlisted[member].name
+        return (
+            relative_source(project, origins[member])
+            if member in origins
+            else unlisted[member].name
+        )
 
     found = rules.unlisted_files(unlisted, project.config.policy.threshold, source_of=source_of)
     if found.problems:

@@ -31,7 +31,9 @@ class Project:
             return {}
         try:
             entries: dict[str, ModelEntry] = json.loads(path.read_bytes())
-            return {m.name: entries[m.name] for m in self.config.models if m.wheel and m.name in entries}
+            return {
+                m.name: entries[m.name] for m in self.config.models if m.wheel and m.name in entries
+            }
         except (OSError, ValueError, TypeError) as error:
             raise WeightsError(f"{path} is damaged ({error}). Unpack the sdist again.") from None
 

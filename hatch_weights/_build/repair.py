@@ -30,7 +30,9 @@ def repair(path: Path, folder: Path, project: Project | None, threshold: int | N
     """`project` is the one around the current folder. It counts only if the wheel is its own."""
     target = folder / path.name
     if identity_of(target) == identity_of(path):
-        raise WeightsError(f"Writing {target} would change the input. Choose another folder with -w.")
+        raise WeightsError(
+            f"Writing {target} would change the input. Choose another folder with -w."
+        )
     with WheelFile.at(path) as wheel:
         problems = list(integrity.unsafe_members(wheel)) or list(integrity.record_problems(wheel))
         if problems:
@@ -74,7 +76,9 @@ def _large_models(wheel: WheelFile, threshold: int) -> list[Resolved]:
             continue  # The rules report it.
         # Graphs that share a data file stay one model, or each would get a copy of the data.
         data, group = set(model.data_files.values()), {member: model}
-        for other in [g for g in groups if any(data & set(m.data_files.values()) for m in g.values())]:
+        for other in [
+            g for g in groups if any(data & set(m.data_files.values()) for m in g.values())
+        ]:
             groups.remove(other)
             group = {**other, **group}
         groups.append(group)
@@ -105,7 +109,10 @@ def _origins(project: Project, models: Sequence[ModelPlan], wheel: WheelFile) ->
     root = project.folder.root
     sites = dict.fromkeys(f.parent for f in folders if f.name in tops and root in f.parents)
     origins = {
-        name: site / path for site in sites for path, name in installed.items() if (site / path).is_file()
+        name: site / path
+        for site in sites
+        for path, name in installed.items()
+        if (site / path).is_file()
     }
     # A backend can also copy a file from anywhere, and then only its content gives it away.
     known = set(origins.values())

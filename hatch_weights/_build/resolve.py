@@ -106,7 +106,10 @@ class _Resolver:
 
         excluded, unchosen = [], []
         if folder:
-            excluded = [*filter(formats.has_onnx_name, folder.excluded), *sorted(strays & set(folder.chosen))]
+            excluded = [
+                *filter(formats.has_onnx_name, folder.excluded),
+                *sorted(strays & set(folder.chosen)),
+            ]
             excluded += [name for name in folder.excluded if name in strays]
             unchosen = [*folder.excluded, *folder.others, *sorted(strays)]
         return Resolved(

@@ -33,7 +33,11 @@ def summary(model: Resolved) -> str:
     if model.config.wheel:
         fate = f"left to the wheel {model.config.wheel}"
     else:
-        fate = "source included" if model.local(model.weights) else "downloaded when the wheel is built"
+        fate = (
+            "source included"
+            if model.local(model.weights)
+            else "downloaded when the wheel is built"
+        )
     return f"{model.config.name}: {format_size(model.size)}, {fate}"
 
 
@@ -42,7 +46,9 @@ def withheld_files(project: Project, models: Sequence[Resolved]) -> SourceFiles:
     root = project.folder.root
 
     def is_spare(path: Path, model: Resolved) -> bool:
-        is_own_folder = not root.is_relative_to(project.locate(model.config.source.address).resolve())
+        is_own_folder = not root.is_relative_to(
+            project.locate(model.config.source.address).resolve()
+        )
         above = (folder for folder in path.parents if folder.is_relative_to(root))
         is_packaged = model.config.keep_path or any((f / "__init__.py").exists() for f in above)
         return is_own_folder and not is_packaged and path.suffix != ".py"

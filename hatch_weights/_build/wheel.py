@@ -33,7 +33,9 @@ class Built:
 def plan_project(project: Project, *, is_editable: bool = False) -> list[ModelPlan]:
     """Fetch, scan and plan the models. This needs no wheel, so a bad model fails a build early."""
     policy = project.config.policy
-    if is_editable:  # The installer unpacks that wheel at once, so compressing would only cost time.
+    if (
+        is_editable
+    ):  # The installer unpacks that wheel at once, so compressing would only cost time.
         policy = replace(policy, compression="store")
     return plan_models(resolve(project, project.models_to_build), policy)
 
