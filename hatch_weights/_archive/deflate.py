@@ -8,18 +8,20 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 from .._config.model import Compression
 from .._content import Content
 
-_engine: Any
+_ZLIB_LEVEL = 6
+_fastest: Any
 try:
-    from isal import isal_zlib as _engine
+    from isal import isal_zlib as _fastest
 
-    _LEVEL = 2
+    _FASTEST_LEVEL = 2
 except ImportError:
-    _engine, _LEVEL = zlib, 6
+    _fastest, _FASTEST_LEVEL = zlib, _ZLIB_LEVEL
 
 END = b"\x03\x00"  # An empty final block.
 _LONGEST_STORED = 0xFFFF
@@ -43,7 +45,7 @@ def in_order(
 
 
 def crc32(data: bytes, running: int) -> int:
-    return int(_engine.crc32(data, running))
+    return int(_fastest.crc32(data, running))
 
 
 def is_worth_deflating(content: Content, compression: Compression) -> bool:
@@ -55,14 +57,18 @@ def is_worth_deflating(content: Content, compression: Compression) -> bool:
     return 0 < packed * 6 <= sum(map(len, sample)) * 5
 
 
-def deflated(blocks: Iterable[bytes]) -> Iterator[bytes]:
-    """Compress blocks into a stretch of a deflate stream. More may follow it, or END."""
-    return in_order(_deflate, blocks, workers=min(os.cpu_count() or 1, 4))
+def deflated(blocks: Iterable[bytes], *, is_portable: bool = False) -> Iterator[bytes]:
+    """Compress blocks into a stretch of a deflate stream. More may follow it, or END.
+
+    A portable stream is the same on every CPU. It takes zlib, since ISA-L's differs on Arm.
+    """
+    engine, level = (zlib, _ZLIB_LEVEL) if is_portable else (_fastest, _FASTEST_LEVEL)
+    return in_order(partial(_deflate, engine, level), blocks, workers=min(os.cpu_count() or 1, 4))
 
 
 def deflated_text(block: bytes) -> bytes:
     """For source code, which is small enough to be worth zlib's best."""
-    return _flushed(zlib.compressobj(9, zlib.DEFLATED, -zlib.MAX_WBITS), block)
+    return _deflate(zlib, 9, block)
 
 
 def stored(block: bytes) -> Iterator[bytes | memoryview]:
@@ -74,10 +80,7 @@ def stored(block: bytes) -> Iterator[bytes | memoryview]:
         yield part
 
 
-def _deflate(block: bytes) -> bytes:
-    return _flushed(_engine.compressobj(_LEVEL, zlib.DEFLATED, -zlib.MAX_WBITS), block)
-
-
-def _flushed(compressor: Any, block: bytes) -> bytes:
+def _deflate(engine: Any, level: int, block: bytes) -> bytes:
+    compressor = engine.compressobj(level, zlib.DEFLATED, -zlib.MAX_WBITS)
     # A sync flush ends on a byte boundary without ending the stream.
     return bytes(compressor.compress(block) + compressor.flush(zlib.Z_SYNC_FLUSH))

@@ -25,7 +25,10 @@ def record_hash(digest: bytes) -> str:
 
 
 class WheelWriter:
-    """With a `base`, a member keeps the date and the mode of the one that it replaces there."""
+    """With a `base`, a member keeps the date and the mode of the one that it replaces there.
+
+    Without one, as for a model wheel, the bytes depend on neither the time nor the machine.
+    """
 
     def __init__(
         self, output: IO[bytes], progress: Progress, base: WheelFile | None = None
@@ -47,8 +50,10 @@ class WheelWriter:
             return block
 
         blocks = self._checksummed(member, deflate.in_order(hashed, content.blocks()))
-        packed = itertools.chain(deflate.deflated(blocks), [deflate.END]) if compress else blocks
-        self._output.add(member, packed, align=not compress)
+        if compress:
+            packed = deflate.deflated(blocks, is_portable=self._base is None)
+            blocks = itertools.chain(packed, [deflate.END])
+        self._output.add(member, blocks, align=not compress)
         self._note(member, hasher.digest())
         return hasher.hexdigest()
 

@@ -46,6 +46,15 @@ def test_the_app_pins_it_and_its_sdist_builds_the_same_wheel(has_extra, app, tmp
     cli("check", "dist/*", cwd=app.root)
 
 
+def test_its_bytes_do_not_depend_on_the_compressor_that_is_installed(app):
+    app.policy("compression: deflate")
+    app.build("-t", "wheel")
+    before = app.artifact(MODEL).read_bytes()
+    code = "import sys; sys.modules['isal'] = None; import hatchling.build as backend\n"
+    python(code + "backend.build_wheel('dist')", cwd=app.root)
+    assert app.artifact(MODEL).read_bytes() == before
+
+
 def test_its_bytes_and_version_come_from_its_content_alone(app, cli, tmp_path):
     app.build("-t", "wheel")
     first = app.artifact(MODEL)
