@@ -87,6 +87,8 @@ def test_an_interrupted_build_leaves_nothing(event, target, app):
         def full():
             import resource
             resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+        # A job that a shell started in the background ignores SIGINT.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         Progress.advance = lambda *_: {event}
         backend.build_{target}("dist")
     """
