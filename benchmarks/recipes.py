@@ -65,13 +65,7 @@ class Recipe:
             shutil.copytree(export(source.name), source)
         _python("-m", "hatchling", "build", "-t", "wheel", cwd=root)
         site = folder / "site"
-        _install(
-            site,
-            "--link-mode=hardlink",
-            "--cache-dir",
-            folder / "uv",
-            artifact(root),
-        )
+        _install(site, "--link-mode=hardlink", "--cache-dir", folder / "uv", artifact(root))
         return source, site
 
     def jobs(self, source: Path, site: Path, cache: Path) -> tuple[Job, Job]:
@@ -117,10 +111,7 @@ def export(name: str) -> Path:
         if name == "smol":
             # Later builders need a later transformers than optimum allows. Python looks in the
             # current folder first, so this one is used, and only here.
-            _install(
-                _EXPORTS,
-                "onnxruntime-genai==0.11.*",
-            )
+            _install(_EXPORTS, "onnxruntime-genai==0.11.*")
         _EXPORTS.mkdir(exist_ok=True)
         _python(*_EXPORTERS[name].split(), draft, cwd=_EXPORTS)
         draft.rename(_EXPORTS / name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import hashlib
 import io
 import itertools
 import os
@@ -187,7 +188,7 @@ class PieceReader:
 
 
 class Content:
-    """A sequence of pieces. Nothing is read until `blocks` or `sample` is called."""
+    """A sequence of pieces. Nothing is read until its bytes are asked for."""
 
     def __init__(self, pieces: Iterable[Piece]) -> None:
         self.pieces = tuple(piece for piece in pieces if size_of(piece))
@@ -214,6 +215,12 @@ class Content:
                         room -= len(chunk) - at
         if parts:
             yield b"".join(parts)
+
+    def sha256(self) -> str:
+        hasher = hashlib.sha256()
+        for block in self.blocks():
+            hasher.update(block)
+        return hasher.hexdigest()
 
     def sample(self, count: int, size: int) -> list[bytes]:
         """`count` evenly spread stretches of `size` bytes, or everything if that is less."""

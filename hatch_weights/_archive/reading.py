@@ -97,9 +97,12 @@ class WheelFile:
         for name in self.members:
             if place := installed_path(name):
                 (site / place).parent.mkdir(parents=True, exist_ok=True)
-                with self._reading(name), self._zip.open(name) as stream:  # noqa: SIM117
-                    with (site / place).open("wb") as copy:
-                        shutil.copyfileobj(stream, copy, BLOCK)
+                with (
+                    self._reading(name),
+                    self._zip.open(name) as stream,
+                    (site / place).open("wb") as copy,
+                ):
+                    shutil.copyfileobj(stream, copy, BLOCK)
 
     def read_range(self, info: zipfile.ZipInfo, offset: int, size: int) -> bytes:
         size = max(min(size, info.file_size - offset), 0)

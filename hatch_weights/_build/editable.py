@@ -11,10 +11,9 @@ import json
 from pathlib import Path
 
 from .._archive.wheel import WheelWriter
-from .._content import SourceFile
+from .._content import Content, SourceFile
 from .._sources import staleness
 from .._sources.fetcher import Fetched
-from ..runtime._shared.disk import sha256_of
 from .plan import WheelPlan
 from .project import Project
 
@@ -44,6 +43,5 @@ def add_redirection(wheel: WheelWriter, project: Project, plan: WheelPlan) -> No
 
 def _watched(fetched: Fetched) -> staleness.Watched:
     file = fetched.file
-    with file.open() as stream:
-        digest = fetched.sha256 or sha256_of(stream)  # A given hash has just been checked.
+    digest = fetched.sha256 or Content.of(file).sha256()  # A given hash has just been checked.
     return staleness.Watched(size=file.size, modified=file.modified, sha256=digest)

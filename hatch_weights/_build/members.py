@@ -8,7 +8,7 @@ from pathlib import Path
 from .._archive.wheel import WheelWriter
 from .._config.model import Config
 from ..runtime._shared import manifest
-from .plan import PlacedModel, planned_files
+from .placing import PlacedModel, planned_files
 
 _LOADER = Path(__file__).parent.parent / "runtime"
 

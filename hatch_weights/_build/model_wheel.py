@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import IO
@@ -14,7 +13,8 @@ from .._config.model import Config
 from .._progress import Progress
 from ..runtime._shared import manifest
 from . import members
-from .plan import ModelWheelPlan, planned_files
+from .placing import planned_files
+from .plan import ModelWheelPlan
 
 # Raise this when the same models would give other bytes, since a version is never used twice.
 _LAYOUT = 1
@@ -54,7 +54,8 @@ def write_model_wheel(config: Config, plan: ModelWheelPlan, output: IO[bytes]) -
     writer.add_text(f"{package}/{manifest.NAME}", manifest.encode(wheel.listing))
     licences = dict.fromkeys(e["license"] for e in wheel.entries.values() if e["license"])
     fields = [("Summary", f"ONNX models: {', '.join(wheel.entries)}")]
-    fields += [("License", ", ".join(licences))] * bool(licences)
+    if licences:
+        fields.append(("License", ", ".join(licences)))
     info = f"{plan.name.replace('-', '_')}-{version}.dist-info"
     writer.add_text(f"{info}/METADATA", metadata.compose(plan.name, version, fields))
     writer.add_text(f"{info}/WHEEL", _WHEEL)
@@ -64,12 +65,7 @@ def write_model_wheel(config: Config, plan: ModelWheelPlan, output: IO[bytes]) -
 
 def describe_model_wheel(config: Config, plan: ModelWheelPlan) -> ModelWheel:
     """What `write_model_wheel` would return, for the cost of hashing alone."""
-    hashes = {}
-    for member, content, _ in planned_files(plan.models):
-        hasher = hashlib.sha256()
-        for block in content.blocks():
-            hasher.update(block)
-        hashes[member] = hasher.hexdigest()
+    hashes = {member: content.sha256() for member, content, _ in planned_files(plan.models)}
     return _describe(config, plan, members.entries_of(plan.models, hashes))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import posixpath
 from dataclasses import dataclass
 from functools import cached_property
@@ -47,3 +48,10 @@ class Project:
 
     def locate(self, address: str) -> Path:
         return self.folder.locate(self.path_of(address))
+
+    def address_of(self, path: Path) -> str:
+        """A file's path as models.yaml would give it."""
+        try:
+            return Path(os.path.relpath(path, self.locate("."))).as_posix()
+        except ValueError:  # It is on another drive.
+            return path.as_posix()

@@ -15,10 +15,9 @@ from .._checks import integrity, rules
 from .._checks.gate import check_wheel, manifests_among
 from .._config.compose import model_names
 from .._config.model import Config, ModelConfig, Policy, Source, Where
-from .._content import BLOCK, SourceFile, identity_of
+from .._content import BLOCK, Content, SourceFile, identity_of
 from .._convert.structure import ScannedModel
 from .._paths import ProjectFolder
-from ..runtime._shared.disk import sha256_of
 from ..runtime._shared.errors import WeightsError
 from .models import ModelPlan, plan_models
 from .project import Project
@@ -70,19 +69,11 @@ def _copy(path: Path, target: Path, threshold: int | None) -> Built:
 
 def _large_models(wheel: WheelFile, threshold: int) -> list[Resolved]:
     """Each model from the threshold up, as if it were listed with keep-path."""
-    groups: list[dict[str, ScannedModel]] = []
-    for member, model in rules.find_models(wheel.members).items():
-        if isinstance(model, WeightsError):
-            continue  # The rules report it.
-        # Graphs that share a data file stay one model, or each would get a copy of the data.
-        data, group = set(model.data_files.values()), {member: model}
-        for other in [
-            g for g in groups if any(data & set(m.data_files.values()) for m in g.values())
-        ]:
-            groups.remove(other)
-            group = {**other, **group}
-        groups.append(group)
-    groups = [g for g in groups if rules.Layout.as_found(list(g.values())).size >= threshold]
+    groups = [
+        group
+        for group in _grouped_by_data(wheel)
+        if rules.Layout.as_found(list(group.values())).size >= threshold
+    ]
     where, models = Where(Path(wheel.name).name, 0), []
     for name, group in zip(model_names(next(iter(g)) for g in groups), groups, strict=True):
         first = next(iter(group))
@@ -96,6 +87,21 @@ def _large_models(wheel: WheelFile, threshold: int) -> list[Resolved]:
         config = ModelConfig(name, where, Source("path", first, where), keep_path=True)
         models.append(Resolved(config, graphs))
     return models
+
+
+def _grouped_by_data(wheel: WheelFile) -> list[dict[str, ScannedModel]]:
+    """The wheel's graphs by member. Those that share a data file are one model, and keep it so."""
+    groups: list[dict[str, ScannedModel]] = []
+    for member, model in rules.find_models(wheel.members).items():
+        if isinstance(model, WeightsError):
+            continue  # The rules report it.
+        data, group = set(model.data_files.values()), {member: model}
+        for other in list(groups):
+            if any(data.intersection(graph.data_files.values()) for graph in other.values()):
+                groups.remove(other)
+                group = {**other, **group}
+        groups.append(group)
+    return groups
 
 
 def _origins(project: Project, models: Sequence[ModelPlan], wheel: WheelFile) -> dict[str, Path]:
@@ -121,7 +127,6 @@ def _origins(project: Project, models: Sequence[ModelPlan], wheel: WheelFile) ->
             file = fetched.file
             alike = [n for n in installed.values() if wheel.members[n].size == file.size > 0]
             if alike and file.path not in known:
-                with file.open() as stream:
-                    digest = sha256_of(stream)
+                digest = Content.of(file).sha256()
                 origins.update((n, file.path) for n in alike if wheel.digest(n).hex() == digest)
     return origins

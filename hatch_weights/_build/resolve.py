@@ -5,7 +5,7 @@ from __future__ import annotations
 import posixpath
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .. import _names, _paths
@@ -83,12 +83,8 @@ class _Resolver:
     def resolve(self) -> Resolved:
         config, folder, problems_before = self._config, None, len(self._problems)
         with self._noting(config.source.where):
-            if folder := open_folder(self._project.folder, self._fetcher, config):
-                for name in filter(formats.has_onnx_name, folder.chosen):
-                    self._add_graph(name, folder.fetch(name))
-            else:
-                name = file_name_of(config.source) if config.keep_path else f"{config.name}.onnx"
-                self._add_graph(name, self._fetcher.one(config.source, is_graph=True))
+            folder = open_folder(self._project.folder, self._fetcher, config)
+            self._add_graphs(folder)
         weights = {blob.identity for blob in self._fetched if isinstance(blob, SourceFile)}
         strays = self._data_of_unchosen_graphs(folder) if folder else set()
         if folder and len(self._problems) == problems_before:
@@ -104,24 +100,23 @@ class _Resolver:
         if len(self._problems) == problems_before:
             self._check_data_hashes()
 
-        excluded, unchosen = [], []
-        if folder:
-            excluded = [
-                *filter(formats.has_onnx_name, folder.excluded),
-                *sorted(strays & set(folder.chosen)),
-            ]
-            excluded += [name for name in folder.excluded if name in strays]
-            unchosen = [*folder.excluded, *folder.others, *sorted(strays)]
-        return Resolved(
-            config,
-            self._graphs,
-            self._companions,
-            folder is not None,
-            self._fetched,
-            self._paths_in(folder, excluded),
-            self._paths_in(folder, unchosen),
-            self._fetcher.patterns,
-            (*(folder.warnings if folder else self._parted_companions()), *self._unpinned_data()),
+        warnings = folder.warnings if folder else self._parted_companions()
+        resolved = Resolved(
+            config=config,
+            graphs=self._graphs,
+            companions=self._companions,
+            fetched=self._fetched,
+            patterns=self._fetcher.patterns,
+            warnings=(*warnings, *self._unpinned_data()),
+        )
+        if folder is None:
+            return resolved
+        excluded_graphs = filter(formats.has_onnx_name, folder.excluded)
+        return replace(
+            resolved,
+            is_folder=True,
+            excluded=self._paths_in(folder, {*excluded_graphs, *strays}),
+            unchosen=self._paths_in(folder, {*folder.excluded, *folder.others, *strays}),
         )
 
     @contextmanager
@@ -136,6 +131,15 @@ class _Resolver:
         fetched = self._data[key] = self._fetcher.data_file(graph, location, key)
         self._fetched[fetched.file] = fetched
         return fetched.file
+
+    def _add_graphs(self, folder: Folder | None) -> None:
+        config = self._config
+        if folder:
+            for name in filter(formats.has_onnx_name, folder.chosen):
+                self._add_graph(name, folder.fetch(name))
+        else:
+            name = file_name_of(config.source) if config.keep_path else f"{config.name}.onnx"
+            self._add_graph(name, self._fetcher.one(config.source, is_graph=True))
 
     def _add_graph(self, name: str, fetched: Fetched) -> None:
         self._fetched[fetched.file] = fetched
@@ -181,10 +185,11 @@ class _Resolver:
                     strays |= {posixpath.join(posixpath.dirname(name), at) for at in locations}
         return strays & names
 
-    def _paths_in(self, folder: Folder | None, names: Iterable[str]) -> tuple[Path, ...]:
-        if folder is None or folder.path is None:
+    def _paths_in(self, folder: Folder, names: set[str]) -> tuple[Path, ...]:
+        """Where these files of a local folder are, apart from those that a chosen graph needs."""
+        if folder.path is None:
             return ()
-        paths = [_paths.join(folder.path, name) for name in names if name not in self._data]
+        paths = [_paths.join(folder.path, name) for name in sorted(names - self._data.keys())]
         return tuple(map(self._project.folder.locate, paths))
 
     def _check_data_hashes(self) -> None:

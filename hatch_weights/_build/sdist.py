@@ -19,7 +19,7 @@ from ..runtime._shared.units import format_size
 from .credentials import public_config, public_copies
 from .model_wheel import describe_model_wheel
 from .models import plan_models
-from .plan import plan_model_wheels, relative_source
+from .plan import plan_model_wheels
 from .project import PINS, Project
 from .resolve import Resolved
 from .sources import SourceFiles
@@ -130,6 +130,6 @@ def _warnings(
     found = rules.unlisted_files(
         others,
         project.config.policy.threshold,
-        source_of=lambda name: relative_source(project, origins[name]),
+        source_of=lambda name: project.address_of(origins[name]),
     )
     return warnings + [f"in the sdist, {problem}" for problem in found.problems]

@@ -17,7 +17,8 @@ from ..runtime._shared.errors import WeightsError
 from . import editable, members
 from .model_wheel import write_model_wheel
 from .models import ModelPlan, plan_models
-from .plan import Contents, plan_model_wheels, plan_wheel
+from .placing import Contents
+from .plan import plan_model_wheels, plan_wheel
 from .project import Project
 from .resolve import resolve
 from .trials import run_trials

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from .._build.plan import PlacedModel, plan_wheel, planned_files
+from .._build.placing import PlacedModel, planned_files
+from .._build.plan import plan_wheel
 from .._build.wheel import plan_project
 from .._checks import rules
 from .._hatch.project import BACKEND, TABLE, Pyproject

@@ -29,10 +29,12 @@ def models_section(models: Iterable[Proposal | str]) -> str:
     lines = ["models:"]
     for name, model in zip(model_names(p.source for p in proposals), proposals, strict=True):
         lines += [f"  {_scalar(name)}:", f"    source: {_scalar(model.source)}"]
-        lines += ["    keep-path: true"] * model.keep_path
-        lines += ["    exclude:"] * bool(model.exclude)
-        lines += [f"      - {_scalar(pattern)}" for pattern in model.exclude]
-        lines += ["    files:"] * bool(model.files)
+        if model.keep_path:
+            lines.append("    keep-path: true")
+        if model.exclude:
+            lines += ["    exclude:", *(f"      - {_scalar(pattern)}" for pattern in model.exclude)]
+        if model.files:
+            lines.append("    files:")
         for file in model.files:
             renamed = f"{name}.onnx{file.removeprefix(model.source)}"
             if model.keep_path or renamed == posixpath.basename(file):

@@ -31,10 +31,8 @@ def discover(
             sources[outer] += sources.pop(inner)
     proposals = []
     for path, graphs in sources.items():
-        source, is_kept = (
-            Path(os.path.relpath(path, config_folder)).as_posix(),
-            is_packaged(graphs[0]),
-        )
+        source = Path(os.path.relpath(path, config_folder)).as_posix()
+        is_kept = is_packaged(graphs[0])
         settings = f"{source}.json"  # As Piper's voices have.
         files = (settings,) if (config_folder / settings).is_file() and path.is_file() else ()
         exclude = () if is_kept or path.is_file() else tuple(_needless(path, graphs))
@@ -48,7 +46,11 @@ def is_in_a_package(root: Path, file: Path) -> bool:
     if not folders or folders[0] in _NOT_SHIPPED:
         return False
     above = (root.joinpath(*folders[:depth]) for depth in range(1, len(folders) + 1))
-    return any((folder / "__init__.py").is_file() for folder in above)
+    return any(map(_is_package, above))
+
+
+def _is_package(folder: Path) -> bool:
+    return (folder / "__init__.py").is_file()
 
 
 def _graphs_below(root: Path) -> Iterator[Path]:
@@ -69,16 +71,11 @@ def _is_searched(folder: Path) -> bool:
 
 def _export_of(graph: Path, root: Path) -> Path | None:
     """The exported folder that a graph is in, directly or in its `onnx` subfolder."""
-    folders = [graph.parent.parent] * (graph.parent.name == "onnx") + [graph.parent]
+    folders = [graph.parent.parent, graph.parent] if graph.parent.name == "onnx" else [graph.parent]
     for folder in folders:
-        is_code = (folder / "__init__.py").is_file() and not (
-            folder.parent / "__init__.py"
-        ).is_file()
-        if (
-            root in folder.parents
-            and not is_code
-            and any((folder / n).is_file() for n in _EXPORT_FILES)
-        ):
+        is_top_package = _is_package(folder) and not _is_package(folder.parent)
+        has_export_file = any((folder / name).is_file() for name in _EXPORT_FILES)
+        if root in folder.parents and has_export_file and not is_top_package:
             return folder
     return None
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import _paths
 from .._archive import metadata
-from .._build.plan import Contents
+from .._build.placing import Contents
 from .._build.project import Project
 from .._build.trials import is_tested
 from .._config.load import DEFAULT_FILE, load_config
@@ -54,7 +54,8 @@ def build_requirements(project: Project, *, is_wheel: bool) -> list[str]:
     models = project.models_to_build
     uses_hub = any(source.kind == "hf" for m in models for source in (m.source, *m.files))
     runs_models = is_wheel and any(map(is_tested, models))
-    return [hub.REQUIREMENT] * uses_hub + ["onnxruntime"] * runs_models
+    needs = {hub.REQUIREMENT: uses_hub, "onnxruntime": runs_models}
+    return [requirement for requirement, is_needed in needs.items() if is_needed]
 
 
 @dataclass(frozen=True)
@@ -135,13 +136,9 @@ def _backend_of(root: Path, table: Mapping[str, Any]) -> str:
         or any((root / name).is_file() for name in ("setup.py", "setup.cfg"))
         or "setuptools" in (*table.get("tool", {}), *map(project_name, system.get("requires", [])))
     )
-    return (
-        "setuptools"
-        if is_setuptools
-        else "poetry"
-        if "poetry" in table.get("tool", {})
-        else BACKEND
-    )
+    if is_setuptools:
+        return "setuptools"
+    return "poetry" if "poetry" in table.get("tool", {}) else BACKEND
 
 
 @contextmanager

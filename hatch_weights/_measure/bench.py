@@ -52,6 +52,11 @@ class Figures:
     run_error: str | None
 
 
+def format_memory(size: int) -> str:
+    decimals = 1 if size < 10 << 20 else 0
+    return f"{size / 2**20:,.{decimals}f} MiB"
+
+
 class Bench:
     def __init__(self, folder: Path) -> None:
         self.folder = folder

@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 from ..runtime._shared.errors import WeightsError
 
 Shape = Sequence[int | str | None]
-Described = Mapping[
-    str, tuple[str, Shape]
-]  # By name: the type as onnxruntime writes it, and shape.
+# By an input's name: its type as onnxruntime writes it, and its shape.
+Described = Mapping[str, tuple[str, Shape]]
 
 _DTYPES = {"float": "float32", "double": "float64", "string": "object"}
 _PAST = re.compile(r"past|cache|present")
@@ -152,7 +151,7 @@ def _values(
     elif name in ("sr", "sample_rate", "sampling_rate"):
         values = 16000
     elif "position" in name and shape:
-        values = np.arange(shape[-1]) + guess.past * has_past
+        values = np.arange(shape[-1]) + (guess.past if has_past else 0)
     elif "len" in name:  # That of the main input.
         values = largest[1] if len(largest) > 1 else guess.length
     elif re.search(r"type|segment|sid|speaker|lang", name):

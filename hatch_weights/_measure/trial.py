@@ -15,7 +15,7 @@ from .._config.model import ArrayFile, ModelConfig, Test, Where
 from .._convert.structure import ScannedModel
 from ..runtime._shared.errors import WeightsError, suggestion
 from ..runtime._shared.manifest import ModelEntry
-from .bench import Bench, once, temporary_bench
+from .bench import Bench, format_memory, once, temporary_bench
 from .inputs import read_arrays
 from .outputs import difference
 from .worker import Opened, Outputs, WorkerError
@@ -144,13 +144,15 @@ def _run(bench: Bench, trial: Trial, notes: list[str]) -> list[str]:
     used, budget = packaged.private, test.max_private_memory
     if budget is not None and used > budget:
         problems.append(
-            f"{test.budget_where or test.where}: the model adds {_mib(used)} of private memory "
-            f"({used:,} bytes), over its max-private-memory of {_mib(budget)} ({budget:,} bytes). "
+            f"{test.budget_where or test.where}: the model adds {format_memory(used)} of private "
+            f"memory ({used:,} bytes), over its max-private-memory of {format_memory(budget)} "
+            f"({budget:,} bytes). "
             + " ".join([*packaged.log, "Run `hatch-weights measure` on it, or raise the limit."])
         )
     if not problems:
-        allowed = "" if budget is None else f" of {_mib(budget)} allowed"
-        notes.append(f"{trial.name}: test passed, with {_mib(used)} of private memory{allowed}")
+        allowed = "" if budget is None else f" of {format_memory(budget)} allowed"
+        memory = f"{format_memory(used)} of private memory{allowed}"
+        notes.append(f"{trial.name}: test passed, with {memory}")
     return problems
 
 
@@ -183,7 +185,3 @@ def _output_problems(
                         f"the tolerance of {test.tolerance:g}. If that is meant, update `outputs` "
                         "or raise `tolerance`."
                     )
-
-
-def _mib(size: int) -> str:
-    return f"{size / 2**20:.1f} MiB"

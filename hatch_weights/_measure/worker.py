@@ -50,9 +50,7 @@ class Opened:
 
     start: float  # Seconds until it was ready.
     private: int  # Bytes added, after the runs if they worked.
-    private_once: (
-        int  # After the first run. onnxruntime reserves more for activations at the second.
-    )
+    private_once: int  # After the first run. The second reserves more for activations.
     mapped: int  # Bytes of files that became resident, which all processes share.
     log: list[str]  # The loader's warnings.
     runs: list[Outputs]

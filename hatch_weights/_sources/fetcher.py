@@ -13,10 +13,9 @@ from urllib.parse import quote, unquote, urlsplit
 from .. import _paths
 from .._config import values
 from .._config.model import ModelConfig, Source
-from .._content import SourceFile
+from .._content import Content, SourceFile
 from .._convert import formats
 from .._convert.external import beside
-from ..runtime._shared.disk import sha256_of
 from ..runtime._shared.errors import WeightsError
 from . import downloads, hub
 from .staleness import matches
@@ -63,7 +62,7 @@ class Fetcher:
 
     def local(self, path: str, *, is_hashed: bool = False) -> Fetched:
         file = SourceFile.at(self._project.locate(path), path)
-        return Fetched(file, _hash(file) if is_hashed else None, path)
+        return Fetched(file, Content.of(file).sha256() if is_hashed else None, path)
 
     @contextmanager
     def scanning(self) -> Iterator[None]:
@@ -87,7 +86,7 @@ class Fetcher:
         if graph.remote is None:
             file = beside(graph.file)(location)
             path = _paths.join(posixpath.dirname(str(graph.local)), location)
-            fetched = Fetched(file, _hash(file) if expected else None, path)
+            fetched = Fetched(file, Content.of(file).sha256() if expected else None, path)
         else:
             data = replace(graph.remote, address=_sibling(graph.remote, location))
             listed = (file.sha256 for file in self._model.files if file.public == data.public)
@@ -167,11 +166,6 @@ def _remote(source: Source, remember_as: str | None = None) -> Fetched:
     else:
         path, digest = downloads.fetch(source.address, source.sha256, remember_as=remember_as)
     return Fetched(SourceFile.at(path, source.public), digest, None, source)
-
-
-def _hash(file: SourceFile) -> str:
-    with file.open() as stream:
-        return sha256_of(stream)
 
 
 def _mismatch(fetched: Fetched, expected: str) -> WeightsError:

@@ -72,7 +72,7 @@ def open_folder(
     excluded = [name for name in included if any(_matches(name, p) for p in model.exclude)]
     chosen = sorted(set(included) - set(excluded))
     if not any(map(has_onnx_name, chosen)):
-        among = " among the files that `include` and `exclude` leave" * has_patterns
+        among = " among the files that `include` and `exclude` leave" if has_patterns else ""
         raise WeightsError(
             f"{source.public} has no .onnx graph{among}. It has: {_listing(names)}. "
             "Choose a graph, or name the folder that the model was exported to."
@@ -118,5 +118,5 @@ def _matches(name: str, pattern: str) -> bool:
 
 def _listing(names: list[str]) -> str:
     graphs_first = sorted(names, key=lambda name: not has_onnx_name(name))
-    more = f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
     return (", ".join(graphs_first[:_MOST_LISTED]) or "no files") + more

@@ -158,7 +158,8 @@ class InstalledModel:
         expected = self.files[name]["sha256"]
         if actual != expected:
             is_touched = self.status(name) != self._statuses[name]
+            fault = "is damaged or was replaced while in use" if is_touched else "is damaged"
             raise WeightsError(
-                f"{self.where(name)} is damaged{' or was replaced while in use' * is_touched}: "
-                f"its SHA-256 is {actual} instead of {expected}. {REINSTALL}"
+                f"{self.where(name)} {fault}: its SHA-256 is {actual} instead of {expected}. "
+                f"{REINSTALL}"
             )

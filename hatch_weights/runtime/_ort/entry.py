@@ -94,9 +94,8 @@ class Entry(NamedTuple):
         if self.folder.suffix:  # A draft whose lock is free: whoever was writing it has died.
             return True
         users = list((self.folder / _USERS).glob("*"))
-        if (
-            not users
-        ):  # Keep an entry with no users yet: the process that made it may be loading it.
+        # Keep an entry with no users yet: the process that made it may still be loading it.
+        if not users:
             return cache.is_unused(self.folder)
         record = self.record()
         moved_on = record is not None and record["generation"] != generation

@@ -60,12 +60,11 @@ class Message:
     def walk(self, kind: str, *containing: bytes) -> Iterator[Message]:
         """The messages of one kind at any depth that contain one of some bytes."""
         for part in self.parts:
-            if (part.kind == kind or part.kind in onnx.TENSOR_HOLDERS) and part.contains(
-                *containing
-            ):
+            is_holder = part.kind in onnx.TENSOR_HOLDERS
+            if (part.kind == kind or is_holder) and part.contains(*containing):
                 if part.kind == kind:
                     yield part
-                if part.kind in onnx.TENSOR_HOLDERS:
+                if is_holder:
                     yield from part.walk(kind, *containing)
 
     def subgraphs(self) -> Iterator[Message]:

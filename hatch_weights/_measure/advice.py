@@ -1,0 +1,69 @@
+"""What the figures of a survey mean: the memory of several workers, and the mode to use."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .._config.model import Policy
+from .bench import Figures
+from .survey import MODES, Survey
+
+_WORTHWHILE = 0.8  # A mode is recommended if it keeps less than this share of private memory.
+_NOT_SLOWER = 1.15
+
+
+class Recommendation(NamedTuple):
+    mode: str
+    sentence: str
+
+
+def total_memory(found: Survey, workers: int) -> dict[str, int]:
+    """By mode. Each worker has its own private memory, and all of them share the mapped files."""
+    totals = {}
+    for mode in ("source", *MODES):
+        if figures := _of_every_graph(found, mode):
+            # The graphs of a folder map the same data, which is in memory only once.
+            files = found.preparing.cache_size if found.preparing and mode == "prepared" else None
+            shared = min(sum(each.mapped for each in figures), files or found.size)
+            totals[mode] = workers * _private(figures) + shared
+    return totals
+
+
+def recommend(found: Survey) -> Recommendation:
+    source, mapped, prepared = (_of_every_graph(found, m) for m in ("source", "mapped", "prepared"))
+
+    def share(figures: list[Figures]) -> float:
+        return _private(figures) / max(_private(source), 1) if figures else 1
+
+    setting = ""
+    if found.size < Policy.threshold:
+        setting = ", with `externalize: always` since it is under 100 MB"
+    if share(prepared) < _WORTHWHILE:
+        return Recommendation(
+            "prepared",
+            f"Use the default, prepared{setting}: it keeps {share(prepared):.0%} of the source's "
+            "private memory.",
+        )
+    if share(mapped) < _WORTHWHILE and _latency(mapped) <= _NOT_SLOWER * _latency(source):
+        return Recommendation(
+            "mapped",
+            f'Use mode="mapped"{setting}: it keeps {share(mapped):.0%} of the source\'s private '
+            "memory, and needs no cache.",
+        )
+    return Recommendation(
+        "plain", 'Use mode="plain": no mode saves much of this model\'s memory at full speed.'
+    )
+
+
+def _of_every_graph(found: Survey, mode: str) -> list[Figures]:
+    """The figures of one mode, or none if some graph lacks that mode."""
+    figures = [modes[mode] for modes in found.rows.values() if mode in modes]
+    return figures if len(figures) == len(found.rows) else []
+
+
+def _private(figures: list[Figures]) -> int:
+    return sum(each.private for each in figures)
+
+
+def _latency(figures: list[Figures]) -> float:
+    return sum(each.latency or 0 for each in figures)
