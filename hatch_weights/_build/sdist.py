@@ -7,11 +7,11 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from .._archive.metadata import with_pins
+from .._archive.metadata import pyproject_with_pins, with_pins
 from .._archive.publish import Draft, writing
 from .._checks import rules
 from .._config.load import report
-from .._content import Blob, Content, Memory, SourceFile
+from .._content import Blob, Content, Memory, SourceFile, read_all
 from .._paths import archive_name
 from .._progress import Progress
 from ..runtime._shared.errors import WeightsError
@@ -27,6 +27,7 @@ from .wheel import Built
 
 # A model wheel may take these along, and the app's own metadata still needs them.
 _METADATA_FILE = re.compile(r"(?i)readme|licen[cs]e|copying|notice|authors")
+_PYPROJECT = "pyproject.toml"
 
 
 def summary(model: Resolved) -> str:
@@ -84,10 +85,12 @@ def build_sdist(
     in_wheels = plan_models([model for model in models if model.config.wheel], config.policy)
     for plan in plan_model_wheels(project, in_wheels, project.name):
         entries.update(describe_model_wheel(config, plan).pinned_entries(str(project.name)))
-    if entries:
-        copies[PINS] = json.dumps(dict(sorted(entries.items())), indent=1).encode()
-    added.update((name, Content.of(Memory(name, text))) for name, text in copies.items())
     pins = [pin for m in config.models if m.name in entries and (pin := entries[m.name]["wheel"])]
+    if pins:
+        copies[PINS] = json.dumps(dict(sorted(entries.items())), indent=1).encode()
+        if _PYPROJECT in others:
+            copies[_PYPROJECT] = pyproject_with_pins(read_all(others[_PYPROJECT]), pins)
+    added.update((name, Content.of(Memory(name, text))) for name, text in copies.items())
 
     def edit_metadata(text: bytes) -> bytes:
         return with_pins(text, pins, config.extras) if pins else text

@@ -3,6 +3,7 @@
 import tarfile
 
 import pytest
+import tomlkit
 
 from tests.support import models
 from tests.support.apps import members, python, unpack
@@ -128,3 +129,26 @@ def test_the_policy_holds_for_each_wheel_and_a_failure_publishes_none(app):
 def test_keys_that_do_not_fit(new, message, app):
     app.edit("models.yaml", "wheel: My_App.big", new)
     assert message in app.failure()
+
+
+@pytest.mark.parametrize(
+    "declared",
+    [
+        "",
+        'optional-dependencies.Voice = ["a"]',
+        'optional-dependencies = {other = ["b"]}',
+        'optional-dependencies.other = ["b"]',
+        '[project.optional-dependencies]\nvoice = ["a"]  # Kept.\n[project.urls]',
+        '[tool.other]\n[project.optional-dependencies]\nother = ["b"]',
+        '[tool.other]\n[project.urls]\nHome = "https://example.org"',
+    ],
+)
+def test_the_sdists_pyproject_has_the_pin_however_extras_are_declared(declared, app, tmp_path):
+    optional(app)
+    app.edit("pyproject.toml", '"onnxruntime"]\n', f'"onnxruntime"]\n{declared}\n')
+    app.build()
+    again = app.from_sdist(tmp_path / "again")
+    extras = tomlkit.parse((again.root / "pyproject.toml").read_bytes())["project"]
+    extras = {name.lower(): items for name, items in extras["optional-dependencies"].items()}
+    assert extras["voice"][-1] == f"my-app-big=={app.artifact(MODEL).name.split('-')[1]}"
+    assert again.wheel().read_bytes() == app.artifact(OWN).read_bytes()

@@ -132,3 +132,16 @@ def test_magikas_published_wheel_still_identifies_files(venv, tmp_path):
     venv.uv(wheel)
     code = "import magika, sys; print(magika.Magika().identify_path(sys.argv[1]).output.label)"
     assert call(venv.python, "-c", code, __file__).stdout == "python\n"
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+@pytest.mark.parametrize("extra", ["", "voice"])
+def test_installing_the_sdist_brings_the_model_wheel(extra, installer, make_app, venv):
+    app = make_app()
+    setting = f"    extra: {extra}\n" if extra else ""
+    app.edit("models.yaml", "    files:", f"    wheel: my-app-big\n{setting}    files:")
+    app.build()
+    wanted = f"my-app[{extra}]" if extra else "my-app"
+    requirement = f"{wanted} @ {app.artifact('*.tar.gz').as_uri()}"
+    getattr(venv, installer)("--find-links", app.root / "dist", requirement)
+    venv.assert_models_load()
