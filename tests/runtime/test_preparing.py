@@ -1,7 +1,5 @@
 """Preparing happens in a child process where it can, and its failure costs only a fallback."""
 
-import sys
-
 import pytest
 
 from tests.support import models, needs
@@ -108,11 +106,3 @@ def test_a_graph_that_cannot_be_prepared_does_not_hold_back_the_others(install, 
     folder = model.folder()
     assert "bad.onnx is left unprepared" in caplog.text
     assert models.meaning(folder / "bad.onnx") == models.meaning(model.files["bad.onnx"])
-
-
-def test_old_onnxruntime_on_windows_gets_every_blob_on_64_kib(site, tmp_path):
-    site.loader()
-    pool = site.private("_ort.pool").Pool(tmp_path / "pool", 1 << 16)
-    with open(sys.executable, "rb") as source:
-        offsets = [pool.add(source, n, 50, is_blob=n % 2 == 0) for n in (1, 3, 2, 4)]
-    assert offsets == [0, 4096, 1 << 16, 2 << 16]

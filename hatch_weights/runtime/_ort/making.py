@@ -24,7 +24,7 @@ from .._shared.wire import WireError
 from .entry import Refusal, describe_files
 from .message import Message
 from .options import NO_PREPACKING, Options, lacks_operator
-from .pool import PAGE, WINDOWS_GRANULE, Pool
+from .pool import PAGE, WINDOWS_GRANULE, Pool, Range
 from .proof import UnprovenError, require_same_interface, require_sound_names
 from .repair import repair
 from .runners import ChildRunner, Interface, LocalRunner, OrtError, OutOfMemoryError, Request
@@ -74,19 +74,20 @@ class Making:
                 self._attempt(graph, self._save)
             for _ in self._checking:
                 pass
-            with _flushing([pool.path for pool in self._pools.values()]):
+            data: dict[str, FileEntry] = {}
+            with _meanwhile(lambda: data.update(self._describe_data()), self._flush_data):
                 for graph in self._saved:
                     self._attempt(graph, self._prove)
                 self._stop_runner()
-                shutil.rmtree(self._scratch)
-                if len(self.refused) < len(model.graphs):
-                    return self._complete()
+            shutil.rmtree(self._scratch)
+            if len(self.refused) < len(model.graphs):
+                return self._complete(data)
         finally:
             self._stop_runner()
         shutil.rmtree(self.folder, ignore_errors=True)
         return {}
 
-    def _complete(self) -> dict[str, FileEntry]:
+    def _complete(self, data: dict[str, FileEntry]) -> dict[str, FileEntry]:
         """Add the refused graphs and the other files, so that the folder is the whole model."""
         model = self._model
         for graph in self.refused:
@@ -94,8 +95,17 @@ class Making:
         others = {name: file for name, file in model.files.items() if name not in model.weights}
         for name in others:
             model.copy(name, below(self.folder, name))
-        data = {name: pool.describe() for name, pool in self._pools.items()}
+        if self.refused:  # Their tensors have joined the data files.
+            data = self._describe_data()
         return {**describe_files(self.folder, model.graphs), **data, **others}
+
+    def _describe_data(self) -> dict[str, FileEntry]:
+        return describe_files(self.folder, self._pools)
+
+    def _flush_data(self) -> None:
+        if sys.platform != "win32":  # There onnxruntime cannot open a file that is being flushed.
+            for pool in self._pools.values():
+                flush(pool.path)
 
     def _attempt(self, graph: str, step: Callable[[str], None]) -> None:
         """Take one step for one graph. Note a refusal if the model is the cause, or else raise."""
@@ -131,7 +141,7 @@ class Making:
             entries["session.save_external_prepacked_constant_initializers"] = "1"
         request = _request(path, entries, optimized_model_filepath=str(saved))
         request["as bytes"] = isinstance(source, bytes)
-        data.write_bytes(b"")
+        data.unlink(missing_ok=True)
         try:
             interface = self._started().open(request, self._checking)
         except OrtError as error:
@@ -168,7 +178,7 @@ class Making:
         for tensor in list(external_tensors(parsed, graph)):
             span = span_of(self._model, tensor.file)
             with open_file(span.path) as file:
-                offset = pool.add(file, span.offset + tensor.offset, tensor.size)
+                offset = pool.add(file, Range(span.offset + tensor.offset, tensor.size))
             tensor.message.store({**tensor.entries, "location": location, "offset": str(offset)})
         below(self.folder, graph).write_bytes(parsed.encode())
 
@@ -218,23 +228,21 @@ class Making:
 
 
 @contextmanager
-def _flushing(paths: list[Path]) -> Iterator[None]:
-    """Flush these files on another thread, so that the time for it overlaps with the block's."""
-    errors: list[OSError] = []
+def _meanwhile(*tasks: Callable[[], None]) -> Iterator[None]:
+    """Run each task on a thread of its own during the block, and raise what any of them raised."""
+    errors: list[Exception] = []
 
-    def flush_all() -> None:
+    def run(task: Callable[[], None]) -> None:
         try:
-            # On Windows onnxruntime cannot open a file that is being flushed.
-            for path in paths if sys.platform != "win32" else ():
-                flush(path)
-        except OSError as error:
+            task()
+        except Exception as error:
             errors.append(error)
 
-    (thread := threading.Thread(target=flush_all)).start()
-    try:
+    with ExitStack() as threads:
+        for task in tasks:
+            (thread := threading.Thread(target=run, args=(task,))).start()
+            threads.callback(thread.join)
         yield
-    finally:
-        thread.join()
     if errors:
         raise errors[0]
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from itertools import pairwise
 from pathlib import Path
 from typing import IO
 
 from .._shared import onnx
 from .message import Message
-from .pool import Pool
+from .pool import Pool, Range
 from .proof import UnprovenError
 from .runners import Interface
 
@@ -18,23 +19,23 @@ _LONGEST_SHAPE_INPUT = 1 << 16
 _PACKED = "prepacked_"
 _BLOB = re.compile(r"(?<=\|)(\d+);(\d+)(?=;)")
 
-_Range = tuple[int, int]  # An offset and a length.
-
 
 def repair(model: Message, interface: Interface, data: Path, pool: Pool, location: str) -> int:
     """Mend a saved graph, and move its data into the pool. Returns the bytes of its tensors."""
     for graph in model.subgraphs():
         _drop_repeated_initializers(graph)
     _drop_stale_inputs(model.all(onnx.MODEL_GRAPH)[0], interface)
-    with data.open("r+b") as file:
+    with data.open("rb") as file:
         tensors = _settle_shape_inputs(model, file, data.name)
-        ranges = {place: False for _, place, _ in tensors}
-        blobs = (blob for _, _, packed in tensors for blob in _BLOB.findall("".join(packed)))
-        ranges.update(((int(offset), int(length)), True) for offset, length in blobs)
-        offsets = _move_to_pool(ranges, file, pool)
+    ranges = {place: False for _, place, _ in tensors}
+    blobs = (blob for _, _, packed in tensors for blob in _BLOB.findall("".join(packed)))
+    ranges.update((Range(int(offset), int(length)), True) for offset, length in blobs)
+    if any(sum(first) > second.offset for first, second in pairwise(sorted(ranges))):
+        raise UnprovenError("its tensors overlap in the data file")
+    offsets = pool.absorb(data, ranges)
 
     def moved(blob: re.Match[str]) -> str:
-        return f"{offsets[int(blob[1]), int(blob[2])]};{blob[2]}"
+        return f"{offsets[Range(int(blob[1]), int(blob[2]))]};{blob[2]}"
 
     # Of tensors with equal bytes, onnxruntime names the packed form on only one, and then packs
     # the others privately. It finds a form by hash, so every twin can list those of them all.
@@ -42,10 +43,11 @@ def repair(model: Message, interface: Interface, data: Path, pool: Pool, locatio
     for _, place, packed in tensors:
         forms[offsets[place]].update((_BLOB.sub(moved, form), None) for form in packed)
     for tensor, place, _ in tensors:
-        entries = {"location": location, "offset": str(offsets[place]), "length": str(place[1])}
-        entries.update((f"{_PACKED}{n}", form) for n, form in enumerate(forms[offsets[place]]))
+        offset = offsets[place]
+        entries = {"location": location, "offset": str(offset), "length": str(place.length)}
+        entries.update((f"{_PACKED}{n}", form) for n, form in enumerate(forms[offset]))
         tensor.store(entries)
-    return sum({offsets[place]: place[1] for _, place, _ in tensors}.values())
+    return sum({offsets[place]: place.length for _, place, _ in tensors}.values())
 
 
 def _drop_repeated_initializers(graph: Message) -> None:
@@ -65,7 +67,7 @@ def _drop_stale_inputs(graph: Message, interface: Interface) -> None:
 
 def _settle_shape_inputs(
     model: Message, file: IO[bytes], location: str
-) -> list[tuple[Message, _Range, list[str]]]:
+) -> list[tuple[Message, Range, list[str]]]:
     """Bring inline what shape inference may read. Returns the others, with their packed forms."""
     tensors = []
     for tensor, entries in model.external_tensors():
@@ -84,15 +86,5 @@ def _settle_shape_inputs(
             if len(values := file.read(length)) == length:
                 tensor.store(values)
                 continue
-        tensors.append((tensor, (offset, length), packed))
+        tensors.append((tensor, Range(offset, length), packed))
     return tensors
-
-
-def _move_to_pool(ranges: dict[_Range, bool], file: IO[bytes], pool: Pool) -> dict[_Range, int]:
-    """Work from the end and cut the file as it empties, so that the disk never holds both."""
-    offsets = {}
-    for offset, length in sorted(ranges, key=sum, reverse=True):
-        if file.seek(0, 2) > offset + length:
-            file.truncate(offset + length)
-        offsets[offset, length] = pool.add(file, offset, length, is_blob=ranges[offset, length])
-    return offsets
