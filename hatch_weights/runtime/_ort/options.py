@@ -17,7 +17,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from .probe import operator_probe, probe_model
-from .worker import make_options, native, open_session
+from .worker import configure, make_options, open_session
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions  # type: ignore[import-untyped, unused-ignore]
@@ -146,7 +146,8 @@ class Options:
         # model may have a function of the same name.
         own = self._shaping_only() if shaping_only else self._take_copy()
         if own is not None and not self.custom_operators:
-            _apply(own, entries, attributes)
+            # Asking for an absent entry throws in C++, which takes milliseconds the first time.
+            (_reconfigure if self.is_given else configure)(own, entries, attributes)
             try:
                 session = open_session(self.ort, model, own, providers)
             except Exception as error:
@@ -213,14 +214,11 @@ def _entry(options: SessionOptions, key: str) -> str | None:
     return None
 
 
-def _apply(
+def _reconfigure(
     options: SessionOptions, entries: Mapping[str, str], attributes: Mapping[str, object]
 ) -> None:
-    for key, value in entries.items():
-        if _entry(options, key) != value:  # Overwriting an entry makes onnxruntime warn.
-            options.add_session_config_entry(key, native(value))
-    for name, setting in attributes.items():
-        setattr(options, name, native(setting))
+    """For options that may have these entries already. Overwriting one makes onnxruntime warn."""
+    configure(options, {k: v for k, v in entries.items() if _entry(options, k) != v}, attributes)
 
 
 @contextmanager
@@ -232,7 +230,7 @@ def _borrowed(
         before = {k: _entry(options, k) or ("0" if v == "1" else "") for k, v in entries.items()}
         attributes_before = {name: getattr(options, name) for name in attributes}
         try:
-            _apply(options, entries, attributes)
+            _reconfigure(options, entries, attributes)
             yield
         finally:
-            _apply(options, before, attributes_before)
+            _reconfigure(options, before, attributes_before)

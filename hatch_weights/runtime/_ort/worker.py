@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import os
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -55,6 +56,13 @@ def make_options(ort: Any, shaping: dict[str, Any]) -> Any:
     return options
 
 
+def configure(options: Any, entries: Mapping[str, str], attributes: Mapping[str, object]) -> None:
+    for key, value in entries.items():
+        options.add_session_config_entry(key, native(value))
+    for name, setting in attributes.items():
+        setattr(options, name, native(setting))
+
+
 def native(text: Any) -> Any:
     """A path as onnxruntime needs it. It encodes text as UTF-8, whatever the locale."""
     if sys.platform == "win32" or not isinstance(text, str):
@@ -99,10 +107,7 @@ def release_free_memory() -> None:
 
 def _open(ort: Any, request: dict[str, Any]) -> Any:
     options = make_options(ort, request["shaping"])
-    for key, value in request["entries"].items():
-        options.add_session_config_entry(key, native(value))
-    for name, value in request["attributes"].items():
-        setattr(options, name, native(value))
+    configure(options, request["entries"], request["attributes"])
     return open_session(ort, model_of(request), options, ["CPUExecutionProvider"])
 
 
