@@ -10,6 +10,8 @@ ORT_VERSIONS ?= 1.20 1.21 1.24 1.28 1.31
 OLDEST_HATCHLING := 1.27.0
 
 export ORT_DISABLE_TELEMETRY := 1
+# The tests start Python thousands of times, and would compile every module each time.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test test-ort test-hatchling test-libraries test-windows test-arm test-slow
 .PHONY: lint format fuzz bench schema clean

@@ -26,14 +26,6 @@ _EXPORTERS = {
     "smol": "-m onnxruntime_genai.models.builder -m HuggingFaceTB/SmolLM2-135M-Instruct "
     "-p int4 -e cpu --extra_options hf_token=false -o",
 }
-_WHISPER = """
-import torch
-from optimum.onnxruntime import ORTModelForSpeechSeq2Seq
-
-model = ORTModelForSpeechSeq2Seq.from_pretrained(load("whisper").folder())
-
-result = model.generate(torch.linspace(-1, 1, 240_000).reshape(1, 80, 3000), max_new_tokens=8)
-"""
 _GPT2 = """
 from optimum.onnxruntime import ORTModelForCausalLM
 from transformers import AutoTokenizer
@@ -85,6 +77,7 @@ def _from_manual(heading: str, config: str = "") -> Recipe:
 
 
 _T5, _MINILM = _from_manual("optimum"), _from_manual("sentence-transformers")
+_WHISPER = _from_manual("optimum with a speech model")
 _SEPARATE = "decoder_model.onnx, decoder_with_past_model.onnx"
 RECIPES = {
     "optimum, t5-small, merged": _T5,
@@ -94,14 +87,18 @@ RECIPES = {
             "LM.from_pretrained(folder", "LM.from_pretrained(folder, use_merged=False"
         ),
     ),
-    "optimum, whisper-tiny": Recipe(_T5.config.replace("t5", "whisper"), _WHISPER),
+    "optimum, whisper-tiny": Recipe(
+        _WHISPER.config, _WHISPER.code.replace(", session_options=options", "")
+    ),
+    "optimum, whisper-tiny, arena off": _WHISPER,
     "optimum, distilgpt2": Recipe("models:\n  gpt2:\n    source: models/gpt2\n", _GPT2),
     "sentence-transformers, MiniLM": _MINILM,
     "fastembed, MiniLM": _from_manual("fastembed", _MINILM.config),
     "piper-tts, cori": _from_manual("piper-tts"),
     "onnxruntime-genai, SmolLM2 in 4 bits": _from_manual("onnxruntime-genai"),
 }
-IN_THE_MANUAL = [title for title in RECIPES if RECIPES[title].code not in (_WHISPER, _GPT2)]
+_ONLY_FOR_BENCHMARKS = "optimum, whisper-tiny", "optimum, distilgpt2"
+IN_THE_MANUAL = [title for title in RECIPES if title not in _ONLY_FOR_BENCHMARKS]
 
 
 def export(name: str) -> Path:
