@@ -1,10 +1,13 @@
 """For any model that onnxruntime runs, `auto` has the source's inputs, outputs and answers."""
 
+import json
 import os
 import zipapp
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 
 from tests.support import graphs, models, needs
@@ -49,6 +52,18 @@ def test_what_onnxruntime_saves_is_repaired(make, install):
     found, wanted = behaviour(model.session("prepared")), behaviour(make())
     assert found[0] == wanted[0]
     assert np.array_equal(found[1], wanted[1])
+
+
+@pytest.mark.prepares
+def test_each_quantized_weight_is_unpacked_only_when_its_turn_comes(install, tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+    model = install({"m.onnx": graphs.quantized_weights_only()}).load("m")
+    session = model.session("prepared", options)
+    behaviour(session)
+    events = json.loads(Path(session.end_profiling()).read_bytes())
+    ran = [event["args"]["op_name"] for event in events if event["name"].endswith("_kernel_time")]
+    assert ran == ["DequantizeLinear", "Conv"] * 6
 
 
 @pytest.mark.prepares

@@ -73,6 +73,18 @@ def depthwise_quantized(channels=256):
     return assemble(nodes, weights, x=info("x", [1, channels, 4, 4]))
 
 
+def quantized_weights_only(layers=6, channels=64):
+    """Each layer unpacks its weight at every run."""
+    nodes, weights, value = [], [tensor("s", 0.01, np.float32)], "x"
+    for n in range(layers):
+        kernel = np.random.default_rng(n).integers(-9, 9, (channels, channels, 1, 1), np.int8)
+        weights.append(tensor(f"q{n}", kernel))
+        nodes.append(node("DequantizeLinear", [f"q{n}", "s"], [f"w{n}"]))
+    for n in range(layers):
+        nodes.append(node("Conv", [value, f"w{n}"], [value := f"v{n}"]))
+    return assemble(nodes, weights, outputs=[value], x=info("x", [1, channels, 4, 4]))
+
+
 def convolution():
     weights = [tensor("w", floats(64, 64, 3, 3))]
     return assemble([node("Conv", ["x", "w"], ["y"])], weights, x=info("x", [1, 64, 8, 8]))

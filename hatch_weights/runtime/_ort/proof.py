@@ -28,6 +28,11 @@ def require_sound_names(model: Message) -> None:
                 raise UnprovenError(f"nothing defines the name {min(unresolved)!r}")
 
 
+def names_read_by(node: Message) -> set[str]:
+    """Its inputs, and what its subgraphs take from outside."""
+    return set(node.texts(onnx.NODE_INPUT)).union(*(_names_of(g).outer for g in node.own_graphs()))
+
+
 class _Names(NamedTuple):
     outer: set[str]  # What a graph takes from the graphs around it.
     constants: set[str]  # Its own, and those of the graphs inside it.

@@ -11,7 +11,7 @@ from typing import IO
 from .._shared import onnx
 from .message import Message
 from .pool import Pool, Range
-from .proof import UnprovenError
+from .proof import UnprovenError, names_read_by
 from .runners import Interface
 
 _LONGEST_SHAPE_INPUT = 1 << 16
@@ -22,9 +22,12 @@ _BLOB = re.compile(r"(?<=\|)(\d+);(\d+)(?=;)")
 
 def repair(model: Message, interface: Interface, data: Path, pool: Pool, location: str) -> int:
     """Mend a saved graph, and move its data into the pool. Returns the bytes of its tensors."""
-    for graph in model.subgraphs():
+    main, subgraphs = model.all(onnx.MODEL_GRAPH)[0], list(model.subgraphs())
+    for graph in subgraphs:
         _drop_repeated_initializers(graph)
-    _drop_stale_inputs(model.all(onnx.MODEL_GRAPH)[0], interface)
+    _drop_stale_inputs(main, interface)
+    for graph in (main, *subgraphs):
+        _restore_running_order(graph)
     with data.open("rb") as file:
         tensors = _settle_shape_inputs(model, file, data.name)
     ranges = {place: False for _, place, _ in tensors}
@@ -63,6 +66,29 @@ def _drop_stale_inputs(graph: Message, interface: Interface) -> None:
     if extra := set(listed.values()) - {name for name, *_ in interface["inputs"]}:
         extra -= {part.text(onnx.TENSOR_NAME) for part in graph.all(onnx.GRAPH_INITIALIZER)}
         graph.parts[:] = [part for part in graph.parts if listed.get(part) not in extra]
+
+
+def _restore_running_order(graph: Message) -> None:
+    """Order the nodes so that they run as they would in a session on the source.
+
+    onnxruntime schedules depth first from the outputs, taking later nodes first, and saves the
+    nodes as scheduled. Loaded again, the branches swap: every quantized weight is unpacked at the
+    start of a run, and held until its turn. Scheduling them once more here swaps them back.
+    """
+    nodes = graph.all(onnx.GRAPH_NODE)
+    makers = {name: n for n, node in enumerate(nodes) for name in node.texts(onnx.NODE_OUTPUT)}
+    makers.pop("", None)
+    ordered, seen = [], set()
+    pending = [(number, False) for number in range(len(nodes))]
+    while pending:
+        number, has_inputs = pending.pop()
+        if has_inputs:
+            ordered.append(nodes[number])
+        elif number not in seen:
+            seen.add(number)
+            needed = sorted(makers[name] for name in names_read_by(nodes[number]) & makers.keys())
+            pending += [(number, True), *((maker, False) for maker in needed)]
+    graph.parts[:] = [*ordered, *(part for part in graph.parts if part.tag != onnx.GRAPH_NODE)]
 
 
 def _settle_shape_inputs(
