@@ -30,7 +30,7 @@ def total_memory(found: Survey, workers: int) -> dict[str, int]:
 
 
 def recommend(found: Survey) -> Recommendation:
-    source, mapped, prepared = (_of_every_graph(found, m) for m in ("source", "mapped", "prepared"))
+    source, plain, mapped, prepared = (_of_every_graph(found, mode) for mode in ("source", *MODES))
 
     def share(figures: list[Figures]) -> float:
         return _private(figures) / max(_private(source), 1) if figures else 1
@@ -51,7 +51,9 @@ def recommend(found: Survey) -> Recommendation:
             "memory, and needs no cache.",
         )
     return Recommendation(
-        "plain", 'Use mode="plain": no mode saves much of this model\'s memory at full speed.'
+        "plain",
+        f'Use mode="plain": it keeps {share(plain):.0%} of the source\'s private memory, and no '
+        "other mode saves much at full speed.",
     )
 
 
