@@ -93,6 +93,16 @@ def test_small_prepacked_weights_are_aligned_and_mapped(site, entries):
     assert models.run(session)
 
 
+@pytest.mark.prepares
+def test_an_initializer_that_the_caller_adds_replaces_the_prepared_one(site, project, expected):
+    options = onnxruntime.SessionOptions()
+    other = onnxruntime.OrtValue.ortvalue_from_numpy(models.floats(257, 129, seed=99))
+    options.add_initializer("w0", other)
+    wanted = models.run(onnxruntime.InferenceSession(project.root / "models/big.onnx", options))
+    assert models.run(site.load("big").session("prepared", options)) == wanted != expected
+    assert models.run(site.load("big").session("prepared")) == expected
+
+
 def test_auto_is_plain_for_inline_models(site, entries):
     assert entry(site.load("small").session(), "session.disable_prepacking") is None
     assert entries() == []
