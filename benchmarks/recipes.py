@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from hatch_weights._measure.worker import Job, Outputs, Start
+from hatch_weights.runtime._shared.lock import locked
 
 from .apps import artifact, make_project
 
@@ -102,16 +103,19 @@ IN_THE_MANUAL = [title for title in RECIPES if title not in _ONLY_FOR_BENCHMARKS
 
 
 def export(name: str) -> Path:
-    if not (_EXPORTS / name).exists():
-        draft = _EXPORTS / f"{name}.partial"
-        shutil.rmtree(draft, ignore_errors=True)
-        if name == "smol":
-            # Later builders need a later transformers than optimum allows. Python looks in the
-            # current folder first, so this one is used, and only here.
-            _install(_EXPORTS, "onnxruntime-genai==0.11.*")
-        _EXPORTS.mkdir(exist_ok=True)
-        _python(*_EXPORTERS[name].split(), draft, cwd=_EXPORTS)
-        draft.rename(_EXPORTS / name)
+    _EXPORTS.mkdir(exist_ok=True)
+    with locked(_EXPORTS / f"{name}.lock"):  # Tests that run side by side may want the same one.
+        if not (_EXPORTS / name).exists():
+            draft = _EXPORTS / f"{name}.partial"
+            shutil.rmtree(draft, ignore_errors=True)
+            folder = _EXPORTS / f"{name}.work"
+            folder.mkdir(exist_ok=True)
+            if name == "smol":
+                # Later builders need a later transformers than optimum allows. Python looks in
+                # the current folder first, so this one is used, and only here.
+                _install(folder, "onnxruntime-genai==0.11.*")
+            _python(*_EXPORTERS[name].split(), draft, cwd=folder)
+            draft.rename(_EXPORTS / name)
     return _EXPORTS / name
 
 
