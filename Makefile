@@ -4,9 +4,11 @@ INSTALL := "$(BIN)/uv" pip install --quiet --python "$(BIN)/python"
 PYTEST := "$(BIN)/pytest" --numprocesses auto --maxprocesses 4
 LIBRARIES := $(CURDIR)/.venv-libraries/bin
 # The loader's tests whose results depend on onnxruntime's version or on the CPU.
-ORT_TESTS := $(addprefix tests/runtime/test_,any_model.py archive.py model.py sessions.py)
+ORT_TESTS ?= $(addprefix tests/runtime/test_,any_model.py archive.py model.py sessions.py)
 # The newest is in .venv, so `make test` covers it.
 ORT_VERSIONS ?= 1.20 1.21 1.24 1.28 1.31
+# Before 1.23, onnxruntime on Windows needs every packed weight on 64 KiB.
+OLD_WINDOWS_ORT := .venv-windows/ort-1.22
 OLDEST_HATCHLING := 1.27.0
 
 export ORT_DISABLE_TELEMETRY := 1
@@ -58,10 +60,14 @@ test-hatchling: setup
 	touch $@
 
 test-libraries: .venv-libraries/ready
-	"$(LIBRARIES)/pytest" tests/libraries
+	"$(LIBRARIES)/pytest" --numprocesses 2 tests/libraries
 
 test-windows: setup
 	GRAPH_SEEDS=3 PATH="$(BIN):$$PATH" tests/platforms/windows.sh --numprocesses 2 --ignore tests/install -rs
+	"$(BIN)/uv" pip install --quiet --no-deps --target $(OLD_WINDOWS_ORT) --python-version 3.12 \
+		--python-platform x86_64-pc-windows-msvc "onnxruntime==1.22.*"
+	PYTHONPATH="Z:$(CURDIR)/$(OLD_WINDOWS_ORT)" PATH="$(BIN):$$PATH" tests/platforms/windows.sh \
+		--numprocesses 2 $(ORT_TESTS) -k "every_mode_runs or is_repaired"
 
 test-arm: setup
 	GRAPH_SEEDS=3 PATH="$(BIN):$$PATH" tests/platforms/arm.sh --numprocesses 2 $(ORT_TESTS) \
