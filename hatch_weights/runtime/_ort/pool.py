@@ -22,6 +22,10 @@ class Range(NamedTuple):
     offset: int
     length: int
 
+    @property
+    def end(self) -> int:
+        return self.offset + self.length
+
 
 class Pool:
     def __init__(self, path: Path, blob_alignment: int) -> None:
@@ -44,7 +48,7 @@ class Pool:
 
     def absorb(self, data: Path, ranges: Mapping[Range, bool]) -> dict[Range, int]:
         """Add disjoint ranges, each marked if it is a packed weight, and use up their file."""
-        if data.stat().st_size < max(map(sum, ranges), default=0):
+        if data.stat().st_size < max((part.end for part in ranges), default=0):
             raise OSError(_CUT_SHORT)
         if not self._size:
             return self._take_over(data, ranges)

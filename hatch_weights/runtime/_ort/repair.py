@@ -33,7 +33,7 @@ def repair(model: Message, interface: Interface, data: Path, pool: Pool, locatio
     ranges = {place: False for _, place, _ in tensors}
     blobs = (blob for _, _, packed in tensors for blob in _BLOB.findall("".join(packed)))
     ranges.update((Range(int(offset), int(length)), True) for offset, length in blobs)
-    if any(sum(first) > second.offset for first, second in pairwise(sorted(ranges))):
+    if any(first.end > second.offset for first, second in pairwise(sorted(ranges))):
         raise UnprovenError("its tensors overlap in the data file")
     offsets = pool.absorb(data, ranges)
 
@@ -81,8 +81,8 @@ def _restore_running_order(graph: Message) -> None:
     ordered, seen = [], set()
     pending = [(number, False) for number in range(len(nodes))]
     while pending:
-        number, has_inputs = pending.pop()
-        if has_inputs:
+        number, is_ready = pending.pop()
+        if is_ready:
             ordered.append(nodes[number])
         elif number not in seen:
             seen.add(number)
