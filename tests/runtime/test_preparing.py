@@ -1,7 +1,10 @@
 """Preparing happens in a child process where it can, and its failure costs only a fallback."""
 
+import onnxruntime
 import pytest
 
+from hatch_weights.runtime._ort import runners
+from hatch_weights.runtime._ort.options import Options
 from tests.support import models, needs
 
 pytestmark = pytest.mark.prepares
@@ -44,6 +47,15 @@ def test_the_child_does_the_work_and_never_imports_the_app(site):
 )
 def test_without_a_fitting_child_it_happens_in_process(setup, site):
     assert site.python(WHO_SAVES.format(setup=setup)).output == "saved here\n"
+
+
+def test_every_reply_of_the_child_arrives_however_soon_it_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(runners, "_POLL", 0)
+    child = runners.ChildRunner.start(Options(onnxruntime), tmp_path, iter(()))
+    try:
+        assert {child._ask({}, iter(()))["pid"] for _ in range(500)} == {child.pid}
+    finally:
+        child.stop()
 
 
 @needs.signals

@@ -96,7 +96,7 @@ class ChildRunner:
         import subprocess
 
         self._options = options
-        self._reply = scratch / "reply.json"
+        self._scratch = scratch
         self._room = available_memory()
         _require_memory(2 * _RESERVE, within_rlimits=False)  # The child's rlimits are its own.
         self._process = subprocess.Popen(
@@ -170,17 +170,17 @@ class ChildRunner:
             self._input.flush()
 
     def _ask(self, request: Request, meanwhile: Iterator[None]) -> dict[str, Any]:
-        self._send(json.dumps({**request, "reply": str(self._reply)}).encode() + b"\n")
+        path = self._scratch / f"{os.urandom(8).hex()}.json"
+        self._send(json.dumps({**request, "reply": str(path)}).encode() + b"\n")
         with forks_allowed():
-            while not self._reply.exists():
+            while not (path.exists() and (line := path.read_bytes()).endswith(b"\n")):
                 self._watch()
                 next_look = time.monotonic() + _POLL
                 for _ in meanwhile:
                     if time.monotonic() > next_look:
                         break
                 time.sleep(max(next_look - time.monotonic(), 0))
-        reply: dict[str, Any] = json.loads(self._reply.read_bytes())
-        self._reply.unlink()
+        reply: dict[str, Any] = json.loads(line)
         return reply
 
     def _watch(self) -> None:

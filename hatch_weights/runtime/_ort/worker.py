@@ -130,9 +130,9 @@ def _serve() -> None:
         except Exception as error:  # onnxruntime's errors have no common base.
             reply["error"] = f"{type(error).__name__}: {error}"
         release_free_memory()
-        with open(request["reply"] + ".partial", "wb") as answer:
-            answer.write(json.dumps(reply).encode())
-        os.replace(request["reply"] + ".partial", request["reply"])
+        # The line's end shows that it is whole. Windows cannot open a file that is being renamed.
+        with open(request["reply"], "wb") as answer:
+            answer.write(json.dumps(reply).encode() + b"\n")
 
 
 if __name__ == "__main__":
