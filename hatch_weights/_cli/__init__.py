@@ -7,6 +7,7 @@ import glob
 import io
 import json
 import os
+import shutil
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
@@ -21,7 +22,7 @@ _EXIT_CODES = "Exit codes: 0 success, 1 a bad model, config or release, 2 wrong 
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     if "paths" in arguments:
         arguments.paths = [path for pattern in arguments.paths for path in _expanded(pattern)]
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -41,6 +42,36 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # As with `| head`. Python would try to flush again on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0 if outcome.ok else 1
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    """Parse a command line. For `measure`, what follows the first `--` is a command to run.
+
+    argparse does not see that part, since some versions of it drop a second `--`.
+    """
+    parser = _parser()
+    command_line: list[str] = []
+    if words[:1] == ["measure"] and "--" in words:
+        end = words.index("--")
+        if not _names_one_model(words[end + 1 :]):
+            words, command_line = words[:end], words[end + 1 :]
+    arguments = parser.parse_args(words)
+    if arguments.command == "measure":
+        if (arguments.model is None) == (not command_line):
+            parser.error("measure takes either a model, or `--` and then a command to run")
+        arguments.command_line = command_line
+    return arguments
+
+
+def _names_one_model(words: list[str]) -> bool:
+    """Whether the words after `--` are the path of a model or a folder, and so not a command."""
+    if len(words) != 1:
+        return False
+    (word,) = words
+    if os.path.isfile(word) and word.lower().endswith((".onnx", ".ort")):
+        return True
+    # A folder or a plain file can have the name of a program on PATH, which is then meant.
+    return os.path.exists(word) and not shutil.which(word)
 
 
 def _expanded(pattern: Path) -> list[Path]:
@@ -102,8 +133,10 @@ def _parser() -> argparse.ArgumentParser:
     for sub in (init, plan, wheels):
         sub.add_argument("project", nargs="?", type=Path, default=".", help="the app's folder")
 
-    inspect = command("inspect", "show where a model's bytes are")
-    inspect.add_argument("model", type=Path, metavar="MODEL_OR_FOLDER")
+    inspect = command("inspect", "show where a model's bytes are, or list a wheel's models")
+    inspect.add_argument(
+        "model", type=Path, metavar="PATH", help="a model, a folder of models or a wheel"
+    )
 
     check = command("check", "fail if a wheel or model breaks the release policy")
     check.add_argument("paths", nargs="+", type=Path, metavar="WHEEL_OR_MODEL")
@@ -126,8 +159,18 @@ def _parser() -> argparse.ArgumentParser:
             "-w", "--wheel-dir", type=Path, default=folder, metavar="DIR", help=summary
         )
 
-    measure = command("measure", "show the memory and speed that each mode gives a model")
-    measure.add_argument("model", type=Path, metavar="MODEL_OR_FOLDER")
+    measure = command("measure", "show the memory and speed of a model or a command, by mode")
+    measure.usage = (
+        "%(prog)s [-h] [--json] [--inputs NPZ] [--workers N] MODEL_OR_FOLDER\n"
+        "       %(prog)s [-h] [--json] -- COMMAND [ARG ...]"
+    )
+    measure.add_argument(
+        "model",
+        nargs="?",
+        type=Path,
+        metavar="MODEL_OR_FOLDER",
+        help="the model to measure; to measure a whole program, give `-- COMMAND` instead",
+    )
     measure.add_argument(
         "--inputs", type=Path, metavar="NPZ", help="arrays by input name (default: made up)"
     )

@@ -1,3 +1,6 @@
+import pytest
+
+from hatch_weights._cli import _parse
 from tests.support import cases, models
 from tests.support.apps import members, snapshot
 
@@ -8,6 +11,24 @@ def test_help_version_and_usage(cli):
         assert "--json" in cli(command, "--help")
     assert "usage" in cli(status=2)
     assert "not a size" in cli("convert", "a", "b", "--shard-size", "big", status=2)
+
+
+@pytest.mark.parametrize(
+    "command", [["app"], ["app", "--json", "--", "-x", ""], ["python", "a.onnx"], ["--help"]]
+)
+def test_measure_passes_on_what_follows_the_separator_untouched(command):
+    arguments = _parse(["measure", "--json", "--", *command])
+    assert (arguments.model, arguments.command_line, arguments.json) == (None, command, True)
+
+
+def test_measure_takes_a_model_or_a_command(cli, tmp_path):
+    model = models.save(models.mlp(4, 4), tmp_path / "a.onnx")
+    for path in (model, tmp_path):
+        for words in ([str(path)], ["--", str(path)]):
+            arguments = _parse(["measure", *words])
+            assert (arguments.model, arguments.command_line) == (path, [])
+    for words in ([], ["--"], ["a.onnx", "--", "app"]):
+        assert "either a model" in cli("measure", *words, status=2)
 
 
 def test_convert(cli, tmp_path):
