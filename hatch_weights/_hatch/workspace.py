@@ -1,0 +1,109 @@
+"""uv workspaces: a root folder whose pyproject.toml lists other projects as its members."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from .._build.project import Project
+from .._config.load import DEFAULT_FILE
+from ..runtime._shared.errors import WeightsError
+from .project import Pyproject
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+    members: tuple[Path, ...]  # Without the root itself.
+
+    @classmethod
+    def at(cls, root: Path) -> Workspace | None:
+        """The workspace whose root this folder is."""
+        table = _uv_settings(root).get("workspace")
+        if not isinstance(table, dict):
+            return None
+        members = _folders(root, table, "members") - _folders(root, table, "exclude") - {root}
+        return cls(root, tuple(sorted(m for m in members if (m / "pyproject.toml").is_file())))
+
+    @classmethod
+    def around(cls, folder: Path) -> Workspace | None:
+        """The workspace that has this folder as its root or as a member."""
+        for root in (folder, *folder.parents):
+            if workspace := cls.at(root):
+                return workspace if folder in (root, *workspace.members) else None
+        return None
+
+
+def is_virtual(folder: Path) -> bool:
+    """Whether uv takes this project for a list of dependencies, and builds no package from it."""
+    document, settings = _read(folder), _uv_settings(folder)
+    if "package" in settings:
+        return not settings["package"]
+    return "workspace" in settings and not {"project", "build-system"} <= document.keys()
+
+
+def uses_uv(folder: Path) -> bool:
+    """Whether there is any sign that uv installs this project."""
+    return bool((folder / "uv.lock").is_file() or _uv_settings(folder) or Workspace.around(folder))
+
+
+def apps_at(folder: Path) -> list[Pyproject]:
+    """The projects that a command run on this folder is for.
+
+    At the root of a workspace, these are all its projects that have models. Anywhere else it is
+    the folder's own project.
+    """
+    workspace = Workspace.at(folder)
+    if workspace is None:
+        return [Pyproject.at(folder)]
+    if apps := _with_models(workspace):
+        return apps
+    raise WeightsError(
+        f"No project of the workspace at {folder} has a {DEFAULT_FILE}. Run `hatch-weights init`."
+    )
+
+
+def workspace_projects(folder: Path) -> list[Project]:
+    """The projects with models in the workspace that this folder lies in, if it lies in one."""
+    found = (Workspace.at(root) for root in (folder, *folder.parents))
+    workspace = next(filter(None, found), None)
+    return [app.project() for app in _with_models(workspace)] if workspace else []
+
+
+def _with_models(workspace: Workspace) -> list[Pyproject]:
+    projects = [Pyproject.at(folder) for folder in (workspace.root, *workspace.members)]
+    return [
+        each
+        for each in projects
+        # A virtual root may hold a models.yaml that a member names with `config`.
+        if each.settings is not None
+        or ((each.root / DEFAULT_FILE).exists() and not is_virtual(each.root))
+    ]
+
+
+def _folders(root: Path, table: dict[str, Any], key: str) -> set[Path]:
+    try:
+        patterns = [Path(pattern).as_posix() for pattern in table.get(key, [])]
+        return {path.resolve() for p in patterns if p != "." for path in root.glob(p)}
+    except (TypeError, ValueError, NotImplementedError):
+        raise WeightsError(
+            f"{root / 'pyproject.toml'}: tool.uv.workspace.{key} must be a list of relative "
+            "folders or globs. Correct it."
+        ) from None
+
+
+def _uv_settings(folder: Path) -> dict[str, Any]:
+    tools = _read(folder).get("tool")
+    settings = tools.get("uv") if isinstance(tools, dict) else None
+    return settings if isinstance(settings, dict) else {}
+
+
+def _read(folder: Path) -> dict[str, Any]:
+    """A folder's pyproject.toml. One that cannot be read is reported by whatever builds it."""
+    try:
+        return tomlkit.parse((folder / "pyproject.toml").read_text("utf-8-sig")).unwrap()
+    except (OSError, ValueError):
+        return {}
