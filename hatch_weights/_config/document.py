@@ -36,6 +36,7 @@ class Scalar:
     text: str
     is_null: bool = False
     literal: str | None = None  # Between double quotes, before escapes were applied.
+    is_quoted: bool = False
 
 
 @dataclass(frozen=True)
@@ -193,7 +194,8 @@ class _Expander:
         assert isinstance(node, yaml.ScalarNode)
         written = self._text[node.start_mark.index : node.end_mark.index]
         literal = written[written.index('"') + 1 : -1] if node.style == '"' else None
-        return Scalar(line + 1, node.value, not node.style and node.value in _NULLS, literal)
+        is_null = not node.style and node.value in _NULLS
+        return Scalar(line + 1, node.value, is_null, literal, is_quoted=bool(node.style))
 
     def _map(self, node: yaml.MappingNode, depth: int) -> Map:
         result = Map(node.start_mark.line + 1, {})

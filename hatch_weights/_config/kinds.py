@@ -10,7 +10,7 @@ from .. import _names
 from ..runtime._shared.errors import suggestion
 from .document import List, Map, Node, Scalar
 from .model import Where
-from .values import as_written
+from .values import SWITCHES, as_written
 
 Problems = list[tuple[Where, str]]
 Schema = dict[str, Any]
@@ -31,10 +31,18 @@ class Text:
     convert: Callable[[str], object] = str.strip
     describe: Schema = field(default_factory=lambda: {"type": "string"})
     is_path: bool = False
+    is_name: bool = False  # Whoever writes `true` for a name has taken the key for a switch.
 
     def read(self, node: Node, where: Where, problems: Problems) -> object:
         if not isinstance(node, Scalar):
             problems.append((where, f"expected one value, but found {_describe(node)}."))
+            return None
+        if self.is_name and not node.is_quoted and node.text.lower() in SWITCHES:
+            problem = (
+                f"this takes a name, and `{node.text}` is a YAML boolean. Give a name, or remove "
+                "the key. If that really is the name, put it in quotes."
+            )
+            problems.append((where, problem))
             return None
         try:
             return self.convert(as_written(node) if self.is_path else node.text)

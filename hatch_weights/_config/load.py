@@ -39,7 +39,7 @@ def parse_config(raw: bytes, file: str = DEFAULT_FILE) -> Config:
     if problems:
         raise report(problems)
     package = found.get("package", Found(None, Where(file, 1, "package")))
-    policy = Policy(**_arguments(found["policy"].value)) if "policy" in found else Policy()
+    policy = _policy(found["policy"].value) if "policy" in found else Policy()
     models = tuple(_model(name, *entry) for name, entry in found["models"].value.items())
     if problems := [problem for model in models for problem in _conflicts(model)]:
         raise report(problems)
@@ -57,6 +57,13 @@ def report(problems: Iterable[tuple[Where, str]]) -> WeightsError:
 
 def _arguments(table: Mapping[str, Found]) -> dict[str, Any]:
     return {key.replace("-", "_"): found.value for key, found in table.items()}
+
+
+def _policy(table: Mapping[str, Found]) -> Policy:
+    given = _arguments(table)
+    if "licenses" in given:
+        given["licenses"] = tuple(given["licenses"])
+    return Policy(**given)
 
 
 def _source(table: Mapping[str, Found]) -> Source:

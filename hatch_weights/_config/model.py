@@ -49,6 +49,7 @@ class Policy:
     shard_size: int | None = None
     compression: Compression = "auto"
     max_wheel_size: int | None = None
+    licenses: tuple[str, ...] | None = None  # None allows any licence, and a model with none.
 
     @property
     def settings(self) -> Settings:

@@ -56,6 +56,11 @@ _POLICY = Table(
             _size(values.positive_size),
             "The build fails if the wheel is larger. Default: no limit.",
         ),
+        Key(
+            "licenses",
+            Many(Text(values.license_identifier, is_name=True)),
+            "The SPDX identifiers of the licences that a model may have. Default: any, or none.",
+        ),
     ]
 )
 
@@ -65,7 +70,7 @@ _FILE = Table(
         _SHA256,
         Key(
             "name",
-            Text(values.file_name, is_path=True),
+            Text(values.file_name, is_path=True, is_name=True),
             "What to call the file or folder in the wheel. Default: its own name.",
         ),
     ],
@@ -73,6 +78,7 @@ _FILE = Table(
 )
 
 _SWITCH = {"type": "boolean"}
+_PROJECT = Text(values.project, is_name=True)
 _PATH = Text(values.local_path, is_path=True)
 _ARRAYS = OneOrMap(_PATH, Named(values.file_name, _PATH))
 _PATTERNS = Many(Text(values.pattern, is_path=True))
@@ -122,7 +128,7 @@ _MODEL = Table(
             "auto externalizes from the threshold up. Default: auto.",
         ),
         Key("reason", Text(), "Why a model at or over the threshold has `externalize: never`."),
-        Key("license", Text(), "The model's licence, for the manifest."),
+        Key("license", Text(is_name=True), "The model's licence, for the manifest."),
         Key("files", Many(_FILE), "What else ships in the model's folder."),
         Key("include", _PATTERNS, "The files of a folder that ship. Default: all but hidden ones."),
         Key("exclude", _PATTERNS, "The files of a folder that do not ship."),
@@ -131,10 +137,8 @@ _MODEL = Table(
             Text(values.switch, _SWITCH),
             "Ship it where it lies in the package, and not under `_weights`. Default: false.",
         ),
-        Key(
-            "wheel", Text(values.project), "The name of a wheel of its own, which the app requires."
-        ),
-        Key("extra", Text(values.project), "Require that wheel only for this extra of the app."),
+        Key("wheel", _PROJECT, "The name of a wheel of its own, which the app requires."),
+        Key("extra", _PROJECT, "Require that wheel only for this extra of the app."),
         Key(
             "test",
             OneOrMap(Text(lambda text: {} if values.switch(text) else None, _SWITCH), _TEST),
@@ -148,7 +152,7 @@ DOCUMENT = Table(
     [
         Key(
             "package",
-            Text(values.package),
+            Text(values.package, is_name=True),
             "The package that gets `_weights`. Optional when the wheel has just one.",
         ),
         Key("policy", _POLICY, "The rules for every model."),

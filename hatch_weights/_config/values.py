@@ -23,7 +23,10 @@ _HUB = re.compile(
     r"hf://(?:(?P<kind>models|datasets|spaces)/)?(?P<repo>[\w.-]+/[\w.-]+)"
     r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(?P<path>.*))?"
 )
-UNPINNED_FOLDER = "this is a folder, which only a full commit can pin: hf://OWNER/REPO@COMMIT/."
+UNPINNED_FOLDER = (
+    "this is a folder, which only a full commit can pin: hf://OWNER/REPO@COMMIT/. "
+    "Run `hatch-weights pin` to write the commit."
+)
 SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _RESERVED_NAMES = {manifest.NAME, "editable.json", "py.typed"}
 
@@ -82,6 +85,17 @@ def project(text: str) -> str:
             f"{text[:80]!r} is not a name that an index takes. Use letters, digits and hyphens."
         )
     return _names.project_name(text)
+
+
+def license_identifier(text: str) -> str:
+    """One licence as SPDX writes it, with an exception if it has one."""
+    identifier = " ".join(text.split())
+    if not re.fullmatch(r"(?ai)[a-z0-9.-]+\+?( WITH [a-z0-9.-]+)?", identifier):
+        raise ValueError(
+            f"{text[:80]!r} is not one SPDX identifier. List each licence by itself, like "
+            "[Apache-2.0, MIT]."
+        )
+    return identifier
 
 
 def switch(text: str) -> bool:

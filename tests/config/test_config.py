@@ -87,6 +87,37 @@ def test_names_stay_text(name):
     assert parse(f"models:\n  {key}: m.onnx").models[0].name == name
 
 
+@pytest.mark.parametrize("word", ["true", "False", "no", "ON"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "models: {m: {source: m.onnx, wheel: WORD}}",
+        "models: {m: {source: m.onnx, wheel: app-m, extra: WORD}}",
+        "models: {m: {source: m.onnx, license: WORD}}",
+        "models: {m: {source: m.onnx, files: [{source: a, name: WORD}]}}",
+        "{models: {}, policy: {licenses: WORD}}",
+        "{models: {}, package: WORD}",
+    ],
+)
+def test_a_boolean_is_no_name(text, word):
+    assert f"`{word}` is a YAML boolean" in problems(text.replace("WORD", word))
+    assert "'no'" in repr(parse(text.replace("WORD", "'no'")))
+
+
+def test_the_allowed_licences_are_a_list_of_identifiers():
+    def allowed(text):
+        return parse(f"policy:\n  licenses: {text}\nmodels: {{}}").policy.licenses
+
+    assert allowed("[Apache-2.0, LicenseRef-own]") == ("Apache-2.0", "LicenseRef-own")
+    assert (allowed("MIT"), allowed("[]"), allowed("")) == (("MIT",), (), None)
+    assert "policy.licenses[0]" in problems("policy: {licenses: [MIT OR ISC]}\nmodels: {}")
+
+
+@pytest.mark.parametrize("revision", ["", "@main", "@v1.0"])
+def test_a_hub_folder_without_a_commit_names_the_command_that_pins_it(revision):
+    assert "`hatch-weights pin`" in problems(f"models:\n  m: hf://me/m{revision}/")
+
+
 @pytest.mark.parametrize(
     ("written", "path"),
     [
