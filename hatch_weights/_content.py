@@ -81,6 +81,9 @@ class SourceFile:
             raise
         return stream
 
+    def sha256(self) -> str:
+        return Content.of(self).sha256()
+
 
 @dataclass(frozen=True, eq=False)
 class Memory:

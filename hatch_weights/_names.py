@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 import unicodedata
 
+from packaging.utils import canonicalize_name
+
 _WINDOWS_DEVICE = re.compile(r"(?i)(con|prn|aux|nul|com[0-9¹²³]|lpt[0-9¹²³]) *(\..*)?")
 _LONGEST = 255
 
@@ -39,4 +41,4 @@ def _is_invisible(character: str) -> bool:
 
 def project_name(requirement: str) -> str:
     """The normalized name that a requirement, or a bare project name, refers to."""
-    return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", requirement.strip())[0]).lower()
+    return canonicalize_name(re.split(r"[^\w.-]", requirement.strip())[0])

@@ -7,11 +7,12 @@ import shutil
 import sys
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from ..runtime._shared.errors import WeightsError
+from .partial import partial_in
 
 _CURRENT_FOLDER, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE.
 
@@ -21,7 +22,8 @@ class Draft:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._partial = folder / f".hatch-weights-{os.urandom(6).hex()}.partial"
+        self._cleanup = ExitStack()
+        self._partial = self._cleanup.enter_context(partial_in(folder))
         folder.mkdir(parents=True, exist_ok=True)
         self._nameless = _open_nameless(folder)
         self.file: IO[bytes] = self._nameless or self._partial.open("w+b")
@@ -32,8 +34,7 @@ class Draft:
     def __exit__(self, *_: object) -> None:
         with suppress(OSError):  # It flushes, which fails again on a full disk.
             self.file.close()
-        with suppress(OSError):
-            self._partial.unlink()
+        self._cleanup.close()
 
     @property
     def size(self) -> int:

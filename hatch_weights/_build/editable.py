@@ -11,7 +11,7 @@ import json
 from pathlib import Path
 
 from .._archive.wheel import WheelWriter
-from .._content import Content, SourceFile
+from .._content import SourceFile
 from .._sources import staleness
 from .._sources.fetcher import Fetched
 from .plan import WheelPlan
@@ -43,5 +43,5 @@ def add_redirection(wheel: WheelWriter, project: Project, plan: WheelPlan) -> No
 
 def _watched(fetched: Fetched) -> staleness.Watched:
     file = fetched.file
-    digest = fetched.sha256 or Content.of(file).sha256()  # A given hash has just been checked.
+    digest = fetched.sha256 or file.sha256()  # A given hash has just been checked.
     return staleness.Watched(size=file.size, modified=file.modified, sha256=digest)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-import shutil
 from pathlib import Path
 
 from .._alignment import Settings
+from .._archive.partial import replacing
 from .._archive.publish import writing
 from .._config.model import Config, ModelConfig, Policy, Source, Where
 from .._convert.externalize import write_files
@@ -47,16 +47,8 @@ def convert_folder(source: Path, destination: Path, settings: Settings) -> Model
         raise WeightsError(f"{destination} is inside the source. Choose another destination.")
     project = standalone_project(source, settings, graphs_only=False)
     (model,) = plan_models(resolve(project, project.config.models), project.config.policy)
-    target = destination.resolve()
-    draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}.partial")
-    try:
-        with writing(destination):
-            write_files(draft, model.files, destination.name, quiet=False)
-            for name in model.files:
-                flush(draft / name)
-            if target.exists():
-                target.rmdir()
-            draft.rename(target)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    with writing(destination), replacing(destination) as partial:
+        write_files(partial, model.files, destination.name, quiet=False)
+        for name in model.files:
+            flush(partial / name)
     return model
