@@ -58,7 +58,7 @@ def read_pyproject(project: Project) -> Any:
 
 def declared_requirements(document: Any) -> Requirements:
     table = document.get("project", {})
-    lists = [(None, table.get("dependencies", []))]
+    lists: list[tuple[str | None, Any]] = [(None, table.get("dependencies", []))]
     extras = table.get("optional-dependencies", {})
     if isinstance(extras, Mapping):
         lists += [(project_name(name), items) for name, items in extras.items()]

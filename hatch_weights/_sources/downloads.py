@@ -61,6 +61,7 @@ def remember(key: str, text: str) -> None:
 
 
 def recall(key: str) -> str | None:
+    """What `remember` kept under this key."""
     with suppress(OSError, CacheUnavailableError):
         return _note(key).read_bytes().decode()
     return None
@@ -81,7 +82,7 @@ def _download(url: str, partial: Path, expected: str | None) -> str:
     def complete() -> str:
         encoding = download(url, partial)
         digest = digest_of(partial)
-        # Some servers call a .gz file encoded. It is then the encoded bytes that were meant.
+        # Some servers send a .gz file with `Content-Encoding: gzip`. That must stay compressed.
         is_meant = digest == expected if expected else urlsplit(url).path.endswith((".gz", ".tgz"))
         if encoding and not is_meant:
             decode(url, partial, encoding)

@@ -19,11 +19,13 @@ from .._convert.external import beside
 from ..runtime._shared.errors import WeightsError
 from . import downloads, hub
 from .staleness import matches
-from .stand_ins import refuse_stand_in
+from .validation import validate_download
 
 
 @dataclass(frozen=True)
 class Fetched:
+    """A source's file on this machine, and where it came from."""
+
     file: SourceFile
     sha256: str | None  # Known if it was given or the file is remote.
     local: str | None  # Its path from the project's root, if it is not remote.
@@ -31,13 +33,15 @@ class Fetched:
 
 
 class Fetcher:
+    """Fetches the files of one model, and holds each to the hash that models.yaml gives it."""
+
     def __init__(self, project: _paths.ProjectFolder, folder: str, model: ModelConfig) -> None:
         self._project = project
         self._folder = folder  # Of models.yaml.
         self._model = model
         self._mismatches: list[tuple[Fetched, str]] = []
         self._remembered: list[str] = []
-        self.unpinned: dict[str, str] = {}  # The hashes of data that nothing vouches for.
+        self.unpinned: dict[str, str] = {}  # The hashes of remote data files that have no pin.
         self.patterns: dict[str, list[str]] = {}  # What each glob matched.
 
     def path_of(self, address: str) -> str:
@@ -45,30 +49,34 @@ class Fetcher:
         return _paths.join(self._folder, address)
 
     def one(self, source: Source, *, is_graph: bool = False) -> Fetched:
+        """Fetch a source that is a single file. A remote one must have a sha256 or a commit."""
         if source.kind == "path":
             fetched = self.local(self.path_of(source.address), is_hashed=bool(source.sha256))
         else:
             fetched = _remote(source)
         if source.sha256 not in (None, fetched.sha256):
-            refuse_stand_in(fetched.file, is_graph=is_graph)
+            validate_download(fetched.file, is_graph=is_graph)
             raise _mismatch(fetched, str(source.sha256))
         if source.kind != "path" and not source.sha256 and not _is_pinned(source):
-            refuse_stand_in(fetched.file, is_graph=is_graph)
+            validate_download(fetched.file, is_graph=is_graph)
+            needed = "a sha256 or a commit" if source.kind == "hf" else "a sha256"
             raise WeightsError(
-                f"{source.public} needs a sha256. If you trust what was just downloaded, add:\n"
+                f"{source.public} needs {needed}. Run `hatch-weights pin`. Or, if you trust what "
+                "was just downloaded, add:\n"
                 f"    sha256: {fetched.sha256}"
             )
         return fetched
 
     def local(self, path: str, *, is_hashed: bool = False) -> Fetched:
+        """The file at a path from the project's root."""
         file = SourceFile.at(self._project.locate(path), path)
         return Fetched(file, Content.of(file).sha256() if is_hashed else None, path)
 
     @contextmanager
     def scanning(self) -> Iterator[None]:
-        """Wrap the scan of a graph, which is what shows whether its data files are whole.
+        """Wrap the scan of a graph, which shows whether its data files are complete.
 
-        Only then is the hash of one offered for pasting, or a download of one kept for next time.
+        A data file's new hash is offered, and its download kept, only if the scan succeeds.
         """
         self._mismatches, self._remembered = [], []
         try:
@@ -142,7 +150,15 @@ class Fetcher:
         return base or ".", path[len(base) :].lstrip("/")
 
 
+def download_and_hash(source: Source, *, is_graph: bool) -> str:
+    """The SHA-256 of what a remote source gives now, whatever hash models.yaml has for it."""
+    fetched = _remote(replace(source, sha256=None))
+    validate_download(fetched.file, is_graph=is_graph)
+    return str(fetched.sha256)
+
+
 def file_name_of(source: Source) -> str:
+    """The last part of a source's address."""
     path = unquote(urlsplit(source.address).path) if source.kind == "url" else source.address
     return posixpath.basename(path)
 
@@ -160,7 +176,7 @@ def _sibling(source: Source, location: str) -> str:
 
 
 def _remote(source: Source, remember_as: str | None = None) -> Fetched:
-    """Its hash may differ from the source's. The caller checks."""
+    """Download a source. The caller checks that the file has the source's hash."""
     if source.kind == "hf":
         path, digest = hub.fetch(source.address, source.sha256)
     else:

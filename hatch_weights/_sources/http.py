@@ -1,4 +1,4 @@
-"""Download one URL to a file, through stalls, cut-offs and passing server errors."""
+"""Download one URL to a file, retrying after timeouts, cut-offs and temporary errors."""
 
 from __future__ import annotations
 
@@ -12,7 +12,9 @@ import time
 import urllib.error
 import urllib.request
 import zlib
+from collections.abc import Mapping
 from contextlib import suppress
+from email.message import Message
 from email.utils import mktime_tz, parsedate_tz
 from pathlib import Path
 from urllib.parse import quote, unquote, urljoin, urlsplit
@@ -25,15 +27,15 @@ from ..runtime._shared.errors import WeightsError
 
 TIMEOUT_VARIABLE = "HATCH_WEIGHTS_TIMEOUT"
 _TIMEOUT = 30.0
-_ATTEMPTS = 5  # In a row without getting further.
+ATTEMPTS = 5  # In a row without getting further.
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 30.0
 _REDIRECTS = 10
-_PASSING = {408, 425, 429, 500, 502, 503, 504}
+TEMPORARY_STATUSES = {408, 425, 429, 500, 502, 503, 504}
 _URL_SAFE = "%/:=&?~+!$,;'@()*[]"
 
 
-class _PassingError(Exception):
+class _TemporaryError(Exception):
     """A failure that another attempt may not meet."""
 
     def __init__(self, cause: str, pause: float = 0) -> None:
@@ -42,7 +44,7 @@ class _PassingError(Exception):
 
 
 class DecodingError(WeightsError):
-    pass
+    """A download could not be decoded as its Content-Encoding says."""
 
 
 def download(url: str, target: Path) -> str | None:
@@ -55,17 +57,22 @@ def download(url: str, target: Path) -> str | None:
     while True:
         try:
             return _attempt(url, target)
-        except _PassingError as error:
+        except _TemporaryError as error:
             size = target.stat().st_size
             failures, furthest = (1, size) if size > furthest else (failures + 1, furthest)
-            if failures == _ATTEMPTS:
+            if failures == ATTEMPTS:
                 raise _failed(
                     url,
-                    f"{error}, {_ATTEMPTS} times in a row",
+                    f"{error}, {ATTEMPTS} times in a row",
                     f"Check the network and any proxy, or raise {TIMEOUT_VARIABLE} (seconds). "
                     "The next build resumes the download.",
                 ) from None
-            time.sleep(min(max(error.pause, _FIRST_PAUSE * 2 ** (failures - 1)), _LONGEST_PAUSE))
+            wait_before_retry(failures, error.pause)
+
+
+def wait_before_retry(failures: int, asked: float) -> None:
+    """Wait twice as long after each failure, or for the seconds that the server asked for."""
+    time.sleep(min(max(asked, _FIRST_PAUSE * 2 ** (failures - 1)), _LONGEST_PAUSE))
 
 
 def decode(url: str, target: Path, encoding: str) -> None:
@@ -92,7 +99,7 @@ def _attempt(url: str, target: Path) -> str | None:
         start, total = _range_of(response)
         if response.status == 416 or start > have:
             file.truncate(0)
-            raise _PassingError("the server refused to resume")
+            raise _TemporaryError("the server refused to resume")
         file.truncate(file.seek(start))
         name = unquote(urlsplit(url).path.rpartition("/")[2])
         with Progress(f"Downloading {name}", max(total - start, 0)) as progress:
@@ -100,7 +107,7 @@ def _attempt(url: str, target: Path) -> str | None:
                 file.write(block)
                 progress.advance(len(block))
         if file.tell() < total:
-            raise _PassingError("the connection was cut off")
+            raise _TemporaryError("the connection was cut off")
     encoding = response.headers.get("Content-Encoding", "").strip().lower()
     return None if encoding in ("", "identity", "none", "utf-8", "binary") else encoding
 
@@ -109,7 +116,7 @@ def _receive(response: http.client.HTTPResponse) -> bytes:
     try:
         return response.read1(BLOCK)  # read() would lose what had arrived before a stall.
     except (OSError, http.client.HTTPException) as error:
-        raise _PassingError(_describe(error)) from None
+        raise _TemporaryError(_describe(error)) from None
 
 
 def _range_of(response: http.client.HTTPResponse) -> tuple[int, int]:
@@ -139,7 +146,7 @@ def _open(first: str, offset: int) -> http.client.HTTPResponse:
             if isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError):
                 fix = "Point SSL_CERT_FILE to the certificate of the authority that signed it."
                 raise _failed(first, _describe(error), fix) from None
-            raise _PassingError(_describe(error)) from None
+            raise _TemporaryError(_describe(error)) from None
         if response.status in (200, 206) or (response.status == 416 and offset):
             return response
         response.close()
@@ -190,19 +197,19 @@ def _login(url: str, first: str) -> str | None:
 
 def _status_error(url: str, response: http.client.HTTPResponse) -> Exception:
     cause = f"HTTP {response.status} {http.client.responses.get(response.status, '')}".strip()
-    if response.status in _PASSING:
-        return _PassingError(cause, _pause_asked(response))
+    if response.status in TEMPORARY_STATUSES:
+        return _TemporaryError(cause, retry_after(response.headers))
     if response.status in (401, 403, 407):
         return _failed(url, cause, "Check the credentials. They can go in ~/.netrc.")
     return _failed(url, cause, "Check the address.")
 
 
-def _pause_asked(response: http.client.HTTPResponse) -> float:
-    """Retry-After is a number of seconds, or a date by the server's clock."""
-    asked = response.headers.get("Retry-After", "").strip()
+def retry_after(headers: Message | Mapping[str, str]) -> float:
+    """The seconds to wait, which Retry-After gives as a number or as a date."""
+    asked = headers.get("Retry-After", "").strip()
     if asked.isdecimal():
         return int(asked)
-    until, now = (parsedate_tz(text) for text in (asked, response.headers.get("Date", "")))
+    until, now = (parsedate_tz(text) for text in (asked, headers.get("Date", "")))
     return mktime_tz(until) - (mktime_tz(now) if now else time.time()) if until else 0
 
 

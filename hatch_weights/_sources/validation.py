@@ -1,4 +1,4 @@
-"""Before a hash is offered for pasting, make sure that it is not the hash of a stand-in."""
+"""Make sure that a download is the real file before its hash is offered or written down."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ..runtime._shared.errors import WeightsError
 _MARKUP = (".htm", ".html", ".md", ".svg", ".xhtml", ".xml")
 
 
-def refuse_stand_in(file: SourceFile, *, is_graph: bool) -> None:
+def validate_download(file: SourceFile, *, is_graph: bool) -> None:
     """Refuse a Git LFS pointer, a login page, and a file whose format shows it to be cut short."""
     head = formats.head_of(file)
     suffix = posixpath.splitext(file.name.partition("?")[0])[1].lower()
