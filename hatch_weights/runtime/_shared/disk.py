@@ -6,6 +6,7 @@ import hashlib
 import os
 import struct
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -55,6 +56,18 @@ def flush(path: Path) -> None:
                 os.fsync(file.fileno())
         else:
             os.fsync(file.fileno())
+
+
+def is_in_memory(path: Path) -> bool:
+    """Whether a path is on a file system that keeps its files in RAM. Only Linux can tell."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            device = path.stat().st_dev
+            number = b"%d:%d" % (os.major(device), os.minor(device))
+            for mount in map(bytes.split, Path("/proc/self/mountinfo").read_bytes().splitlines()):
+                if mount[2] == number:
+                    return mount[mount.index(b"-") + 1] in (b"tmpfs", b"ramfs", b"devtmpfs")
+    return False
 
 
 def data_offset(archive: IO[bytes], header_offset: int) -> int:
