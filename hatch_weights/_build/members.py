@@ -14,10 +14,12 @@ _LOADER = Path(__file__).parent.parent / "runtime"
 
 
 def size_of(models: Sequence[PlacedModel]) -> int:
+    """The bytes that `add_models` will write, before compression."""
     return sum(content.size for _, content, _ in planned_files(models))
 
 
 def add_models(wheel: WheelWriter, models: Sequence[PlacedModel]) -> dict[str, manifest.ModelEntry]:
+    """Write the models' files, and return their entries for the manifest."""
     hashes = {
         member: wheel.add(member, content, compress=compress)
         for member, content, compress in planned_files(models)
@@ -37,12 +39,18 @@ def entries_of(
     }
 
 
+def loader_files() -> dict[str, bytes]:
+    """The loader's source code, by each file's path from the loader's folder."""
+    names = sorted(path.relative_to(_LOADER).as_posix() for path in _LOADER.rglob("*"))
+    return {n: (_LOADER / n).read_bytes() for n in names if n.endswith((".py", ".typed"))}
+
+
 def add_loader(
     wheel: WheelWriter, folder: str, config: Config, entries: Mapping[str, manifest.ModelEntry]
 ) -> None:
-    for name in sorted(path.relative_to(_LOADER).as_posix() for path in _LOADER.rglob("*")):
-        if name.endswith((".py", ".typed")):
-            wheel.add_text(f"{folder}/{name}", (_LOADER / name).read_bytes())
+    """Write the loader into `folder`, with a manifest of the models in their listed order."""
+    for name, text in loader_files().items():
+        wheel.add_text(f"{folder}/{name}", text)
     # Installers unpack in this order, so a manifest on disk means that the rest is there.
     ordered = {model.name: entries[model.name] for model in config.models}
     wheel.add_text(f"{folder}/{manifest.NAME}", manifest.encode(manifest_of(config, ordered)))

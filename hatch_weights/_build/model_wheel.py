@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import IO
 
-from .._archive import metadata
+from .._archive import deflate
+from .._archive.sbom import PATH as SBOM_PATH
 from .._archive.wheel import WheelWriter
 from .._checks.gate import wheel_file_name
 from .._config.model import Config
 from .._progress import Progress
 from ..runtime._shared import manifest
-from . import members
+from . import members, model_metadata, sbom
 from .placing import planned_files
 from .plan import ModelWheelPlan
 
-# Raise this when the same models would give other bytes, since a version is never used twice.
-_LAYOUT = 1
+# The version covers every member's name, content and place. Raise this when the zip writer would
+# give other bytes for the same members, since a version is never used twice.
+_LAYOUT = 2
 _WHEEL = b"Wheel-Version: 1.0\nGenerator: hatch-weights\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 
 @dataclass(frozen=True)
 class ModelWheel:
+    """A model wheel whose models have been hashed, so that its version is known."""
+
     plan: ModelWheelPlan
     listing: manifest.Manifest
     entries: Mapping[str, manifest.ModelEntry]  # As they would be in the app's own wheel.
+    texts: Mapping[str, bytes]  # By member: all that follows the models, but for the RECORD.
 
     @property
     def file_name(self) -> str:
@@ -45,21 +51,12 @@ class ModelWheel:
 
 
 def write_model_wheel(config: Config, plan: ModelWheelPlan, output: IO[bytes]) -> ModelWheel:
-    package = manifest.package_of(plan.name)
     with Progress(plan.name, members.size_of(plan.models)) as progress:
         writer = WheelWriter(output, progress)
         wheel = _describe(config, plan, members.add_models(writer, plan.models))
-    version = str(wheel.listing["version"])
-    writer.add_text(f"{package}/__init__.py", b"")
-    writer.add_text(f"{package}/{manifest.NAME}", manifest.encode(wheel.listing))
-    licences = dict.fromkeys(e["license"] for e in wheel.entries.values() if e["license"])
-    fields = [("Summary", f"ONNX models: {', '.join(wheel.entries)}")]
-    if licences:
-        fields.append(("License", ", ".join(licences)))
-    info = f"{plan.name.replace('-', '_')}-{version}.dist-info"
-    writer.add_text(f"{info}/METADATA", metadata.compose(plan.name, version, fields))
-    writer.add_text(f"{info}/WHEEL", _WHEEL)
-    writer.finish(f"{info}/RECORD")
+    for member, text in wheel.texts.items():
+        writer.add_text(member, text)
+    writer.finish(f"{_dist_info(plan.name, str(wheel.listing['version']))}/RECORD")
     return wheel
 
 
@@ -72,15 +69,51 @@ def describe_model_wheel(config: Config, plan: ModelWheelPlan) -> ModelWheel:
 def _describe(
     config: Config, plan: ModelWheelPlan, entries: Mapping[str, manifest.ModelEntry]
 ) -> ModelWheel:
-    # Where a model came from and how it is tested are the app's affair, and stay in its manifest.
+    # Where a model lies in the project and how it is tested are in the app's manifest only, so
+    # that moving a file or changing a test does not release the model again.
     own: dict[str, manifest.ModelEntry] = {
         name: {**entry, "origin": {"source": name, "sha256": None}, "test": None}
         for name, entry in entries.items()
     }
     listing = members.manifest_of(config, own)
-    deflated = [member for member, _, compress in planned_files(plan.models) if compress]
-    digest = manifest.fingerprint(_LAYOUT, plan.name, listing, deflated)
+    components = [
+        sbom.model_component(each, entries[each.model.name], names_local_source=False)
+        for each in plan.models
+    ]
+    licenses = {name: entry["license"] for name, entry in entries.items()}
+    license_files = model_metadata.license_files(plan.models)
+
+    def texts_for(version: str) -> dict[str, bytes]:
+        package, info = manifest.package_of(plan.name), _dist_info(plan.name, version)
+        return {
+            f"{package}/__init__.py": b"",
+            f"{package}/{manifest.NAME}": manifest.encode({**listing, "version": version}),
+            **{f"{info}/licenses/{p}": b"".join(c.blocks()) for p, c in license_files.items()},
+            f"{info}/{SBOM_PATH}": sbom.encode(plan.name, version, components),
+            f"{info}/METADATA": model_metadata.compose(plan.name, version, licenses, license_files),
+            f"{info}/WHEEL": _WHEEL,
+        }
+
+    listing["version"] = version = _version_of(plan, texts_for("0"))
+    return ModelWheel(plan, listing, entries, texts_for(version))
+
+
+def _version_of(plan: ModelWheelPlan, texts: Mapping[str, bytes]) -> str:
+    """A hash of the whole wheel. The manifest among `texts` has the hashes of the models' files."""
+    files = [(member, is_deflated) for member, _, is_deflated in planned_files(plan.models)]
+    compressor = _compressor_fingerprint() if any(each for _, each in files) else None
+    hashes = [(member, hashlib.sha256(text).hexdigest()) for member, text in texts.items()]
+    digest = manifest.fingerprint(_LAYOUT, files, compressor, hashes)
     # PyPI refuses a local version such as +abc, and some tools hold each part in 32 bits.
     parts = (int(digest[at : at + 8], 16) >> 1 for at in (0, 8, 16))
-    listing["version"] = ".".join(map(str, (0, *parts)))
-    return ModelWheel(plan, listing, entries)
+    return ".".join(map(str, (0, *parts)))
+
+
+def _compressor_fingerprint() -> str:
+    """Tell zlib from zlib-ng, which some Pythons use in its place and which gives other bytes."""
+    sample = " ".join(str(number**3 % 9973) for number in range(10_000)).encode()
+    return hashlib.sha256(b"".join(deflate.deflated([sample], is_portable=True))).hexdigest()
+
+
+def _dist_info(name: str, version: str) -> str:
+    return f"{name.replace('-', '_')}-{version}.dist-info"

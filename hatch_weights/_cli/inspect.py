@@ -1,11 +1,14 @@
-"""`hatch-weights inspect`."""
+"""`hatch-weights inspect`: where a model's bytes are, or which models a wheel has."""
 
 from __future__ import annotations
 
 import heapq
 from argparse import Namespace
+from dataclasses import asdict
+from pathlib import Path
 
 from .._build.standalone import scan_folder
+from .._checks.inventory import models_in
 from .._content import SourceFile
 from .._convert.external import beside
 from .._convert.placement import misaligned, survey
@@ -21,12 +24,28 @@ _LARGEST = 10
 
 def run(arguments: Namespace) -> Outcome:
     if not arguments.model.is_dir():
+        if arguments.model.suffix == ".whl":
+            return _inspect_wheel(arguments.model)
         file = SourceFile.at(arguments.model)
         return _inspect(scan(file, beside(file)), arguments.min_tensor_size)
     graphs = scan_folder(arguments.model).items()
     outcomes = {name: _inspect(model, arguments.min_tensor_size) for name, model in graphs}
     lines = [line for outcome in outcomes.values() for line in ("", *outcome.lines)]
     return Outcome(lines[1:], {"graphs": {name: each.facts for name, each in outcomes.items()}})
+
+
+def _inspect_wheel(path: Path) -> Outcome:
+    models = models_in(path)
+    rows = [("model", "size", "licence", "origin")] if models else []
+    for model in models:
+        size = f"in {model.wheel}" if model.size is None else format_size(model.size)
+        origin = model.origin or "not listed in models.yaml"
+        rows.append((model.name, size, model.license or "none stated", origin))
+    cells = [[_printable(text) for text in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = [f"{path.name}: models: {len(models)}", *([""] if models else [])]
+    lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    return Outcome(lines, {"models": list(map(asdict, models))})
 
 
 def _inspect(model: ScannedModel, min_tensor_size: int) -> Outcome:
@@ -84,6 +103,10 @@ def _type(tensor: Tensor) -> str:
     return kind.name if kind else f"type{tensor.data_type}"
 
 
+def _printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)
+
+
 def _fit(label: str) -> str:
-    label = label if label.isprintable() else repr(label)
+    label = _printable(label)
     return label if len(label) <= _LABEL else f"...{label[3 - _LABEL :]}"
