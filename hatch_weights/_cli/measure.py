@@ -1,7 +1,8 @@
-"""`hatch-weights measure`."""
+"""`hatch-weights measure`, of a model or of a whole command."""
 
 from __future__ import annotations
 
+import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -9,18 +10,56 @@ from dataclasses import asdict
 
 from .._measure.advice import recommend, total_memory
 from .._measure.bench import format_memory
+from .._measure.command import CommandSurvey, survey_command
 from .._measure.survey import Survey, survey
 from ..runtime._shared.units import format_size
 from .printing import Outcome, bar
 
+_CALLS = {"source": "as it is", "shared": "share()", "low": 'share(memory="low")'}
+
 
 def run(arguments: Namespace) -> Outcome:
-    found = survey(arguments.model, arguments.inputs, lambda step: print(step, file=sys.stderr))
+    if arguments.command_line:
+        return _measure_command(arguments.command_line)
+    return _measure_model(arguments)
+
+
+def _say(step: str) -> None:
+    print(step, file=sys.stderr)
+
+
+def _measure_command(command: list[str]) -> Outcome:
+    found = survey_command(command, _say)
+    first, low = found.first_start, found.rows[-1]
+    lines = [
+        shlex.join(command),
+        *_command_table(found),
+        f"First start:  peak {format_memory(first.peak)}, {first.seconds:.1f} s, "
+        f"with {_CALLS['low']}",
+        f"Cache:        {format_memory(found.cache_size)}",
+        *(f"Not shared:   {each.path}: {each.reason}" for each in low.sessions if each.reason),
+    ]
+    return Outcome(lines, {"command": command, **asdict(found)})
+
+
+def _command_table(found: CommandSurvey) -> Iterator[str]:
+    yield ""
+    yield f"{'':<20} {'peak private memory':<30} {'settled':>9} {'time':>8}"
+    most = max(row.peak for row in found.rows) or 1
+    for row in found.rows:
+        peak = f"{format_memory(row.peak):>9} {bar(row.peak / most)}"
+        yield f"{_CALLS[row.mode]:<20} {peak} {format_memory(row.private):>9} {row.seconds:>6.1f} s"
+    yield ""
+
+
+def _measure_model(arguments: Namespace) -> Outcome:
+    found = survey(arguments.model, arguments.inputs, _say)
     totals = total_memory(found, arguments.workers)
     mode, advice = recommend(found)
-    lines = [f"{arguments.model.name or arguments.model}: {format_size(found.size)}", *table(found)]
+    lines = [f"{arguments.model.name or arguments.model}: {format_size(found.size)}"]
+    lines += _model_table(found)
     if cost := found.preparing:
-        peak = f", peak {format_memory(cost.peak_memory)} of private memory"
+        peak = f", peak {format_memory(cost.total_peak_memory)} of private memory"
         lines.append(f"Cache:      {format_memory(cost.cache_size)}")
         lines.append(f"Preparing:  {cost.seconds:.1f} s once{peak if cost.peak_memory else ''}")
     shown = ", ".join(f"{name} {format_memory(size)}" for name, size in totals.items())
@@ -42,16 +81,18 @@ def run(arguments: Namespace) -> Outcome:
     return Outcome(lines, facts)
 
 
-def table(found: Survey) -> Iterator[str]:
+def _model_table(found: Survey) -> Iterator[str]:
     for graph, modes in found.rows.items():
         yield ""
         if len(found.rows) > 1:
             yield graph
-        yield f"{'mode':<9} {'private memory':<30} {'start':>7} {'latency':>10}  outputs"
+        memory = f"{'private memory':<30} {'run peak':>9}"
+        yield f"{'mode':<9} {memory} {'start':>7} {'latency':>10}  outputs"
         most = max(figures.private for figures in modes.values()) or 1
         for mode, figures in modes.items():
             latency = "-" if figures.latency is None else f"{figures.latency * 1000:,.1f} ms"
             outputs = {True: "identical", False: "differ", None: "-"}[figures.identical]
             memory = f"{format_memory(figures.private):>9} {bar(figures.private / most)}"
-            yield f"{mode:<9} {memory} {figures.start:>5.2f} s {latency:>10}  {outputs}"
+            peak = f"{format_memory(figures.peak):>9}"
+            yield f"{mode:<9} {memory} {peak} {figures.start:>5.2f} s {latency:>10}  {outputs}"
     yield ""

@@ -1,4 +1,5 @@
-"""Run models in fresh processes and measure them.
+"""Run models and commands in fresh processes, and measure them.
 
-`measure`, the `test` of models.yaml, `check --run` and the benchmarks all go through `Worker`.
+`measure MODEL`, the `test` of models.yaml, `check --run` and the benchmarks all open a model in a
+`Worker`. `measure -- COMMAND` runs the user's own program. Every peak is from `MemorySampler`.
 """

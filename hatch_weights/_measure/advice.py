@@ -13,7 +13,7 @@ _NOT_SLOWER = 1.15
 
 
 class Recommendation(NamedTuple):
-    mode: str
+    mode: str  # Or "source", if no mode saves memory.
     sentence: str
 
 
@@ -23,17 +23,18 @@ def total_memory(found: Survey, workers: int) -> dict[str, int]:
     for mode in ("source", *MODES):
         if figures := _of_every_graph(found, mode):
             # The graphs of a folder map the same data, which is in memory only once.
-            files = found.preparing.cache_size if found.preparing and mode == "prepared" else None
-            shared = min(sum(each.mapped for each in figures), files or found.size)
+            cached = found.preparing.cache_size if found.preparing and mode == "prepared" else 0
+            shared = min(sum(each.mapped for each in figures), found.size + cached)
             totals[mode] = workers * _private(figures) + shared
     return totals
 
 
 def recommend(found: Survey) -> Recommendation:
+    """The mode to use. It is never one that keeps more private memory than the source."""
     source, plain, mapped, prepared = (_of_every_graph(found, mode) for mode in ("source", *MODES))
 
     def share(figures: list[Figures]) -> float:
-        return _private(figures) / max(_private(source), 1) if figures else 1
+        return _private(figures) / _private(source) if figures and _private(source) else 1
 
     setting = ""
     if found.size < Policy.threshold:
@@ -50,10 +51,14 @@ def recommend(found: Survey) -> Recommendation:
             f'Use mode="mapped"{setting}: it keeps {share(mapped):.0%} of the source\'s private '
             "memory, and needs no cache.",
         )
+    if share(plain) < 1:
+        return Recommendation(
+            "plain",
+            f'Use mode="plain": it keeps {share(plain):.0%} of the source\'s private memory, and '
+            "no other mode saves much at full speed.",
+        )
     return Recommendation(
-        "plain",
-        f'Use mode="plain": it keeps {share(plain):.0%} of the source\'s private memory, and no '
-        "other mode saves much at full speed.",
+        "source", "Use the model as it is: no mode saves much private memory at full speed."
     )
 
 

@@ -7,20 +7,22 @@ import itertools
 import os
 import shutil
 import statistics
-import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .._archive.reading import WheelFile
+from .._build.members import loader_files
+from .._checks.gate import manifests_among
 from .._content import SourceFile
 from .._convert.structure import ScannedModel
 from ..runtime._shared import cache
 from ..runtime._shared.errors import WeightsError
 from .inputs import Described, describe
 from .outputs import difference
+from .scratch import scratch_folder
 from .worker import Job, Opened, Worker
 
 _SUBJECTS = f"{__package__}.subjects"
@@ -28,7 +30,9 @@ Inputs = Mapping[str, Path | None]  # By graph.
 
 
 @dataclass(frozen=True)
-class MadeUp:
+class MadeUpInputs:
+    """Inputs that were guessed for a graph from its inputs' names, types and shapes."""
+
     path: Path | None  # None if the graph ran on none of the guesses.
     described: Described
     problem: str | None
@@ -42,8 +46,11 @@ class MadeUp:
 
 @dataclass(frozen=True)
 class Figures:
+    """One model in one mode. The fields are those of `Opened`, over several starts."""
+
     private: int
     private_once: int
+    peak: int  # During a run.
     mapped: int
     start: float
     latency: float | None
@@ -57,18 +64,41 @@ def format_memory(size: int) -> str:
     return f"{size / 2**20:,.{decimals}f} MiB"
 
 
+def size_on_disk(folder: Path) -> int:
+    """The bytes of all files below a folder, which need not exist."""
+    total = 0
+    for path in folder.rglob("*"):
+        with suppress(FileNotFoundError):
+            total += path.stat().st_size if path.is_file() else 0
+    return total
+
+
+def write_loader(folder: Path) -> None:
+    """Put a copy of this version's loader in a folder."""
+    for name, text in loader_files().items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(text)
+
+
 class Bench:
+    """Installs wheels in a folder, with a cache of its own, and makes the jobs that run them."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.site = folder / "site"
-        self.loader = ""  # Its folder, from `site`.
-        self.environment = {cache.VARIABLE: str(folder / "cache")}
+        self.cache = folder / "cache"
+        self.loader = ""  # The app's loader, from `site`.
+        self._own_loaders: dict[str, str] = {}  # By model, where there is no app.
         self._numbers = itertools.count()
 
-    def install(self, wheels: Iterable[WheelFile], loader: str) -> None:
-        self.loader = loader
+    def install(self, wheels: Iterable[WheelFile], loader: str | None) -> None:
+        """Without an app's `loader`, each model wheel gets a loader beside its own manifest."""
+        self.loader = loader or ""
         for wheel in wheels:
             wheel.unpack(self.site)
+            for package, listing in () if loader else manifests_among(wheel.members).items():
+                write_loader(self.site / package)
+                self._own_loaders.update(dict.fromkeys(listing["models"], package))
 
     def source_path(self, graph: ScannedModel) -> Path:
         """A path at which onnxruntime opens a source, whose data may lie behind links."""
@@ -89,26 +119,27 @@ class Bench:
                 shutil.copyfileobj(stream, copy)
         return folder / "source.onnx"
 
-    def make_up_inputs(self, graph: Path) -> MadeUp:
+    def make_up_inputs(self, graph: Path) -> MadeUpInputs:
         path = self.folder / f"{next(self._numbers)}.made-up"
         found = once(self._job("making_up", path=str(graph), to=str(path))).runs[0]
-        return MadeUp(path if path.exists() else None, found["inputs"], found["problem"])
+        return MadeUpInputs(path if path.exists() else None, found["inputs"], found["problem"])
 
     def stock(self, paths: Mapping[str, Path], inputs: Inputs) -> Job:
         return self._job("stock", paths=_texts(paths), inputs=_texts(inputs))
 
     def packaged(self, model: str, mode: str, inputs: Inputs) -> Job:
-        return self._loader_job("packaged", model=model, mode=mode, inputs=_texts(inputs))
+        return self._loader_job("packaged", model, mode=mode, inputs=_texts(inputs))
 
     def preparing(self, model: str) -> Job:
-        return self._loader_job("preparing", model=model)
+        return self._loader_job("preparing", model)
 
-    def _loader_job(self, subject: str, **arguments: object) -> Job:
-        return self._job(subject, site=str(self.site), loader=self.loader, **arguments)
+    def _loader_job(self, subject: str, model: str, **arguments: object) -> Job:
+        loader = self._own_loaders.get(model, self.loader)
+        return self._job(subject, site=str(self.site), loader=loader, model=model, **arguments)
 
     def _job(self, subject: str, **arguments: object) -> Job:
         # The loader gets compiled bytecode, as after `pip install`.
-        environment = {**self.environment, "PYTHONDONTWRITEBYTECODE": ""}
+        environment = {cache.VARIABLE: str(self.cache), "PYTHONDONTWRITEBYTECODE": ""}
         return Job(f"{_SUBJECTS}:{subject}", arguments, environment)
 
 
@@ -116,17 +147,12 @@ class Bench:
 def temporary_bench() -> Iterator[Bench]:
     if not importlib.util.find_spec("onnxruntime"):
         raise WeightsError("Running a model needs onnxruntime. Run `pip install onnxruntime`.")
-    try:
-        with tempfile.TemporaryDirectory(prefix="hatch-weights-", ignore_cleanup_errors=True) as at:
-            yield Bench(Path(at))
-    except OSError as error:
-        raise WeightsError(
-            f"{error.filename or tempfile.gettempdir()} cannot be written: {error.strerror}. Set "
-            "TMPDIR to a folder with room for five times the model."
-        ) from None
+    with scratch_folder() as folder:
+        yield Bench(folder)
 
 
 def once(job: Job) -> Opened:
+    """Open and run a job in a process that ends afterwards."""
     with Worker(job) as worker:
         return worker.open()
 
@@ -170,6 +196,7 @@ class Comparison:
         figures = Figures(
             private=int(statistics.median(start.private for start in starts)),
             private_once=int(statistics.median(start.private_once for start in starts)),
+            peak=int(statistics.median(start.run_peak for start in starts)),
             mapped=last.mapped,
             start=statistics.median(start.start for start in starts),
             latency=latency,

@@ -26,6 +26,8 @@ def stock(paths: Mapping[str, str], inputs: _Inputs) -> Start:
 
 
 def packaged(site: str, loader: str, model: str, mode: str, inputs: _Inputs) -> Start:
+    """The graphs of an installed model, through the loader that came with it."""
+
     def open_graph(graph: str) -> Any:
         loaded = import_loader(site, loader).load(model)
         # The loader of hatch-weights 0.1 has no `graph`.
@@ -35,12 +37,13 @@ def packaged(site: str, loader: str, model: str, mode: str, inputs: _Inputs) -> 
 
 
 def preparing(site: str, loader: str, model: str) -> Start:
-    """The first start on a machine. Its output is the record of the entry that it made."""
+    """The first start on a machine: a prepared session for each graph, one after the other."""
 
     def start() -> Callable[[], Outputs]:
         loaded = import_loader(site, loader).load(model)
-        loaded.folder("prepared")
-        return lambda: dict(loaded._prepared.record())
+        for graph in loaded.graphs:
+            loaded.session("prepared", graph=graph)
+        return dict
 
     return start
 

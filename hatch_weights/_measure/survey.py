@@ -20,7 +20,7 @@ from .._build.wheel import build_wheel, plan_project
 from .._convert.structure import ScannedModel
 from .._progress import Progress
 from ..runtime._shared.errors import WeightsError
-from .bench import Bench, Comparison, Figures, once, temporary_bench
+from .bench import Bench, Comparison, Figures, once, size_on_disk, temporary_bench
 from .inputs import read_arrays
 from .worker import Worker, WorkerError
 
@@ -30,13 +30,18 @@ PACKAGE = "app"
 
 @dataclass(frozen=True)
 class Preparing:
+    """What the first start on a machine costs. Peaks are of private memory, in bytes."""
+
     seconds: float
-    peak_memory: int
+    peak_memory: int  # Of the process that prepares.
+    total_peak_memory: int  # Of that process and the app together.
     cache_size: int
 
 
 @dataclass
 class Survey:
+    """All that `measure` found out about one model."""
+
     size: int
     rows: dict[str, dict[str, Figures]] = field(default_factory=dict)  # By graph, then by mode.
     preparing: Preparing | None = None
@@ -143,9 +148,8 @@ def _prepare(bench: Bench, notes: list[str]) -> Preparing | None:
     except WorkerError as error:
         notes.append(f"The prepared model {error}.")
         return None
-    record = opened.runs[0]
-    size = sum(file["size"] for file in record["files"].values())
-    return Preparing(opened.start, record["peak_memory"], size)
+    peak = opened.child_peak or opened.start_peak  # Where no child can start, the app prepares.
+    return Preparing(opened.start, peak, opened.start_peak, size_on_disk(bench.cache))
 
 
 def _takes(graph: ScannedModel, arrays: Mapping[str, Any]) -> bool:

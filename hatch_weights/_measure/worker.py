@@ -13,21 +13,21 @@ import logging
 import os
 import pickle
 import queue
-import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from .._config.values import seconds_from
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.memory import private_memory, read_figures
+from .processes import MemorySampler, stop
+from .scratch import scratch_folder
 
 TIMEOUT_VARIABLE = "HATCH_WEIGHTS_RUN_TIMEOUT"
 _TIMEOUT = 300.0
@@ -39,6 +39,8 @@ Start = Callable[[], Callable[[], Outputs]]
 
 @dataclass(frozen=True)
 class Job:
+    """What a worker is to open."""
+
     subject: str  # As `module:function`.
     arguments: Mapping[str, Any]
     environment: Mapping[str, str] = field(default_factory=dict)
@@ -49,6 +51,9 @@ class Opened:
     """What a worker found as it loaded its subject and ran it twice."""
 
     start: float  # Seconds until it was ready.
+    start_peak: int  # The most private bytes that it and its children had together until then.
+    child_peak: int  # The most that one child had, such as the child that prepares a model.
+    run_peak: int  # The most private bytes that were added at any moment of the runs.
     private: int  # Bytes added, after the runs if they worked.
     private_once: int  # After the first run. The second reserves more for activations.
     mapped: int  # Bytes of files that became resident, which all processes share.
@@ -61,12 +66,18 @@ class WorkerError(WeightsError):
     """The subject did not load, crashed or hung. The message is the rest of a sentence."""
 
 
+def run_timeout() -> float:
+    """The seconds that a model or a command may take before it counts as hung."""
+    return seconds_from(TIMEOUT_VARIABLE, _TIMEOUT)
+
+
 class Worker:
+    """The process of one job. It lives until the end of its `with` block."""
+
     def __init__(self, job: Job) -> None:
-        self._timeout = seconds_from(TIMEOUT_VARIABLE, _TIMEOUT)
+        self._timeout = run_timeout()
         self._closing = ExitStack()
-        scratch = tempfile.TemporaryDirectory(prefix="hatch-weights-", ignore_cleanup_errors=True)
-        self._folder = Path(self._closing.enter_context(scratch))
+        self._folder = self._closing.enter_context(scratch_folder())
         environment = {
             **os.environ,
             "ORT_DISABLE_TELEMETRY": "1",
@@ -93,26 +104,30 @@ class Worker:
 
     def __exit__(self, *_: object) -> None:
         with self._closing:
-            with suppress(OSError):
-                if sys.platform == "win32":
-                    os.kill(self.pid, signal.SIGTERM)
-                else:
-                    os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.kill()
-            self._process.wait()
+            stop(self._process)
             with suppress(OSError):
                 self._input.close()
 
     def open(self) -> Opened:
+        """Load the subject and run it twice."""
         self.pid = self._ask("pid")  # On Windows a venv's python.exe only launches the real one.
-        reply = self._ask([self._job.subject, self._job.arguments])
-        if "error" in reply:
-            raise WorkerError(f"does not load: {reply['error']}")
-        runs = [pickle.loads(path.read_bytes()) for path in sorted(self._folder.glob("run-*"))]
-        return Opened(runs=runs, **reply)
+        with MemorySampler(self.pid) as starting:
+            started = self._ask([self._job.subject, self._job.arguments])
+        if "error" in started:
+            raise WorkerError(f"does not load: {started['error']}")
+        with MemorySampler(self.pid) as running:
+            ran = self._ask("run twice")
+        return Opened(
+            start=started["seconds"],
+            start_peak=starting.peak,
+            child_peak=starting.largest_descendant,
+            run_peak=max(running.peak - started["baseline"], ran["private_once"], ran["private"]),
+            runs=[pickle.loads(path.read_bytes()) for path in sorted(self._folder.glob("run-*"))],
+            **ran,
+        )
 
     def time_one_run(self) -> float:
-        seconds: float = self._ask("run")
+        seconds: float = self._ask("time a run")
         time.sleep(0.05)  # Its threads spin for a while, and would slow the next worker.
         return seconds
 
@@ -155,7 +170,7 @@ def _one_line(error: object) -> str:
     return " ".join(str(error).split())[-400:].rstrip(".")
 
 
-class _Log(logging.Handler):
+class _LoaderWarnings(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self.messages: list[str] = []
@@ -167,43 +182,61 @@ class _Log(logging.Handler):
 
 def serve() -> None:
     """The worker's side: answer each line of input."""
-    run: Callable[[], Outputs] = dict
+    subject = _Subject()
+    answers = {"pid": os.getpid, "run twice": subject.run_twice, "time a run": subject.time_a_run}
     for request in map(json.loads, sys.stdin.buffer):
-        reply: object = os.getpid()
-        if request == "run":
-            started = time.perf_counter()
-            run()
-            reply = time.perf_counter() - started
-        elif request != "pid":
-            try:
-                run, reply = _open(*request)
-            except Exception as error:  # onnxruntime's errors have no common base.
-                reply = {"error": _one_line(error) or repr(error)}
+        reply = answers[request]() if isinstance(request, str) else subject.start(*request)
         os.write(1, b"\n" + _REPLY + json.dumps(reply).encode() + b"\n")
 
 
-def _open(subject: str, arguments: dict[str, Any]) -> tuple[Callable[[], Outputs], dict[str, Any]]:
-    def memory() -> tuple[int, int]:
-        gc.collect()
-        figures = read_figures(Path("/proc/self/status"))
-        return private_memory(os.getpid()), figures.get("RssFile", 0) + figures.get("RssShmem", 0)
+class _Subject:
+    """The subject in the worker's own process."""
 
-    module, _, function = subject.partition(":")
-    start: Start = getattr(importlib.import_module(module), function)(**arguments)
-    logging.getLogger().addHandler(log := _Log())
-    before, started = memory(), time.perf_counter()
-    run = start()
-    reply = {"start": time.perf_counter() - started, "log": log.messages, "run_error": None}
-    sizes = [memory()]
-    try:
-        for number in range(2):
-            outputs = run()
-            with open(f"run-{number}", "wb") as file:
-                pickle.dump(outputs, file, protocol=5)  # This protocol copies no array.
-            del outputs
-            sizes.append(memory())
-    except Exception as error:
-        reply["run_error"] = _one_line(error)
-    once, private = (max(size - before[0], 0) for size, _ in (sizes[:2][-1], sizes[-1]))
-    mapped = max(sizes[-1][1] - before[1], 0)
-    return run, {**reply, "private": private, "private_once": once, "mapped": mapped}
+    def start(self, subject: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        module, _, function = subject.partition(":")
+        try:
+            start: Start = getattr(importlib.import_module(module), function)(**arguments)
+            self._warnings = _LoaderWarnings()
+            logging.getLogger().addHandler(self._warnings)
+            self._baseline, started = _own_memory(), time.perf_counter()
+            self._run = start()
+        except Exception as error:  # onnxruntime's errors have no common base.
+            return {"error": _one_line(error) or repr(error)}
+        return {"seconds": time.perf_counter() - started, "baseline": self._baseline.private}
+
+    def run_twice(self) -> dict[str, Any]:
+        sizes, run_error = [_own_memory()], None
+        try:
+            for number in range(2):
+                outputs = self._run()
+                with open(f"run-{number}", "wb") as file:
+                    pickle.dump(outputs, file, protocol=5)  # This protocol copies no array.
+                del outputs
+                sizes.append(_own_memory())
+        except Exception as error:
+            run_error = _one_line(error)
+        after_one, last = sizes[:2][-1], sizes[-1]
+        return {
+            "private": max(last.private - self._baseline.private, 0),
+            "private_once": max(after_one.private - self._baseline.private, 0),
+            "mapped": max(last.mapped - self._baseline.mapped, 0),
+            "log": self._warnings.messages,
+            "run_error": run_error,
+        }
+
+    def time_a_run(self) -> float:
+        started = time.perf_counter()
+        self._run()
+        return time.perf_counter() - started
+
+
+class _Memory(NamedTuple):
+    private: int
+    mapped: int
+
+
+def _own_memory() -> _Memory:
+    gc.collect()
+    figures = read_figures(Path("/proc/self/status"))
+    mapped = figures.get("RssFile", 0) + figures.get("RssShmem", 0)
+    return _Memory(private_memory(os.getpid()), mapped)

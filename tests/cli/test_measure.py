@@ -5,8 +5,12 @@ import tempfile
 import numpy as np
 import pytest
 
+from hatch_weights._measure.advice import recommend
+from hatch_weights._measure.bench import Figures, once
 from hatch_weights._measure.inputs import guesses
-from tests.support import models
+from hatch_weights._measure.survey import Survey, survey
+from hatch_weights._measure.worker import Job
+from tests.support import models, needs
 from tests.support.apps import snapshot
 from tests.support.models import floats, node, tensor
 
@@ -15,8 +19,6 @@ IDS, FLOATS = "tensor(int64)", "tensor(float)"
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
-    from hatch_weights._measure.survey import survey
-
     monkeypatch.setitem(survey.__kwdefaults__, "seconds", 0.01)
 
 
@@ -33,10 +35,34 @@ def test_every_graph_is_measured_in_every_mode_and_nothing_is_left(cli, tmp_path
     assert list(rows) == [(graph, mode) for graph in ("a.onnx", "onnx/b.onnx") for mode in modes]
     assert all(row["start"] > 0 and row["latency"] > 0 for row in found.rows)
     assert rows["a.onnx", "prepared"]["identical"] is True
-    assert found.preparing["cache_size"] > found.size
+    assert found.preparing["cache_size"] > found.size / 2
+    assert all(row["peak"] >= row["private"] for row in found.rows)
     if sys.platform == "linux":
         assert rows["a.onnx", "prepared"]["private"] < rows["a.onnx", "source"]["private"] / 2
         assert found.recommended == "prepared"
+        assert found.preparing["total_peak_memory"] > found.preparing["peak_memory"] > 20e6
+
+
+@needs.proc
+def test_the_peak_counts_memory_that_a_run_has_given_back():
+    opened = once(Job("tests.support.spike:subject", {"size": 100_000_000}))
+    assert opened.private < 10e6 < 95e6 < opened.run_peak < 120e6
+
+
+@pytest.mark.parametrize(
+    ("private", "wanted"),
+    [
+        ((100, 90, 20, 10), "prepared"),
+        ((100, 90, 20, 150), "mapped"),
+        ((100, 90, 95, 150), "plain"),
+        ((100, 101, 130, 150), "source"),
+        ((0, 5, 5, 0), "source"),
+    ],
+)
+def test_a_mode_that_takes_more_memory_is_never_recommended(private, wanted):
+    modes = zip(("source", "plain", "mapped", "prepared"), private, strict=True)
+    rows = {mode: Figures(size, size, size, 0, 1, 1, True, [], None) for mode, size in modes}
+    assert recommend(Survey(1, {"m.onnx": rows})).mode == wanted
 
 
 def test_without_usable_inputs_it_reports_the_rest_and_asks_for_them(cli, tmp_path):

@@ -1,0 +1,65 @@
+"""A temporary folder that does not outlast its process for long, however that process ends."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from ..runtime._shared.errors import WeightsError
+from ..runtime._shared.lock import locked
+
+_PREFIX, _CONTENT, _LOCK = "hatch-weights-", "scratch", "scratch.lock"
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """SIGTERM removes the folder. After a kill, the next call finds it unlocked and removes it."""
+    parent = Path(tempfile.gettempdir())
+    try:
+        _remove_abandoned(parent)
+        with ExitStack() as cleanup:
+            cleanup.enter_context(_exiting_on_sigterm())
+            folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+            cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+            with suppress(OSError):  # Some network file systems have no locks.
+                cleanup.enter_context(locked(folder / _LOCK))
+            (folder / _CONTENT).mkdir()
+            cleanup.callback(shutil.rmtree, folder / _CONTENT, ignore_errors=True)
+            yield folder / _CONTENT
+    except OSError as error:
+        raise WeightsError(
+            f"{error.filename or parent} cannot be written: {error.strerror}. Set TMPDIR to a "
+            "folder with room for five times the model."
+        ) from None
+
+
+def _remove_abandoned(parent: Path) -> None:
+    for folder in parent.glob(f"{_PREFIX}*"):
+        with suppress(OSError):  # Such as BlockingIOError, while its process lives.
+            is_ours = sys.platform == "win32" or folder.lstat().st_uid == os.geteuid()
+            # The content is made after the lock is taken, so a folder without it may be brand new.
+            if is_ours and (folder / _LOCK).is_file() and (folder / _CONTENT).is_dir():
+                with locked(folder / _LOCK, wait=False):
+                    shutil.rmtree(folder / _CONTENT, ignore_errors=True)
+                folder.rmdir()
+
+
+@contextmanager
+def _exiting_on_sigterm() -> Iterator[None]:
+    """By default SIGTERM ends Python at once, and no `with` block cleans up."""
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not is_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
