@@ -130,8 +130,18 @@ def _parser() -> argparse.ArgumentParser:
     )
     plan = command("plan", "show what a build would do, without building")
     wheels = command("wheels", "write the wheels of the models that have their own")
-    for sub in (init, plan, wheels):
-        sub.add_argument("project", nargs="?", type=Path, default=".", help="the app's folder")
+    pin = command("pin", "write down the commits, hashes and model wheel versions of a release")
+    pin.add_argument(
+        "--upgrade", action="store_true", help="move hf:// sources to their newest commit"
+    )
+    pin.add_argument(
+        "--check",
+        action="store_true",
+        help="change nothing, and exit with 1 if a pin is missing or stale",
+    )
+    for sub in (init, plan, wheels, pin):
+        summary = "the app's folder (default: the current one)"
+        sub.add_argument("project", nargs="?", type=Path, default=".", help=summary)
 
     inspect = command("inspect", "show where a model's bytes are, or list a wheel's models")
     inspect.add_argument(

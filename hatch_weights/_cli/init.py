@@ -5,13 +5,16 @@ from __future__ import annotations
 import os
 from argparse import Namespace
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
+from .._archive.partial import replacing
 from .._build.packages import PackagePaths
-from .._config.compose import models_section
+from .._config.compose import Proposal, models_section
 from .._config.discover import discover, is_in_a_package
 from .._hatch.project import BACKEND, TABLE, Pyproject, config_file
 from .._hatch.pyproject import edits_for_hook, own_requirement
+from .._hatch.workspace import Workspace, is_virtual
 from ..runtime._shared.errors import WeightsError
 from .printing import Outcome
 
@@ -20,49 +23,94 @@ _EXAMPLE = "models: {}\n# models:\n#   voice:\n#     source: models/voice.onnx"
 _REPAIR = "hatch-weights repair dist/*.whl"
 
 
+@dataclass(frozen=True)
+class _App:
+    """A project to set up, and what has to be written for it."""
+
+    pyproject: Pyproject
+    config: Path
+    models: list[Proposal] | None  # None if it has its models.yaml already.
+    edits: dict[str, str]  # The new text of pyproject.toml and hatch.toml.
+
+
 def run(arguments: Namespace) -> Outcome:
     root: Path = arguments.project.resolve()
+    requirement = arguments.requirement or own_requirement()
+    workspace = Workspace.around(root)
+
+    def shown(path: Path) -> str:
+        return Path(os.path.relpath(path, root)).as_posix()
+
+    lines, written, found = [], [], []
+    try:
+        apps = [_plan(folder, workspace, requirement) for folder in _folders(root, workspace)]
+        for app in apps:
+            if app.models is None:
+                lines.append(f"{shown(app.config)} exists, and is left as it is.")
+            else:
+                _write_config(app.config, app.models)
+                written.append(shown(app.config))
+                paths = [shown(app.config.parent / model.source) for model in app.models]
+                found += paths
+                listed = [f"  {path}" for path in paths] or ["  no models yet, as none were found"]
+                lines += [f"Wrote {shown(app.config)} with:", *listed]
+            for name, text in app.edits.items():
+                with replacing(app.pyproject.root / name) as partial:
+                    partial.write_bytes(text.encode())
+            edited = [shown(app.pyproject.root / name) for name in app.edits]
+            written += edited
+            lines += _about_the_hook(app.pyproject, edited, requirement)
+        if workspace and workspace.root == root:
+            lines += _about_the_rest(workspace, apps)
+    except OSError as error:
+        raise WeightsError(f"{error.filename or root}: {error.strerror}. Check it.") from None
+
+    if all(app.pyproject.backend != BACKEND for app in apps):
+        command = _REPAIR
+    else:
+        command = "hatch build" if apps[0].pyproject.root == root else "uv build --all-packages"
+        lines.append(f"Next, run `{command}`.")
+    return Outcome(lines, {"written": written, "models": found, "next": command})
+
+
+def _folders(root: Path, workspace: Workspace | None) -> list[Path]:
+    """The projects to set up. A workspace root that is no package stands for its members."""
+    if workspace is None or workspace.root != root or not is_virtual(root):
+        return [root]
+    packages = workspace.packages
+    if folders := packages if len(packages) == 1 else list(filter(_has_models, packages)):
+        return folders
+    raise WeightsError(
+        f"{root} is the root of a uv workspace and not a package, and no member has a model in "
+        "its folder. Run this in the member that is to ship the models."
+    )
+
+
+def _has_models(folder: Path) -> bool:
+    return bool(discover(folder, folder, lambda _: False))
+
+
+def _plan(root: Path, workspace: Workspace | None, requirement: str) -> _App:
     pyproject = Pyproject.at(root)
     has_hatchling = pyproject.backend == BACKEND
     if has_hatchling and not pyproject.name:
         raise WeightsError(f"{root / 'pyproject.toml'} has no [project] with a name. Add one.")
-    name = config_file(pyproject.settings or {})
-    requirement = arguments.requirement or own_requirement()
-    lines, written, found = [], [], []
-    try:
-        edits = edits_for_hook(pyproject, requirement) if has_hatchling else {}
-        if os.path.lexists(config := root / name):
-            lines.append(f"{name} exists, and is left as it is.")
-        else:
-            models = discover(root, config.parent, _package_test(pyproject))
-            config.parent.mkdir(parents=True, exist_ok=True)
-            with config.open("x", encoding="utf-8") as file:
-                file.write(f"{_HEADER}\n{models_section(models) if models else _EXAMPLE}\n")
-            written.append(name)
-            paths = (os.path.relpath(config.parent / model.source, root) for model in models)
-            found = [Path(path).as_posix() for path in paths]
-            listed = [f"  {path}" for path in found] or ["  no models yet, as none were found"]
-            lines += [f"Wrote {name} with:", *listed]
-        for file_name, text in edits.items():
-            _replace(root / file_name, text.encode())
-            written.append(file_name)
-    except OSError as error:
-        raise WeightsError(f"{error.filename or root}: {error.strerror}. Check it.") from None
+    config = root / config_file(pyproject.settings or {})
+    edits = edits_for_hook(pyproject, requirement) if has_hatchling else {}
+    if os.path.lexists(config):
+        return _App(pyproject, config, None, edits)
+    models = discover(root, config.parent, _package_test(pyproject))
+    if workspace:
+        models = [m for m in models if workspace.owner_of(config.parent / m.source) == root]
+        if workspace.packages == [root] != [workspace.root]:  # No other project can ship these.
+            models += _models_of_the_root(workspace, config.parent)
+    return _App(pyproject, config, models, edits)
 
-    if not has_hatchling:
-        lines.append(f"This project builds with {pyproject.backend}, which cannot run the hook.")
-        lines += ["Build the wheel as you do now, and then run:", f"  {_REPAIR}"]
-    else:
-        added = f"Added {TABLE} and its build requirement to {' and '.join(edits)}."
-        lines.append(added if edits else "The project already has the hook.")
-        if edits and "@" not in requirement:
-            lines.append(
-                "warning: hatch-weights is not on PyPI. Build with an index of your own, or "
-                "change the requirement to `hatch-weights @ <git URL>`."
-            )
-        lines.append("Next, run `hatch build`.")
-    command = "hatch build" if has_hatchling else _REPAIR
-    return Outcome(lines, {"written": written, "models": found, "next": command})
+
+def _models_of_the_root(workspace: Workspace, config_folder: Path) -> list[Proposal]:
+    """The models that lie in a workspace, but in none of its members."""
+    found = discover(workspace.root, config_folder, lambda _: False)
+    return [m for m in found if workspace.owner_of(config_folder / m.source) == workspace.root]
 
 
 def _package_test(pyproject: Pyproject) -> Callable[[Path], bool]:
@@ -76,13 +124,41 @@ def _package_test(pyproject: Pyproject) -> Callable[[Path], bool]:
     return lambda file: is_in_a_package(pyproject.root, file)
 
 
-def _replace(path: Path, content: bytes) -> None:
-    """Rewrite a file so that a full disk cannot leave half of it."""
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.partial")
-    try:
-        draft.write_bytes(content)
-        draft.chmod(path.stat().st_mode)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def _write_config(path: Path, models: list[Proposal]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("x", encoding="utf-8") as file:
+        file.write(f"{_HEADER}\n{models_section(models) if models else _EXAMPLE}\n")
+
+
+def _about_the_hook(pyproject: Pyproject, edited: list[str], requirement: str) -> list[str]:
+    if pyproject.backend != BACKEND:
+        return [
+            f"This project builds with {pyproject.backend}, which cannot run the hook.",
+            "Build the wheel as you do now, and then run:",
+            f"  {_REPAIR}",
+        ]
+    if not edited:
+        return ["The project already has the hook."]
+    lines = [f"Added {TABLE} and its build requirement to {' and '.join(edited)}."]
+    if "@" not in requirement:
+        lines.append(
+            "warning: hatch-weights is not on PyPI. Build with an index of your own, or "
+            "change the requirement to `hatch-weights @ <git URL>`."
+        )
+    return lines
+
+
+def _about_the_rest(workspace: Workspace, apps: list[_App]) -> list[str]:
+    """Name the models of a workspace that `init` at its root has given to no project."""
+    done = {app.pyproject.root for app in apps}
+    lines = [
+        f"{member} has models of its own. Run `hatch-weights init` there too."
+        for member in workspace.members
+        if member not in done and _has_models(member) and Pyproject.at(member).settings is None
+    ]
+    if is_virtual(workspace.root) and len(workspace.packages) > 1:
+        lines += [
+            f"{model.source} is in no member. List it in the models.yaml of the one that ships it."
+            for model in _models_of_the_root(workspace, workspace.root)
+        ]
+    return lines

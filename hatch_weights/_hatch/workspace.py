@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from .project import Pyproject
 
 @dataclass(frozen=True)
 class Workspace:
+    """The folders of a workspace's projects."""
+
     root: Path
     members: tuple[Path, ...]  # Without the root itself.
 
@@ -35,6 +38,16 @@ class Workspace:
             if workspace := cls.at(root):
                 return workspace if folder in (root, *workspace.members) else None
         return None
+
+    @property
+    def packages(self) -> list[Path]:
+        """The projects that uv builds, which may include the root."""
+        return [folder for folder in (self.root, *self.members) if not is_virtual(folder)]
+
+    def owner_of(self, path: Path) -> Path:
+        """The innermost member that a path lies in, or else the root."""
+        path = Path(os.path.normpath(path))
+        return next((each for each in (path, *path.parents) if each in self.members), self.root)
 
 
 def is_virtual(folder: Path) -> bool:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from .. import _urls
+from .._archive.partial import replacing
 from ..runtime._shared import cache
 from ..runtime._shared.disk import sha256_of
 from ..runtime._shared.errors import CacheUnavailableError
@@ -55,9 +55,9 @@ def fetch(url: str, expected: str | None, *, remember_as: str | None = None) -> 
 def remember(key: str, text: str) -> None:
     """Keep a fact that would otherwise take the network to learn again."""
     with suppress(OSError, CacheUnavailableError):
-        draft = cache.area(_AREA) / f"{os.urandom(16).hex()}.partial"
-        draft.write_bytes(text.encode())
-        draft.replace(_note(key))
+        cache.area(_AREA)
+        with replacing(_note(key)) as partial:
+            partial.write_bytes(text.encode())
 
 
 def recall(key: str) -> str | None:

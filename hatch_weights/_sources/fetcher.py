@@ -13,7 +13,7 @@ from urllib.parse import quote, unquote, urlsplit
 from .. import _paths
 from .._config import values
 from .._config.model import ModelConfig, Source
-from .._content import Content, SourceFile
+from .._content import SourceFile
 from .._convert import formats
 from .._convert.external import beside
 from ..runtime._shared.errors import WeightsError
@@ -70,7 +70,7 @@ class Fetcher:
     def local(self, path: str, *, is_hashed: bool = False) -> Fetched:
         """The file at a path from the project's root."""
         file = SourceFile.at(self._project.locate(path), path)
-        return Fetched(file, Content.of(file).sha256() if is_hashed else None, path)
+        return Fetched(file, file.sha256() if is_hashed else None, path)
 
     @contextmanager
     def scanning(self) -> Iterator[None]:
@@ -94,7 +94,7 @@ class Fetcher:
         if graph.remote is None:
             file = beside(graph.file)(location)
             path = _paths.join(posixpath.dirname(str(graph.local)), location)
-            fetched = Fetched(file, Content.of(file).sha256() if expected else None, path)
+            fetched = Fetched(file, file.sha256() if expected else None, path)
         else:
             data = replace(graph.remote, address=_sibling(graph.remote, location))
             listed = (file.sha256 for file in self._model.files if file.public == data.public)

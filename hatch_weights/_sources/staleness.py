@@ -9,6 +9,7 @@ import glob
 import hashlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypedDict
 
@@ -16,12 +17,16 @@ NAME = "editable.json"
 
 
 class Watched(TypedDict):
+    """A source file as it was when the editable wheel was built."""
+
     size: int
     modified: int
     sha256: str
 
 
 class Editable(TypedDict):
+    """The content of editable.json."""
+
     package: str
     project: str
     root: str
@@ -31,10 +36,31 @@ class Editable(TypedDict):
 
 def matches(pattern: str) -> list[str]:
     """The files that a glob stands for. As in a shell, hidden files do not count."""
-    found = glob.glob(pattern, recursive=True)
-    return sorted(
-        path for path in found if not os.path.isdir(path) and "__pycache__" not in Path(path).parts
-    )
+    found = {path for path in _expand(pattern) if not os.path.isdir(path)}
+    return sorted(path for path in found if "__pycache__" not in Path(path).parts)
+
+
+def _expand(pattern: str) -> Iterator[str]:
+    """Expand `**` here, because glob's own follows symbolic links round in circles."""
+    head, stars, tail = f"{pattern}/".partition("/**/")
+    if not stars:
+        yield from glob.glob(pattern)
+        return
+    for top in glob.glob(f"{head}/"):
+        for folder in _folders_below(top, set(), is_linked=False):
+            yield from _expand(f"{glob.escape(folder)}/{tail.rstrip('/') or '*'}")
+
+
+def _folders_below(folder: str, seen: set[Path], *, is_linked: bool) -> Iterator[str]:
+    """Skip a link to a folder above it, and a link behind a link to a folder already seen."""
+    yield folder.rstrip("/\\")
+    here = Path(folder).resolve()
+    seen.add(here)
+    for child in sorted(glob.glob(f"{glob.escape(folder)}/*/")):
+        target = Path(child).resolve()
+        is_link = target != here / Path(child).name
+        if not (is_link and (here.is_relative_to(target) or (is_linked and target in seen))):
+            yield from _folders_below(child.rstrip("/\\"), seen, is_linked=is_linked or is_link)
 
 
 def check() -> str | None:

@@ -7,7 +7,8 @@ from tests.support.apps import members, snapshot
 
 def test_help_version_and_usage(cli):
     assert cli("--version").startswith("hatch-weights 0.")
-    for command in ("init", "plan", "inspect", "check", "convert", "repair", "wheels", "measure"):
+    commands = "init", "plan", "pin", "inspect", "check", "convert", "repair", "wheels", "measure"
+    for command in commands:
         assert "--json" in cli(command, "--help")
     assert "usage" in cli(status=2)
     assert "not a size" in cli("convert", "a", "b", "--shard-size", "big", status=2)

@@ -150,3 +150,45 @@ def test_an_export_is_one_model_with_the_merged_decoder_alone(cli, fresh):
         "en-voice/en-voice.onnx",
         "en-voice/en-voice.onnx.json",
     }
+
+
+def workspace(root, top, *names):
+    """A uv workspace whose root has a model of its own, and these members."""
+    text = f"{top}[tool.uv.workspace]\nmembers = ['apps/*']\n"
+    models.save(text.encode(), root / "pyproject.toml")
+    models.save(models.mlp(4, 4), root / "models/shared.onnx")
+    apps = [App.bare(root / "apps" / name) for name in names]
+    for app in apps:
+        app.write("pyproject.toml", PROJECT)
+    return text, apps
+
+
+TOP = '[project]\nname = "top"\nversion = "0"\n'
+
+
+@pytest.mark.parametrize("top", ["", TOP, PROJECT + "[tool.uv]\npackage = false\n"])
+@pytest.mark.parametrize("folder", [".", "apps/api"])
+def test_the_only_package_of_a_workspace_gets_the_roots_models(folder, top, cli, tmp_path):
+    text, (api,) = workspace(tmp_path, top, "api")
+    cli("init", folder)
+    assert (tmp_path / "pyproject.toml").read_text() == text
+    assert not (tmp_path / "models.yaml").exists()
+    assert "source: ../../models/shared.onnx" in (api.root / "models.yaml").read_text()
+    assert "my_app/_weights/shared/shared.onnx" in cli("plan", api.root)
+
+
+def test_a_virtual_root_sets_up_the_members_that_have_models(cli, tmp_path):
+    _, (api, _) = workspace(tmp_path, "", "api", "plain")
+    assert "Run this in the member" in cli("init", status=1)
+    models.save(models.mlp(4, 4), api.root / "own.onnx")
+    found = cli("init", "--json")
+    assert found.written == ["apps/api/models.yaml", "apps/api/pyproject.toml"]
+    assert found.models == ["apps/api/own.onnx"]
+    assert "models/shared.onnx is in no member" in cli("init")
+
+
+def test_a_root_that_is_a_package_leaves_its_members_models_alone(cli, tmp_path):
+    _, (api,) = workspace(tmp_path, PROJECT, "api")
+    models.save(models.mlp(4, 4), api.root / "own.onnx")
+    assert cli("init", "--json").models == ["models/shared.onnx"]
+    assert "has models of its own" in cli("init")

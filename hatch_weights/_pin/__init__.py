@@ -1,0 +1,1 @@
+"""`hatch-weights pin`: write down whatever a release must not leave open."""

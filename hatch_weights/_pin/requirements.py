@@ -1,0 +1,136 @@
+"""Pin an app's model wheels in its pyproject.toml, which is where uv looks for them."""
+
+from __future__ import annotations
+
+import codecs
+import glob
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tomlkit
+
+from .. import _paths
+from .._build import pins as declared
+from .._build.model_wheel import describe_model_wheel
+from .._build.models import plan_models
+from .._build.plan import plan_model_wheels
+from .._build.project import Project
+from .._build.resolve import Resolved, resolve
+from .._hatch.project import BACKEND, Pyproject
+from .._hatch.workspace import uses_uv
+from .._names import project_name
+from ..runtime._shared.errors import WeightsError
+from ..runtime._shared.manifest import WheelPin
+from .changes import Change, PinPlan
+
+# uv builds a project again when one of these changes. Setting `cache-keys` replaces them.
+_UV_DEFAULT_CACHE_KEYS = [{"file": declared.FILE}, {"dir": "src"}]
+
+
+def pin_model_wheels(pyproject: Pyproject, project: Project, plan: PinPlan) -> None:
+    """Record the changes that make pyproject.toml pin each model wheel as it would be built now."""
+    if pyproject.backend != BACKEND or not project.name:
+        return  # `repair` adds the pins to such a project's wheel, and uv does not run it.
+    models = resolve(project, [model for model in project.models_to_build if model.wheel])
+    pins = _current_pins(project, models)
+    document = declared.read_pyproject(project)
+    requirements = declared.declared_requirements(document)
+    changes = [
+        *declared.pin_changes(requirements, pins),
+        *declared.orphaned_pins(requirements, pins),
+    ]
+    if dynamic := [pin for pin in pins if declared.is_dynamic(document, pin["extra"])]:
+        plan.warnings += _check_dynamic_pins(pyproject, dynamic)
+    changes = [change for change in changes if not declared.is_dynamic(document, change.extra)]
+    if not changes:
+        return
+    _refuse_to_replace_a_dependency(changes)
+    declared.apply_changes(document, changes)
+    plan.changes += [Change(declared.FILE, c.place, c.old, c.new) for c in changes]
+    if uses_uv(pyproject.root) and models:
+        plan.changes += _add_cache_keys(document, _watched_paths(project, models))
+
+    path = pyproject.root / declared.FILE
+    raw, text = path.read_bytes(), tomlkit.dumps(document)
+    if raw.count(b"\r\n") == raw.count(b"\n") > 0:  # tomlkit ends new lines with LF alone.
+        text = re.sub(r"\r?\n", "\r\n", text)
+    plan.files[path] = text.encode("utf-8-sig" if raw.startswith(codecs.BOM_UTF8) else "utf-8")
+
+
+def _current_pins(project: Project, models: Sequence[Resolved]) -> list[WheelPin]:
+    config, entries = project.config, dict(project.pinned)
+    for plan in plan_model_wheels(project, plan_models(models, config.policy), project.name):
+        entries.update(describe_model_wheel(config, plan).pinned_entries(str(project.name)))
+    return [pin for m in config.models if m.name in entries and (pin := entries[m.name]["wheel"])]
+
+
+def _refuse_to_replace_a_dependency(changes: Sequence[declared.PinChange]) -> None:
+    for old in (change.old for change in changes if change.old):
+        has_range = re.search(r"[<>]|[~!]=", old.partition(";")[0])
+        if has_range or project_name(old) in ("numpy", "onnxruntime"):
+            raise WeightsError(
+                f"{declared.FILE}: the app requires {old}, and a model's `wheel` has that name "
+                "too. Give the model wheel a name of its own, or remove the requirement."
+            )
+
+
+def _check_dynamic_pins(pyproject: Pyproject, pins: Sequence[WheelPin]) -> list[str]:
+    """Require the plugin that supplies the requirements to supply the pins. Returns warnings."""
+    problem = f"{declared.FILE}: the requirements are dynamic, so"
+    try:
+        core = pyproject.builder.metadata.core
+        supplied = {None: core.dependencies, **core.optional_dependencies}
+    except (ValueError, TypeError, OSError):  # The plugin may be installed only for builds.
+        lines = _listing(declared.pin_changes({}, pins))
+        return [f"{problem} it is up to you that the file they come from has:{lines}"]
+    if changes := [change for change in declared.pin_changes(supplied, pins) if change.new]:
+        raise WeightsError(
+            f"{problem} the pins cannot be written there. Put these in the file that they come "
+            f"from, and run this again:{_listing(changes)}"
+        )
+    return []
+
+
+def _listing(changes: Sequence[declared.PinChange]) -> str:
+    return "".join(f"\n    {change.new}  # in {change.place}" for change in changes)
+
+
+def _watched_paths(project: Project, models: Sequence[Resolved]) -> Iterator[str]:
+    """Globs for the local files that decide the versions of these models' wheels."""
+    yield glob.escape(project.config.file)
+    for model in models:
+        for source in (model.config.source, *model.config.files):
+            if source.kind == "path":
+                path, actual = project.path_of(source.address), project.locate(source.address)
+                pattern = glob.escape(path) if actual.exists() else path
+                yield posixpath.join(pattern, "**/*") if actual.is_dir() else pattern
+        if not model.is_folder:
+            yield from (glob.escape(str(data.local)) for data in model.local(model.data.values()))
+
+
+def _add_cache_keys(document: Any, paths: Iterator[str]) -> list[Change]:
+    """Have uv build the app again when a model changes, so that the build notices a stale pin.
+
+    Otherwise uv installs its cached build of the app, and with it the earlier model.
+    """
+    tools = document.setdefault("tool", tomlkit.table(is_super_table=True))
+    is_inline = isinstance(tools, tomlkit.items.InlineTable)
+    settings = tools.setdefault("uv", tomlkit.inline_table() if is_inline else tomlkit.table())
+    is_new = "cache-keys" not in settings
+    keys = tomlkit.array().multiline(not is_inline) if is_new else settings["cache-keys"]
+    if not isinstance(keys, list):
+        raise WeightsError(f"{declared.FILE}: tool.uv.cache-keys must be a list. Correct it.")
+    added = [
+        path
+        for path in dict.fromkeys(paths)
+        if not _paths.is_anchored(path) and path not in keys and {"file": path} not in keys
+    ]
+    for key in (*(_UV_DEFAULT_CACHE_KEYS if is_new else ()), *({"file": path} for path in added)):
+        item = tomlkit.inline_table()
+        item.update(key)
+        keys.append(item)
+    if is_new:
+        settings["cache-keys"] = keys
+    return [Change(declared.FILE, "tool.uv.cache-keys", None, path) for path in added]
