@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from .. import _urls
 from .._config import document
-from .._config.model import Config
+from .._config.model import ConfigFile
 from .._content import Blob, read_all
 from ..runtime._shared.errors import WeightsError
 
@@ -15,7 +15,7 @@ _COMMENT = re.compile(r"(?<!\S)#.*")
 _IS_URL = re.compile(r"(?i)https?://")
 
 
-def public_config(config: Config) -> bytes:
+def public_config(config: ConfigFile) -> bytes:
     """The file's own bytes, if it has nothing to hide."""
     # These go into the manifest, where a link's query is part of what it says.
     prose = {text for model in config.models for text in (model.license, model.reason)}
@@ -42,7 +42,7 @@ def public_config(config: Config) -> bytes:
     return config.raw if text == config.text else text.encode()
 
 
-def public_copies(config: Config, files: Mapping[str, Blob]) -> dict[str, bytes]:
+def public_copies(config: ConfigFile, files: Mapping[str, Blob]) -> dict[str, bytes]:
     """What replaces each copy of models.yaml among some files, under whatever name."""
     size = len(config.raw)
     copies = [n for n, blob in files.items() if blob.size == size and read_all(blob) == config.raw]

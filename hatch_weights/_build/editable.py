@@ -1,4 +1,4 @@
-"""The members of an editable wheel.
+"""An editable wheel. It is not a release, so it is neither weighed nor tested.
 
 The source tree shadows anything installed inside the app's package, and output written into the
 tree would leak into builds. So the models go in a top-level package of their own, which an import
@@ -8,17 +8,88 @@ hook presents as `<package>._weights`, and which a stub package presents to type
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from .._archive.metadata import Metadata, with_pins
+from .._archive.publish import Draft, writing
+from .._archive.reading import WheelFile
 from .._archive.wheel import WheelWriter
+from .._checks import rules
 from .._content import SourceFile
+from .._progress import Progress
 from .._sources import staleness
 from .._sources.fetcher import Fetched
-from .plan import WheelPlan
+from ..runtime._shared import manifest
+from . import members, placing
+from .credentials import public_copies
+from .models import ModelPlan, plan_models
+from .packages import find_package
+from .plan import WheelPlan, without_credentials
 from .project import Project
+from .resolve import resolve
+from .wheel import Built
 
 
-def add_redirection(wheel: WheelWriter, project: Project, plan: WheelPlan) -> None:
+def plan_editable(project: Project) -> list[ModelPlan]:
+    """Plan the models uncompressed, since the installer unpacks an editable wheel at once."""
+    policy = replace(project.config.policy, compression="store")
+    return plan_models(resolve(project, project.models_to_build), policy)
+
+
+def build_editable_wheel(
+    models: Sequence[ModelPlan],
+    project: Project,
+    base: WheelFile,
+    origins: Mapping[str, Path],
+    target: Path,
+) -> Built:
+    """Write `target` as the editable wheel `base` plus every model, the loader and its hook."""
+    config = project.config
+    plan = _plan_wheel(models, project, placing.BaseWheel(base.members, origins))
+    with writing(target), Draft(target.parent) as draft:
+        with Progress(target.name, members.size_of(plan.models)) as progress:
+            writer = WheelWriter(draft.file, progress, base)
+            entries = {**project.pinned, **members.add_models(writer, plan.models)}
+        members.add_loader(writer, plan.folder, config, entries)
+        _add_redirection(writer, project, plan)
+        replaced = dict(plan.replaced)
+        if any(model.wheel for model in config.models):
+            # Only an install from an sdist has pins, but every extra must exist.
+            pins = [pin for entry in project.pinned.values() if (pin := entry["wheel"])]
+            replaced[plan.metadata.member] = with_pins(plan.metadata.text, pins, config.extras)
+        writer.finish_with_base(plan.dropped, replaced)
+        base.close()  # It may be the target itself, and Windows cannot replace an open file.
+        return Built([draft.publish(target.name)], list(plan.warnings))
+
+
+def _plan_wheel(
+    models: Sequence[ModelPlan], project: Project, base: placing.BaseWheel
+) -> WheelPlan:
+    """Put all the models in one folder, so that the install needs no published model wheel."""
+    metadata = Metadata.among(base.members)
+    names = {*base.members, *base.origins}
+    package, home = find_package(project.config, sorted(names), ())
+    folder = manifest.package_of(metadata.name)
+    placed = tuple(placing.place(without_credentials(project, model), folder) for model in models)
+    dropped = placing.source_members(models, base) | placing.earlier_output(base, folder, placed)
+    placing.require_room_for_loader(package, f"{home}/_weights", names - dropped)
+    remaining = {name: blob for name, blob in base.members.items() if name not in dropped}
+    warnings = [warning for model in models for warning in model.warnings]
+    return WheelPlan(
+        metadata=metadata,
+        package=package,
+        folder=folder,
+        models=placed,
+        model_wheels=(),
+        dropped=frozenset(dropped),
+        replaced=public_copies(project.config, remaining),
+        warnings=(*warnings, *rules.loader_needs(metadata)),
+    )
+
+
+def _add_redirection(wheel: WheelWriter, project: Project, plan: WheelPlan) -> None:
     folder, package, config = plan.folder, plan.package, project.config.file
     models = [each.model.resolved for each in plan.models]
     local = [Fetched(SourceFile.at(project.folder.locate(config)), None, config)]

@@ -27,6 +27,8 @@ Action = Literal["externalized", "repacked", "copied"]
 
 @dataclass(frozen=True)
 class ModelPlan:
+    """Every file that one model ships as, and how it was made from the source."""
+
     resolved: Resolved
     policy: Policy
     action: Action
@@ -117,12 +119,12 @@ def plan_models(models: Iterable[Resolved], policy: Policy) -> list[ModelPlan]:
     for resolved in models:
         config = resolved.config
         try:
-            plans.append(plan := _plan(resolved, policy))
+            plans.append(plan := plan_model(resolved, policy))
         except WeightsError as error:
             problems.append((config.where, str(error)))
             continue
-        limits = policy.threshold, policy.alignment
-        broken = rules.listed_model(plan.layout, config.externalize, config.reason, *limits)
+        listing = rules.Listing(config.externalize, config.reason, policy.alignment)
+        broken = rules.layout_problems(plan.layout, policy.threshold, listing)
         problems += [(config.where, problem) for problem in broken]
     if problems:
         raise report(problems)
@@ -133,7 +135,7 @@ def _action_for(resolved: Resolved, policy: Policy) -> Action:
     config = resolved.config
     if config.externalize == "never":
         return "copied"
-    if config.externalize == "always" or resolved.size >= policy.threshold:
+    if config.externalize == "always" or rules.reaches_threshold(resolved.size, policy.threshold):
         return "externalized"
     if config.keep_path:
         # Its data keeps its name too, unless hard links would keep onnxruntime from opening it.
@@ -142,7 +144,8 @@ def _action_for(resolved: Resolved, policy: Policy) -> Action:
     return "repacked" if resolved.data else "copied"
 
 
-def _plan(resolved: Resolved, policy: Policy) -> ModelPlan:
+def plan_model(resolved: Resolved, policy: Policy) -> ModelPlan:
+    """Decide one model's files, without holding the result to the policy."""
     config, action = resolved.config, _action_for(resolved, policy)
     graphs = {name: Content.of(graph.file) for name, graph in resolved.graphs.items()}
     data: list[tuple[str, Content]] = []

@@ -18,7 +18,7 @@ from .sources import SourceFiles
 
 
 @dataclass(frozen=True)
-class Contents:
+class BaseWheel:
     """The wheel that the build backend has made, or would make."""
 
     members: Mapping[str, Blob]
@@ -55,16 +55,16 @@ def planned_files(models: Sequence[PlacedModel]) -> Iterator[tuple[str, Content,
                 yield member, each.model.files[name], name in each.model.deflated
 
 
-def kept_members(models: Sequence[ModelPlan], contents: Contents) -> dict[str, dict[str, str]]:
+def kept_members(models: Sequence[ModelPlan], base: BaseWheel) -> dict[str, dict[str, str]]:
     """For each model with keep-path, the member that each of its files is."""
     keeping = [model for model in models if model.config.keep_path]
-    paths = PackagePaths(contents.origins if keeping else {})
-    return {model.name: _members_kept_by(model, contents, paths) for model in keeping}
+    paths = PackagePaths(base.origins if keeping else {})
+    return {model.name: _members_kept_by(model, base, paths) for model in keeping}
 
 
-def _members_kept_by(model: ModelPlan, contents: Contents, paths: PackagePaths) -> dict[str, str]:
+def _members_kept_by(model: ModelPlan, base: BaseWheel, paths: PackagePaths) -> dict[str, str]:
     def member_for(blob: Blob) -> str | None:
-        if contents.has(blob):
+        if base.has(blob):
             return blob.name
         return next((paths.member_for(f.file.path) for f in model.resolved.local([blob])), None)
 
@@ -82,20 +82,20 @@ def _members_kept_by(model: ModelPlan, contents: Contents, paths: PackagePaths) 
     return members
 
 
-def source_members(models: Sequence[ModelPlan], contents: Contents) -> set[str]:
+def source_members(models: Sequence[ModelPlan], base: BaseWheel) -> set[str]:
     """The members that are the models' own sources. Left in, they would ship a second time."""
     sources = SourceFiles(model.resolved for model in models)
     weights = (blob for model in models for blob in model.resolved.weights)
-    copied = {name for name, path in contents.origins.items() if path in sources}
-    return copied | {blob.name for blob in weights if contents.has(blob)}
+    copied = {name for name, path in base.origins.items() if path in sources}
+    return copied | {blob.name for blob in weights if base.has(blob)}
 
 
-def earlier_output(contents: Contents, folder: str, placed: Sequence[PlacedModel]) -> set[str]:
+def earlier_output(base: BaseWheel, folder: str, placed: Sequence[PlacedModel]) -> set[str]:
     """What an earlier pass put in this wheel. This pass writes it again."""
     ours = {
         name: blob
-        for name, blob in contents.members.items()
-        if name.startswith(f"{folder}/") and name not in contents.origins
+        for name, blob in base.members.items()
+        if name.startswith(f"{folder}/") and name not in base.origins
     }
     earlier = manifests_among(ours).get(folder)
     if earlier is None:

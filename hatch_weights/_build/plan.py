@@ -9,6 +9,7 @@ from pathlib import Path
 from .._archive.metadata import Metadata
 from .._checks import rules
 from .._config.load import report
+from .._config.model import Config, Policy
 from .._content import Blob, Content, Memory
 from ..runtime._shared import manifest
 from ..runtime._shared.errors import WeightsError
@@ -16,18 +17,22 @@ from . import placing
 from .credentials import public_copies
 from .models import ModelPlan
 from .packages import find_package
-from .placing import Contents, PlacedModel
+from .placing import BaseWheel, PlacedModel
 from .project import Project
 
 
 @dataclass(frozen=True)
 class ModelWheelPlan:
+    """The models that share one wheel of their own."""
+
     name: str
     models: tuple[PlacedModel, ...]
 
 
 @dataclass(frozen=True)
 class WheelPlan:
+    """Every difference between an app's wheel and the one that its backend made."""
+
     metadata: Metadata
     package: str  # As it is imported.
     folder: str  # Of the loader, in the wheel.
@@ -39,32 +44,32 @@ class WheelPlan:
 
 
 def plan_wheel(
-    project: Project, models: Sequence[ModelPlan], contents: Contents, *, is_editable: bool = False
+    models: Sequence[ModelPlan], config: Config, base: BaseWheel, project: Project | None
 ) -> WheelPlan:
-    """Place the models and the loader, and raise WeightsError if the result breaks a rule."""
-    metadata = Metadata.among(contents.members)
-    models = [_without_credentials(project, model) for model in models]
-    names = {*contents.members, *contents.origins}
-    kept = {} if is_editable else placing.kept_members(models, contents)
+    """Place the models and the loader, and raise WeightsError if the result breaks a rule.
+
+    `project` is the one that `config` was read from. `repair` also works without one.
+    """
+    metadata = Metadata.among(base.members)
+    kept = placing.kept_members(models, base)
+    names = {*base.members, *base.origins}
     kept_names = [member for members in kept.values() for member in members.values()]
-    package, home = find_package(project.config, sorted(names), kept_names)
+    package, home = find_package(config, sorted(names), kept_names)
+    folder = f"{home}/_weights"
 
-    # An editable install has all its models in one folder, so it needs nothing published.
-    folder = manifest.package_of(metadata.name) if is_editable else f"{home}/_weights"
-    own = [model for model in models if is_editable or not model.config.wheel]
+    own = [without_credentials(project, model) for model in models if not model.config.wheel]
     placed = tuple(placing.place(model, folder, kept.get(model.name)) for model in own)
-    model_wheels = () if is_editable else plan_model_wheels(project, models, metadata.name)
+    model_wheels = plan_model_wheels(project, models, metadata.name) if project else ()
 
-    dropped = placing.source_members(models, contents)
-    dropped |= placing.earlier_output(contents, folder, placed)
-    remaining = {name: blob for name, blob in contents.members.items() if name not in dropped}
-    placing.require_room_for_loader(package, f"{home}/_weights", names - dropped)
+    dropped = placing.source_members(models, base)
+    dropped |= placing.earlier_output(base, folder, placed)
+    remaining = {name: blob for name, blob in base.members.items() if name not in dropped}
+    placing.require_room_for_loader(package, folder, names - dropped)
     placing.require_room_for_models(placed, remaining)
 
     warnings = [warning for model in models for warning in model.warnings]
     warnings += rules.loader_needs(metadata)
-    if not is_editable:
-        warnings += _judge_unlisted(project, remaining, placed, contents.origins)
+    warnings += _judge_unlisted(config.policy, project, remaining, placed, base.origins)
     return WheelPlan(
         metadata=metadata,
         package=package,
@@ -72,7 +77,7 @@ def plan_wheel(
         models=placed,
         model_wheels=model_wheels,
         dropped=frozenset(dropped),
-        replaced=public_copies(project.config, remaining),
+        replaced=public_copies(project.config, remaining) if project else {},
         warnings=tuple(warnings),
     )
 
@@ -80,6 +85,7 @@ def plan_wheel(
 def plan_model_wheels(
     project: Project, models: Sequence[ModelPlan], app: str | None
 ) -> tuple[ModelWheelPlan, ...]:
+    """Group the models that have a `wheel`. `app` is the name of the app's own project."""
     plans = []
     for name in dict.fromkeys(model.config.wheel for model in models if model.config.wheel):
         # By name, so that the order in models.yaml cannot change the wheel.
@@ -89,21 +95,22 @@ def plan_model_wheels(
             problem = f"`wheel` is the app's own name. Choose another, such as {example}."
             raise report([(group[0].config.where, problem)])
         folder = manifest.package_of(name)
-        placed = tuple(placing.place(_without_credentials(project, m), folder) for m in group)
-        _judge_unlisted(project, {}, placed, {})
+        placed = tuple(placing.place(without_credentials(project, m), folder) for m in group)
+        _judge_unlisted(project.config.policy, project, {}, placed, {})
         plans.append(ModelWheelPlan(name, placed))
     return tuple(plans)
 
 
-def _without_credentials(project: Project, model: ModelPlan) -> ModelPlan:
+def without_credentials(project: Project | None, model: ModelPlan) -> ModelPlan:
     """A glob or a folder can bring models.yaml along as one of a model's files."""
-    copies = public_copies(project.config, model.resolved.companions)
+    copies = public_copies(project.config, model.resolved.companions) if project else {}
     files = {name: Content.of(Memory(name, text)) for name, text in copies.items()}
     return replace(model, files={**model.files, **files}) if files else model
 
 
 def _judge_unlisted(
-    project: Project,
+    policy: Policy,
+    project: Project | None,
     remaining: Mapping[str, Blob],
     placed: Sequence[PlacedModel],
     origins: Mapping[str, Path],
@@ -117,9 +124,11 @@ def _judge_unlisted(
             origins.update((each.members[name], f.file.path) for f in resolved.local([blob]))
 
     def source_of(member: str) -> str:
-        return project.address_of(origins[member]) if member in origins else unlisted[member].name
+        if project and member in origins:
+            return project.address_of(origins[member])
+        return unlisted[member].name
 
-    found = rules.unlisted_files(unlisted, project.config.policy.threshold, source_of=source_of)
+    found = rules.unlisted_files(unlisted, policy.threshold, source_of=source_of)
     if found.problems:
         raise WeightsError("\n".join(found.problems))
     return found.warnings

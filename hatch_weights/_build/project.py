@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from .. import _paths
-from .._config.model import Config, ModelConfig
+from .._config.model import ConfigFile, ModelConfig
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.manifest import ModelEntry
 
@@ -20,8 +20,10 @@ PINS = "_model_wheels.json"
 
 @dataclass(frozen=True)
 class Project:
+    """A project's folder with its models.yaml."""
+
     folder: _paths.ProjectFolder
-    config: Config
+    config: ConfigFile
     name: str | None  # Normalized. A setup.py does not tell it.
 
     @cached_property

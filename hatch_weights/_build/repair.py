@@ -17,15 +17,16 @@ from .._config.compose import model_names
 from .._config.model import Config, ModelConfig, Policy, Source, Where
 from .._content import BLOCK, Content, SourceFile, identity_of
 from .._convert.structure import ScannedModel
-from .._paths import ProjectFolder
 from ..runtime._shared.errors import WeightsError
 from .models import ModelPlan, plan_models
 from .project import Project
 from .resolve import Resolved
-from .wheel import Built, build_wheel, plan_project
+from .wheel import Built, TestStep, build_wheel, plan_project
 
 
-def repair(path: Path, folder: Path, project: Project | None, threshold: int | None) -> Built:
+def repair(
+    path: Path, folder: Path, project: Project | None, threshold: int | None, test: TestStep
+) -> Built:
     """`project` is the one around the current folder. It counts only if the wheel is its own."""
     target = folder / path.name
     if identity_of(target) == identity_of(path):
@@ -45,15 +46,15 @@ def repair(path: Path, folder: Path, project: Project | None, threshold: int | N
                 project = replace(project, config=replace(project.config, policy=policy))
             models = plan_project(project)
             origins = _origins(project, models, wheel)
+            built = build_wheel(models, project.config, wheel, origins, target, project, test)
         else:
             policy = Policy() if threshold is None else Policy(threshold=threshold)
             found = [] if manifests else _large_models(wheel, policy.threshold)
             if not found:
                 return _copy(path, target, threshold)
-            config = Config.made_up([model.config for model in found], policy, path.name)
-            project = Project(ProjectFolder(path.parent), config, name)
-            models, origins = plan_models(found, policy), {}
-        built = build_wheel(project, models, wheel, origins, target)
+            config = Config(tuple(model.config for model in found), policy, path.name)
+            models = plan_models(found, policy)
+            built = build_wheel(models, config, wheel, {}, target)
     return replace(built, notes=[*(model.summary() for model in models), *built.notes])
 
 
@@ -72,7 +73,7 @@ def _large_models(wheel: WheelFile, threshold: int) -> list[Resolved]:
     groups = [
         group
         for group in _grouped_by_data(wheel)
-        if rules.Layout.as_found(list(group.values())).size >= threshold
+        if rules.reaches_threshold(rules.Layout.as_found(list(group.values())).size, threshold)
     ]
     where, models = Where(Path(wheel.name).name, 0), []
     for name, group in zip(model_names(next(iter(g)) for g in groups), groups, strict=True):

@@ -62,19 +62,29 @@ class Resolved:
 
 
 def resolve(project: Project, models: Iterable[ModelConfig]) -> list[Resolved]:
+    """Fetch and scan some of a project's models."""
+    return resolve_in(project.folder, posixpath.dirname(project.config.file), models)
+
+
+def resolve_in(
+    root: _paths.ProjectFolder, folder: str, models: Iterable[ModelConfig]
+) -> list[Resolved]:
+    """Fetch and scan models whose relative paths start at `folder`, which is given from `root`."""
     problems: Problems = []
-    found = [_Resolver(project, model, problems).resolve() for model in models]
+    found = [_Resolver(root, folder, model, problems).resolve() for model in models]
     if problems:
         raise report(problems)
     return found
 
 
 class _Resolver:
-    def __init__(self, project: Project, config: ModelConfig, problems: Problems) -> None:
-        self._project = project
+    def __init__(
+        self, root: _paths.ProjectFolder, folder: str, config: ModelConfig, problems: Problems
+    ) -> None:
+        self._root = root
         self._config = config
         self._problems = problems
-        self._fetcher = Fetcher(project.folder, posixpath.dirname(project.config.file), config)
+        self._fetcher = Fetcher(root, folder, config)
         self._graphs: dict[str, ScannedModel] = {}
         self._data: dict[str, Fetched] = {}  # Of the graphs and of any graph under `files`.
         self._companions: dict[str, Blob] = {}
@@ -83,7 +93,7 @@ class _Resolver:
     def resolve(self) -> Resolved:
         config, folder, problems_before = self._config, None, len(self._problems)
         with self._noting(config.source.where):
-            folder = open_folder(self._project.folder, self._fetcher, config)
+            folder = open_folder(self._root, self._fetcher, config)
             self._add_graphs(folder)
         weights = {blob.identity for blob in self._fetched if isinstance(blob, SourceFile)}
         strays = self._data_of_unchosen_graphs(folder) if folder else set()
@@ -190,7 +200,7 @@ class _Resolver:
         if folder.path is None:
             return ()
         paths = [_paths.join(folder.path, name) for name in sorted(names - self._data.keys())]
-        return tuple(map(self._project.folder.locate, paths))
+        return tuple(map(self._root.locate, paths))
 
     def _check_data_hashes(self) -> None:
         for name in sorted(self._config.data_sha256.keys() - self._data.keys()):
@@ -216,5 +226,6 @@ class _Resolver:
             lines = "".join(f"\n      {name!r}: {digest}" for name, digest in hashes.items())
             yield (
                 f"{self._config.where}: sha256 covers only the graph, so a change in its remote "
-                f"data would go unnoticed. To pin the data, add:\n    data-sha256:{lines}"
+                f"data would go unnoticed. To pin the data, run `hatch-weights pin` or "
+                f"add:\n    data-sha256:{lines}"
             )

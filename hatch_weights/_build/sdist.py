@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from .._archive.metadata import pyproject_with_pins, with_pins
+from .._archive.metadata import with_pins
 from .._archive.publish import Draft, writing
 from .._checks import rules
 from .._config.load import report
@@ -19,6 +19,7 @@ from ..runtime._shared.units import format_size
 from .credentials import public_config, public_copies
 from .model_wheel import describe_model_wheel
 from .models import plan_models
+from .pins import check_declared_pins, pyproject_for_sdist, with_including_extras
 from .plan import plan_model_wheels
 from .project import PINS, Project
 from .resolve import Resolved
@@ -86,20 +87,23 @@ def build_sdist(
     for plan in plan_model_wheels(project, in_wheels, project.name):
         entries.update(describe_model_wheel(config, plan).pinned_entries(str(project.name)))
     pins = [pin for m in config.models if m.name in entries and (pin := entries[m.name]["wheel"])]
+    warnings = check_declared_pins(project, pins)
     if pins:
         copies[PINS] = json.dumps(dict(sorted(entries.items())), indent=1).encode()
         if _PYPROJECT in others:
-            copies[_PYPROJECT] = pyproject_with_pins(read_all(others[_PYPROJECT]), pins)
+            copies[_PYPROJECT] = pyproject_for_sdist(read_all(others[_PYPROJECT]), pins)
     added.update((name, Content.of(Memory(name, text))) for name, text in copies.items())
 
     def edit_metadata(text: bytes) -> bytes:
-        return with_pins(text, pins, config.extras) if pins else text
+        return (
+            with_pins(text, with_including_extras(project, pins), config.extras) if pins else text
+        )
 
     with writing(target), Draft(target.parent) as draft:
         with Progress(target.name, sum(content.size for content in added.values())) as progress:
             compression = config.policy.compression
             sdist.extend(base, draft.file, added, dropped, edit_metadata, compression, progress)
-        warnings = _warnings(project, {n: b for n, b in others.items() if n not in added}, origins)
+        warnings += _warnings(project, {n: b for n, b in others.items() if n not in added}, origins)
         warnings += rules.index_limit(target.name, draft.size)
         return Built([draft.publish(target.name)], warnings)
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from .._archive.metadata import with_pins
@@ -12,62 +12,71 @@ from .._archive.publish import Draft, writing
 from .._archive.reading import WheelFile
 from .._archive.wheel import WheelWriter
 from .._checks import integrity, rules
+from .._config.model import Config
 from .._progress import Progress
 from ..runtime._shared.errors import WeightsError
-from . import editable, members
+from . import members
 from .model_wheel import write_model_wheel
 from .models import ModelPlan, plan_models
-from .placing import Contents
+from .pins import check_declared_pins, with_including_extras
+from .placing import BaseWheel
 from .plan import plan_model_wheels, plan_wheel
 from .project import Project
 from .resolve import resolve
-from .trials import run_trials
+
+# Runs each model's `test` on the drafts, given the loader's folder in the app's wheel, or None if
+# there are only model wheels. It returns lines to print, and raises WeightsError on a failure.
+TestStep = Callable[[Project, Sequence[ModelPlan], str | None, Mapping[str, Draft]], list[str]]
 
 
 @dataclass(frozen=True)
 class Built:
+    """The artifacts that a build has published, and what it has to tell the user."""
+
     artifacts: list[Path]  # The app's own comes last.
     warnings: list[str]
     notes: Sequence[str] = ()
 
 
-def plan_project(project: Project, *, is_editable: bool = False) -> list[ModelPlan]:
+def plan_project(project: Project) -> list[ModelPlan]:
     """Fetch, scan and plan the models. This needs no wheel, so a bad model fails a build early."""
-    policy = project.config.policy
-    if (
-        is_editable
-    ):  # The installer unpacks that wheel at once, so compressing would only cost time.
-        policy = replace(policy, compression="store")
-    return plan_models(resolve(project, project.models_to_build), policy)
+    return plan_models(resolve(project, project.models_to_build), project.config.policy)
 
 
 def build_wheel(
-    project: Project,
     models: Sequence[ModelPlan],
+    config: Config,
     base: WheelFile,
     origins: Mapping[str, Path],
     target: Path,
-    *,
-    is_editable: bool = False,
+    project: Project | None = None,
+    test: TestStep | None = None,
 ) -> Built:
     """Write `target` as the wheel `base` plus the models and the loader, and any model wheels.
 
     `origins` names the project's file behind each member of `base`, where that is known.
+    `project` is the one that `config` was read from, if there is one.
     Nothing appears in the output folder until every wheel has passed every rule and test.
     """
-    config = project.config
     _refuse(list(integrity.unsafe_members(base)))
-    plan = plan_wheel(project, models, Contents(base.members, origins), is_editable=is_editable)
+    plan = plan_wheel(models, config, BaseWheel(base.members, origins), project)
+    warnings = list(plan.warnings)
 
     with writing(target), ExitStack() as cleanup:
         # The model wheels come first, since the app's wheel pins their versions.
         drafts: dict[str, Draft] = {}
-        entries = dict(project.pinned)
+        entries = dict(project.pinned) if project else {}
         for wheel_plan in plan.model_wheels:
             draft = cleanup.enter_context(Draft(target.parent))
             model_wheel = write_model_wheel(config, wheel_plan, draft.file)
             drafts[model_wheel.file_name] = draft
             entries.update(model_wheel.pinned_entries(plan.metadata.name))
+        replaced = dict(plan.replaced)
+        pins = [pin for m in config.models if m.wheel and (pin := entries[m.name]["wheel"])]
+        if project and pins:
+            warnings += check_declared_pins(project, pins, plan.metadata.text)
+            pins = with_including_extras(project, pins)
+            replaced[plan.metadata.member] = with_pins(plan.metadata.text, pins, config.extras)
 
         # The app's wheel gets its own models, the loader, and then what the backend had made.
         draft = drafts[target.name] = cleanup.enter_context(Draft(target.parent))
@@ -75,26 +84,16 @@ def build_wheel(
             writer = WheelWriter(draft.file, progress, base)
             entries.update(members.add_models(writer, plan.models))
         members.add_loader(writer, plan.folder, config, entries)
-        if is_editable:
-            editable.add_redirection(writer, project, plan)
-        replaced = dict(plan.replaced)
-        if any(model.wheel for model in config.models):
-            pins = [pin for model in config.models if (pin := entries[model.name]["wheel"])]
-            replaced[plan.metadata.member] = with_pins(plan.metadata.text, pins, config.extras)
         writer.finish_with_base(plan.dropped, replaced)
 
-        # An editable wheel is not a release, so it is neither weighed nor run.
-        warnings, notes = list(plan.warnings), []
-        if not is_editable:
-            warnings += _weigh(project, drafts, app=target.name)
-            notes = run_trials(project, models, plan.folder, drafts)
-
+        warnings += _weigh(config, drafts, app=target.name)
+        notes = test(project, models, plan.folder, drafts) if project and test else []
         base.close()  # It may be the target itself, and Windows cannot replace an open file.
         return Built([draft.publish(name) for name, draft in drafts.items()], warnings, notes)
 
 
-def build_model_wheels(project: Project, folder: Path) -> Built:
-    """The model wheels alone, as `build_wheel` writes them."""
+def build_model_wheels(project: Project, folder: Path, test: TestStep) -> Built:
+    """The model wheels alone, as `build_wheel` writes and tests them."""
     config = project.config
     if project.pinned:
         raise WeightsError(
@@ -108,14 +107,15 @@ def build_model_wheels(project: Project, folder: Path) -> Built:
             draft = cleanup.enter_context(Draft(folder))
             drafts[write_model_wheel(config, wheel_plan, draft.file).file_name] = draft
         warnings = [warning for model in models for warning in model.warnings]
-        warnings += _weigh(project, drafts, app=None)
-        return Built([draft.publish(name) for name, draft in drafts.items()], warnings)
+        warnings += _weigh(config, drafts, app=None)
+        notes = test(project, models, None, drafts)
+        return Built([draft.publish(name) for name, draft in drafts.items()], warnings, notes)
 
 
-def _weigh(project: Project, drafts: Mapping[str, Draft], app: str | None) -> list[str]:
+def _weigh(config: Config, drafts: Mapping[str, Draft], app: str | None) -> list[str]:
     warnings: list[str] = []
     for name, draft in drafts.items():
-        _refuse(list(rules.wheel_size(project.config, name, draft.size)))
+        _refuse(list(rules.wheel_size(config, name, draft.size)))
         warnings += rules.index_limit(name, draft.size, is_model_wheel=name != app)
     return warnings
 

@@ -53,7 +53,7 @@ def members_of(folder: str, model: str, entry: manifest.ModelEntry) -> dict[str,
 
 def check_model(graphs: Sequence[ScannedModel], threshold: int) -> Verdict:
     """A bare file, or the graphs of a folder together."""
-    problems = list(rules.loose_model(rules.Layout.as_found(graphs), threshold))
+    problems = list(rules.layout_problems(rules.Layout.as_found(graphs), threshold, None))
     return Verdict(problems, models=[graph.file.name for graph in graphs])
 
 
@@ -119,8 +119,10 @@ def _judge_listed(
     sizes = [entry["files"][name]["size"] for name in entry["data"]]
     layout = replace(rules.Layout.as_found(scans), data_sizes=sizes, is_kept=bool(entry["paths"]))
     externalize, reason = entry["externalize"], entry["reason"]
-    verdict.problems += rules.listed_model(layout, externalize, reason, threshold, alignment)
-    if externalize == "never" and (rules.is_reason(reason) or layout.size < threshold):
+    listing = rules.Listing(externalize, reason, alignment)
+    problems = list(rules.layout_problems(layout, threshold, listing))
+    verdict.problems += problems
+    if externalize == "never" and not problems:
         why = reason if rules.is_reason(reason) else "it is under the threshold"
         verdict.notes.append(f"{layout.name} ships as it is: {why}")
 

@@ -9,6 +9,7 @@ import posixpath
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .._alignment import PAGE, Settings
 from .._archive.metadata import Metadata
@@ -27,10 +28,21 @@ from ..runtime._shared.units import format_size
 _PYPI_LIMIT, _PYPI_USUAL_RAISE, _PYPI_MOST = 100 << 20, 200 << 20, 1 << 30
 _NO_REASONS = {"", "false", "no", "n", "off", "0", "none", "null"}
 _CONVERT = "List it in models.yaml and build with the hook, or run `hatch-weights convert`."
+_LOWER_MINIMUM = "Lower `min-tensor-size` and build with this threshold, or give a `reason`."
+
+
+class Listing(NamedTuple):
+    """What models.yaml or a manifest says of how a model is stored."""
+
+    externalize: str
+    reason: str | None
+    alignment: int
 
 
 @dataclass
 class Findings:
+    """What the rules found: a problem fails a build or a check, and a warning does not."""
+
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     models: list[str] = field(default_factory=list)  # The graphs that were judged.
@@ -49,6 +61,7 @@ class Layout:
 
     @classmethod
     def as_found(cls, graphs: Sequence[ScannedModel]) -> Layout:
+        """The layout of graphs as they lie, without any conversion."""
         data = {blob.name: blob.size for graph in graphs for blob in graph.data_files.values()}
         places = {t: t.reference for graph in graphs for t in graph.tensors if t.reference}
         name = ", ".join(graph.file.name for graph in graphs)
@@ -70,57 +83,57 @@ class Layout:
 
 
 def is_reason(reason: str | None) -> bool:
+    """Whether the text gives a reason, which `false` and the like do not."""
     return (reason or "").strip().lower() not in _NO_REASONS
 
 
-def listed_model(
-    layout: Layout, externalize: str, reason: str | None, threshold: int, alignment: int
-) -> Iterator[str]:
-    """From the threshold, a listed model is external and aligned, or gives a reason."""
-    if layout.size < threshold:
+def reaches_threshold(size: int, threshold: int) -> bool:
+    """Whether the policy applies to something of this size."""
+    return size >= threshold
+
+
+def layout_problems(layout: Layout, threshold: int, listing: Listing | None) -> Iterator[str]:
+    """From the threshold, a model is external and aligned, unless its listing gives a reason.
+
+    A bare file, and a model in a wheel that has no manifest, have no listing.
+    """
+    if not reaches_threshold(layout.size, threshold):
         return
-    if externalize == "never":
-        if not is_reason(reason):
+    size, limit = format_size(layout.size), format_size(threshold)
+    over = f"{layout.name} is {size}, at or over the threshold of {limit}"
+    has_reason = listing is not None and is_reason(listing.reason)
+    if listing and listing.externalize == "never":
+        if not has_reason:
             yield (
-                f"{_over(layout, threshold)}, so `externalize: never` needs a `reason`. "
+                f"{over}, so `externalize: never` needs a `reason`. "
                 "Add one, or let the model be externalized."
             )
         return
-    if not is_reason(reason) and (movable := _excess_inline(layout, layout.size // 2)):
-        yield (
-            f"{_over(layout, threshold)}, and has {format_size(movable)} of weights inline. "
-            "Lower `min-tensor-size` and build with this threshold, or give a `reason`."
-        )
-    yield from _misaligned(layout, alignment)
-
-
-def loose_model(layout: Layout, threshold: int) -> Iterator[str]:
-    """The same for a model that no manifest speaks for: a bare file, or one in a foreign wheel."""
-    if layout.size >= threshold:
-        if movable := _excess_inline(layout, min(layout.size // 2, threshold - 1)):
-            inline = f"has {format_size(movable)} of weights inline"
-            yield f"{_over(layout, threshold)}, and {inline}. {_CONVERT}"
-        yield from _misaligned(layout, PAGE)
-
-
-def _over(layout: Layout, threshold: int) -> str:
-    size, limit = format_size(layout.size), format_size(threshold)
-    return f"{layout.name} is {size}, at or over the threshold of {limit}"
-
-
-def _excess_inline(layout: Layout, allowed: int) -> int:
-    """A little external data does not excuse a model that is still mostly inline."""
-    allowed = allowed if layout.data_sizes else 0
-    movable = layout.movable_bytes() if layout.graph_bytes > allowed else 0
-    return movable if movable > allowed else 0
-
-
-def _misaligned(layout: Layout, alignment: int) -> Iterator[str]:
+    if not has_reason and (movable := _excess_inline(layout, threshold)):
+        fix = _LOWER_MINIMUM if listing else _CONVERT
+        yield f"{over}, and has {format_size(movable)} of weights inline. {fix}"
+    alignment = listing.alignment if listing else PAGE
     if askew := [t for t, place in layout.places.items() if t.size and place.offset % alignment]:
         yield (
             f"{layout.name} has external tensors that are not aligned to {alignment} bytes: "
             f"{len(askew):,}, the first of them {askew[0].name!r}. {_CONVERT}"
         )
+
+
+def _excess_inline(layout: Layout, threshold: int) -> int:
+    """The movable inline weights, if they are too much, and otherwise 0.
+
+    Beside a data file, weights may stay inline while they are under the threshold and no more
+    than half of the model.
+    """
+
+    def is_excess(size: int) -> bool:
+        return (
+            not layout.data_sizes or size > layout.size // 2 or reaches_threshold(size, threshold)
+        )
+
+    movable = layout.movable_bytes() if is_excess(layout.graph_bytes) else 0
+    return movable if is_excess(movable) else 0
 
 
 def among(members: Mapping[str, Blob], graph: str) -> Finder:
@@ -162,11 +175,11 @@ def unlisted_files(
         if model is None:
             findings.warnings += _stand_in(name, blob, threshold)
         elif isinstance(model, WeightsError):
-            is_fatal = blob.size >= threshold or not has_manifest
+            is_fatal = reaches_threshold(blob.size, threshold) or not has_manifest
             (findings.problems if is_fatal else findings.warnings).append(str(model))
         elif not has_manifest:
-            findings.problems += loose_model(Layout.as_found([model]), threshold)
-        elif model.size >= threshold:
+            findings.problems += layout_problems(Layout.as_found([model]), threshold, None)
+        elif reaches_threshold(model.size, threshold):
             large[name] = model.size
     if large:
         lines = [
@@ -184,7 +197,7 @@ def _stand_in(name: str, blob: Blob, threshold: int) -> Iterator[str]:
     head = formats.head_of(blob)
     if verdict := formats.lfs_pointer(head):
         yield f"{name} {verdict}"
-    elif formats.is_ort(head) and blob.size >= threshold:
+    elif formats.is_ort(head) and reaches_threshold(blob.size, threshold):
         yield (
             f"{name} ({format_size(blob.size)}) is an onnxruntime .ort file, whose weights cannot "
             "be externalized or shared. List the .onnx file that it was made from in models.yaml."
@@ -194,6 +207,7 @@ def _stand_in(name: str, blob: Blob, threshold: int) -> Iterator[str]:
 
 
 def wheel_size(config: Config, name: str, size: int) -> Iterator[str]:
+    """Refuse a wheel that is larger than `max-wheel-size`."""
     limit = config.policy.max_wheel_size
     if limit and size > limit:
         yield (

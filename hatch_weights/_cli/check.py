@@ -93,7 +93,7 @@ def _run(
                 "or `hatch-weights measure` on a model."
             )
         return
-    from .._measure.trial import run_on_finished
+    from .._measure.model_tests import run_on_finished
 
     own = project if project and _is_own(path, project) else None
     try:

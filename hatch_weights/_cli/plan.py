@@ -17,7 +17,7 @@ from .printing import Outcome
 def run(arguments: Namespace) -> Outcome:
     pyproject = Pyproject.at(arguments.project.resolve())
     project = pyproject.project()
-    plan = plan_wheel(project, plan_project(project), pyproject.contents())
+    plan = plan_wheel(plan_project(project), project.config, pyproject.base_wheel(), project)
     warnings = list(plan.warnings)
     wheels = {plan.metadata.name: plan.models, **{w.name: w.models for w in plan.model_wheels}}
     for name, models in wheels.items():

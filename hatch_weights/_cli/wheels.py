@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from dataclasses import replace
 
-from .._build.wheel import build_model_wheels
-from .._hatch.project import Pyproject
+from .._build.wheel import Built, build_model_wheels
+from .._hatch.workspace import apps_at
+from .._measure.build_step import run_model_tests
 from .printing import Outcome
 
 
 def run(arguments: Namespace) -> Outcome:
-    project = Pyproject.at(arguments.project.resolve()).project()
-    built = build_model_wheels(project, arguments.wheel_dir or project.folder.root / "dist")
-    if not built.artifacts:
-        built = replace(built, notes=[f"No model in {project.config.file} has a `wheel`."])
-    return Outcome.of_builds([built], [])
+    """Build and test the model wheels of a project, or of every project in a workspace."""
+    root = arguments.project.resolve()
+    projects = [app.project() for app in apps_at(root)]
+    folder = arguments.wheel_dir or root / "dist"
+    builds = [build_model_wheels(project, folder, run_model_tests) for project in projects]
+    if not any(built.artifacts for built in builds):
+        builds = [Built([], [], [f"No model in {projects[0].config.file} has a `wheel`."])]
+    return Outcome.of_builds(builds, [])

@@ -28,19 +28,25 @@ def models_section(models: Iterable[Proposal | str]) -> str:
     proposals = [Proposal(model) if isinstance(model, str) else model for model in models]
     lines = ["models:"]
     for name, model in zip(model_names(p.source for p in proposals), proposals, strict=True):
-        lines += [f"  {_scalar(name)}:", f"    source: {_scalar(model.source)}"]
+        lines += [f"  {yaml_scalar(name)}:", f"    source: {yaml_scalar(model.source)}"]
         if model.keep_path:
             lines.append("    keep-path: true")
         if model.exclude:
-            lines += ["    exclude:", *(f"      - {_scalar(pattern)}" for pattern in model.exclude)]
+            lines += [
+                "    exclude:",
+                *(f"      - {yaml_scalar(pattern)}" for pattern in model.exclude),
+            ]
         if model.files:
             lines.append("    files:")
         for file in model.files:
             renamed = f"{name}.onnx{file.removeprefix(model.source)}"
             if model.keep_path or renamed == posixpath.basename(file):
-                lines.append(f"      - {_scalar(file)}")
+                lines.append(f"      - {yaml_scalar(file)}")
             else:  # The graph ships under the model's name, and this has to follow it.
-                lines += [f"      - source: {_scalar(file)}", f"        name: {_scalar(renamed)}"]
+                lines += [
+                    f"      - source: {yaml_scalar(file)}",
+                    f"        name: {yaml_scalar(renamed)}",
+                ]
     return "\n".join(lines)
 
 
@@ -61,7 +67,7 @@ def _names_for(source: str) -> Iterator[str]:
     yield from (f"model-{number}" for number in count(1))
 
 
-def _scalar(text: str) -> str:
+def yaml_scalar(text: str) -> str:
     """Text in a form that every YAML reader takes for that same text."""
     is_plain = re.fullmatch(r"(?:[^\W\d]|\.\./)[\w./-]*", text) and text.lower() not in _KEYWORDS
     return text if is_plain else json.dumps(text, ensure_ascii=False)

@@ -81,7 +81,7 @@ def decode(raw: bytes, file: str) -> str:
 
 def parse(text: str, file: str) -> Node:
     try:
-        composer = _Composer(text, file)
+        composer = Composer(text, file)
         root = composer.get_single_node()
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
@@ -117,7 +117,9 @@ def _refuse(file: str, line: int, problem: str) -> NoReturn:
 _TOO_DEEP = f"nested past the limit of {MAX_DEPTH} levels, or an alias contains itself. Flatten it"
 
 
-class _Composer(yaml.BaseLoader):
+class Composer(yaml.BaseLoader):
+    """PyYAML's parser with a limit on depth, which also takes tabs and Windows paths."""
+
     def __init__(self, text: str, file: str) -> None:
         super().__init__(text)
         self._text = text

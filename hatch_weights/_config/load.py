@@ -10,14 +10,15 @@ from .._paths import ProjectFolder
 from ..runtime._shared.errors import WeightsError
 from . import document
 from .kinds import Found, Problems
-from .model import ArrayFile, Config, ModelConfig, Policy, Source, Test, Where
+from .model import ArrayFile, ConfigFile, ModelConfig, Policy, Source, Test, Where
 from .schema import DOCUMENT
 
 DEFAULT_FILE = "models.yaml"
 _MOST_PROBLEMS = 100
 
 
-def load_config(folder: ProjectFolder, file: str = DEFAULT_FILE) -> Config:
+def load_config(folder: ProjectFolder, file: str = DEFAULT_FILE) -> ConfigFile:
+    """Read and check a project's models.yaml."""
     try:
         with folder.locate(file).open("rb") as stream:
             raw = stream.read(document.MAX_BYTES + 1)
@@ -31,7 +32,8 @@ def load_config(folder: ProjectFolder, file: str = DEFAULT_FILE) -> Config:
     return parse_config(raw, file)
 
 
-def parse_config(raw: bytes, file: str = DEFAULT_FILE) -> Config:
+def parse_config(raw: bytes, file: str = DEFAULT_FILE) -> ConfigFile:
+    """Check the bytes of a models.yaml, and raise one WeightsError with all its problems."""
     text = document.decode(raw, file)
     top = Where(file, 1)
     problems: Problems = []
@@ -43,7 +45,7 @@ def parse_config(raw: bytes, file: str = DEFAULT_FILE) -> Config:
     models = tuple(_model(name, *entry) for name, entry in found["models"].value.items())
     if problems := [problem for model in models for problem in _conflicts(model)]:
         raise report(problems)
-    return Config(file, raw, text, models, policy, package.value, package.where)
+    return ConfigFile(models, policy, file, package.value, package.where.line, raw=raw, text=text)
 
 
 def report(problems: Iterable[tuple[Where, str]]) -> WeightsError:

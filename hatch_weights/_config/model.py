@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -95,18 +95,17 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class Config:
-    file: str  # Relative to the project's root.
-    raw: bytes = field(repr=False)
-    text: str = field(repr=False)
+    """The models of one wheel, and the settings that they are built with."""
+
     models: tuple[ModelConfig, ...]
     policy: Policy
-    package: str | None
-    package_where: Where
+    file: str  # What messages name: models.yaml from the project's root, or a repaired wheel.
+    package: str | None = None
+    package_line: int = 0
 
-    @classmethod
-    def made_up(cls, models: Iterable[ModelConfig], policy: Policy, file: str) -> Config:
-        """For models that no models.yaml lists. `file` is what messages should name."""
-        return cls(file, b"", "", tuple(models), policy, None, Where(file, 0))
+    @property
+    def package_where(self) -> Where:
+        return Where(self.file, self.package_line, "package" if self.package_line else "")
 
     @property
     def extras(self) -> list[str]:
@@ -115,3 +114,11 @@ class Config:
     @property
     def sources(self) -> list[Source]:
         return [source for model in self.models for source in (model.source, *model.files)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConfigFile(Config):
+    """A config that was read from models.yaml, with the file's bytes and text."""
+
+    raw: bytes = field(repr=False)
+    text: str = field(repr=False)

@@ -10,9 +10,11 @@ from typing import Any
 
 from .._archive.reading import WheelFile
 from .._build import sdist
+from .._build.editable import build_editable_wheel, plan_editable
 from .._build.resolve import resolve
 from .._build.sources import SourceFiles
 from .._build.wheel import Built, build_wheel, plan_project
+from .._measure.build_step import run_model_tests
 from ..runtime._shared.disk import Stamp, stamp_of
 from .interception import Interception, shared_files
 from .project import read_project
@@ -38,7 +40,7 @@ class HookedBuild:
             self.summary = list(map(sdist.summary, self._resolved))
             withheld = sdist.withheld_files(project, self._resolved)
         else:
-            self._models = plan_project(project, is_editable=self._is_editable)
+            self._models = (plan_editable if self._is_editable else plan_project)(project)
             self.summary = [model.summary() for model in self._models]
             withheld = SourceFiles(model.resolved for model in self._models)
         self._interception = Interception(builder, withheld, self._publish)
@@ -66,17 +68,15 @@ class HookedBuild:
         self._built = built, stamp_of(os.stat(target))
 
     def _build(self, base: Path, target: Path) -> Built:
-        origins = self._interception.origins()
+        project, origins = self._project, self._interception.origins()
         if self._builder.PLUGIN_NAME == "sdist":
-            return sdist.build_sdist(self._project, self._resolved, base, origins, target)
+            return sdist.build_sdist(project, self._resolved, base, origins, target)
         with WheelFile.at(base) as wheel:
             stem = wheel.record.filename.removesuffix(".dist-info/RECORD")
             shared = shared_files(self._builder, stem)
+            origins = {**origins, **shared}
+            if self._is_editable:
+                return build_editable_wheel(self._models, project, wheel, origins, target)
             return build_wheel(
-                self._project,
-                self._models,
-                wheel,
-                {**origins, **shared},
-                target,
-                is_editable=self._is_editable,
+                self._models, project.config, wheel, origins, target, project, run_model_tests
             )

@@ -10,11 +10,11 @@ from typing import Any
 
 from .. import _paths
 from .._archive import metadata
-from .._build.placing import Contents
+from .._build.placing import BaseWheel
 from .._build.project import Project
-from .._build.trials import is_tested
 from .._config.load import DEFAULT_FILE, load_config
 from .._content import Blob, Memory, SourceFile
+from .._measure.build_step import is_tested
 from .._names import project_name
 from .._sources import hub
 from ..runtime._shared.errors import WeightsError, suggestion
@@ -92,7 +92,7 @@ class Pyproject:
         with _explained(self.root):
             return selected_files(self.builder)
 
-    def contents(self) -> Contents:
+    def base_wheel(self) -> BaseWheel:
         """The wheel that Hatchling would make, without running any hook."""
         with _explained(self.root):
             core = self.builder.metadata.core
@@ -108,7 +108,7 @@ class Pyproject:
         }
         name = f"{stem}.dist-info/METADATA"
         members[name] = Memory(name, metadata.compose(core.name, "0", fields))
-        return Contents(members, origins)
+        return BaseWheel(members, origins)
 
 
 def surrounding_project() -> Project | None:

@@ -15,8 +15,9 @@ from .._archive import metadata
 from .._archive.reading import WheelFile
 from .._archive.wheel import WheelWriter
 from .._build.models import ModelPlan
-from .._build.standalone import MODEL, standalone_project
-from .._build.wheel import build_wheel, plan_project
+from .._build.standalone import MODEL, plan_path
+from .._build.wheel import build_wheel
+from .._config.model import Config
 from .._convert.structure import ScannedModel
 from .._progress import Progress
 from ..runtime._shared.errors import WeightsError
@@ -51,9 +52,8 @@ class Survey:
 @contextmanager
 def installed(path: Path) -> Iterator[tuple[Bench, ModelPlan]]:
     """Build and unpack an app that has a file or a folder as its one model, externalized."""
-    project = standalone_project(path, Settings(), graphs_only=True)
+    model = plan_path(path, Settings(), graphs_only=True)
     with temporary_bench() as bench:
-        models = plan_project(project)
         wheel = bench.folder / "converted.whl"
         with wheel.open("wb") as output:
             writer = WheelWriter(output, Progress("", 0))
@@ -61,11 +61,11 @@ def installed(path: Path) -> Iterator[tuple[Bench, ModelPlan]]:
             writer.add_text("app-0.dist-info/METADATA", metadata.compose(PACKAGE, "0"))
             writer.finish("app-0.dist-info/RECORD")
         with WheelFile.at(wheel) as base:
-            build_wheel(project, models, base, {}, wheel)
+            build_wheel([model], Config((model.config,), model.policy, path.name), base, {}, wheel)
         with WheelFile.at(wheel) as built:
             bench.install([built], f"{PACKAGE}/_weights")
         wheel.unlink()
-        yield bench, models[0]
+        yield bench, model
 
 
 def survey(

@@ -13,7 +13,7 @@ from .._build.project import Project
 from .._build.resolve import Resolved, resolve
 from .._config import document
 from .._config.load import parse_config, report
-from .._config.model import Config, ModelConfig, Source, Where
+from .._config.model import ConfigFile, ModelConfig, Source, Where
 from .._config.values import HubAddress, hub_address
 from .._paths import ProjectFolder
 from .._sources import hub
@@ -69,7 +69,7 @@ class SourcePinner:
             self._plan.files[self._folder.locate(self._file)] = config.raw
         return Project(self._folder, config, self._name)
 
-    def _parse(self, text: ConfigText) -> Config:
+    def _parse(self, text: ConfigText) -> ConfigFile:
         is_edited = text.text != self._original.text
         raw = encode_like(self._raw, self._original.text, text.text) if is_edited else self._raw
         return parse_config(raw, self._file)
@@ -173,7 +173,7 @@ def _sources_of(model: ModelConfig) -> Iterator[tuple[Entry, Source]]:
     yield from ((Entry(model.name, number), file) for number, file in enumerate(model.files))
 
 
-def _sources(config: Config) -> Iterator[tuple[Entry, Source]]:
+def _sources(config: ConfigFile) -> Iterator[tuple[Entry, Source]]:
     return (pair for model in config.models for pair in _sources_of(model))
 
 

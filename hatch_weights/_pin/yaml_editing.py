@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import yaml
 
 from .._config import document
-from .._config.compose import _scalar as yaml_scalar
+from .._config.compose import yaml_scalar as yaml_scalar
 from ..runtime._shared.errors import WeightsError
 
 Value = str | dict[str, "Value"] | None
@@ -244,7 +244,7 @@ def _read_tree(text: str, file: str) -> _Node:
     root = _Node("list", 0, 0, 0, is_in_flow=False)
     open_nodes = [root]
     anchors: dict[str | None, _Node] = {}
-    reader = document._Composer(text, file)
+    reader = document.Composer(text, file)
     for event in iter(reader.get_event, None):
         parent = open_nodes[-1]
         if isinstance(event, yaml.CollectionEndEvent):

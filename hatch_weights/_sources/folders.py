@@ -46,8 +46,8 @@ def open_folder(
         names, is_complete = hub.list_folder(source.address)
         if not is_complete:
             warnings = (
-                f"{source.where}: Hugging Face did not list this folder, so only the files in the "
-                "local cache were considered. Build once online to be sure that none is missing.",
+                f"{source.where}: HF_HUB_OFFLINE is set, so only the files in the local cache "
+                "were considered. Build once online to be sure that none is missing.",
             )
     elif has_patterns and (path is None or project.locate(path).exists()):
         raise WeightsError(

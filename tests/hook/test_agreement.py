@@ -68,7 +68,7 @@ def test_generated_projects(seed, tmp_path, cli, monkeypatch):
         status = 1
         # To see what `check` says of it, make the wheel that the build refused to.
         with monkeypatch.context() as patch:
-            patch.setattr(rules, "listed_model", lambda *_: ())
+            patch.setattr(rules, "layout_problems", lambda *_: ())
             patch.setattr(rules, "unlisted_files", lambda *_, **__: rules.Findings())
             build_wheel("dist")
     cli("plan", app.root, status=status)
