@@ -201,6 +201,15 @@ class Content:
     def of(cls, blob: Blob) -> Content:
         return cls([Extent(blob, 0, blob.size)])
 
+    @property
+    def copied_blob(self) -> Blob | None:
+        """The blob that this is an unchanged copy of, if it is one."""
+        if not self.pieces:
+            return Memory("an empty file", b"")
+        piece = self.pieces[0]
+        is_whole = isinstance(piece, Extent) and self.size == piece.size == piece.blob.size
+        return piece.blob if isinstance(piece, Extent) and is_whole else None
+
     def blocks(self) -> Iterator[bytes]:
         """Yield the bytes in blocks of one size, so that compressed output is repeatable."""
         parts: list[bytes] = []

@@ -13,10 +13,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 OUTSIDE = "_outside_sources"
+# An sdist leaves out the models that have wheels, and carries their manifest entries in this file.
+PINS = "_model_wheels.json"
 _ANCHORED = re.compile(r"/|~/|[A-Za-z]:/")
 
 
 def is_anchored(path: str) -> bool:
+    """Whether a path is absolute or starts at the home folder."""
     return bool(_ANCHORED.match(path))
 
 
@@ -26,12 +29,18 @@ def join(folder: str, path: str) -> str:
 
 
 def archive_name(path: str) -> str:
+    """Where an sdist keeps the file at this path."""
     if is_anchored(path):
         return f"{OUTSIDE}/absolute/{path.replace(':', '').lstrip('/')}"
     parts = path.split("/")
     if ups := parts.count(".."):
         return "/".join([OUTSIDE, f"up{ups}", *parts[ups:]])
     return path
+
+
+def is_environment(folder: Path) -> bool:
+    """Whether a folder is a virtual environment or a conda environment."""
+    return any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta"))
 
 
 @dataclass(frozen=True)
@@ -45,7 +54,12 @@ class ProjectFolder:
     def is_sdist(self) -> bool:
         return self.may_be_sdist and (self.root / "PKG-INFO").is_file()
 
+    def lies_in(self, path: str) -> bool:
+        """Whether this path is the project's own folder, or a folder above it."""
+        return self.root.resolve().is_relative_to(self.locate(path).resolve())
+
     def locate(self, path: str) -> Path:
+        """The file at a path that is given from the project's root."""
         if self.may_be_sdist and (self.root / OUTSIDE).is_dir():
             return self.root / archive_name(path)
         return self.root / (os.path.expanduser(path) if path.startswith("~/") else path)

@@ -6,22 +6,26 @@ import csv
 import hashlib
 import io
 import shutil
+import struct
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
-from .._content import BLOCK, SourceFile
+from .._content import BLOCK, Blob, Content, SourceFile
 from ..runtime._shared.disk import data_offset
 from ..runtime._shared.errors import WeightsError
 
 REBUILD = "Build the wheel again."
-_ZIP_ERRORS = zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, csv.Error
+_ZIP_ERRORS = (
+    *(zipfile.BadZipFile, zlib.error, struct.error, csv.Error),
+    *(EOFError, OverflowError, RuntimeError, ValueError),
+)
 
 
 class WheelFile:
@@ -35,7 +39,10 @@ class WheelFile:
         self._digests: dict[tuple[str, str], bytes] = {}
         with self._reading():
             self._zip = zipfile.ZipFile(file)
-        self.infos = self._zip.infolist()
+            self.infos = self._zip.infolist()
+            # zipfile shifts every offset by the bytes that are missing, and then seeks below 0.
+            if not all(0 <= info.header_offset < self._zip.start_dir for info in self.infos):
+                raise zipfile.BadZipFile("its directory points outside the file")
         files = (info for info in self.infos if not info.filename.endswith("/"))
         self.members = {info.filename: Member(self, info) for info in files}
 
@@ -73,10 +80,11 @@ class WheelFile:
             return [row for row in csv.reader(io.StringIO(text)) if row]
 
     def read(self, member: str) -> bytes:
-        with self._reading(member):
-            return self._zip.read(member)
+        with self._reading(member), self._zip.open(member) as stream:
+            return stream.read(self.members[member].size)
 
     def digest(self, member: str, algorithm: str = "sha256") -> bytes:
+        """A member's hash, which is computed only once."""
         if (member, algorithm) not in self._digests:
             hasher = hashlib.new(algorithm)
             with self._reading(member), self._zip.open(member) as stream:
@@ -122,7 +130,13 @@ class WheelFile:
     def _reading(self, member: str | None = None) -> Iterator[None]:
         try:
             yield
-        except _ZIP_ERRORS as error:
+        except Exception as error:
+            # bz2 reports bad data as an OSError with no number, and lzma is an optional module.
+            is_bad_stream = type(error).__name__ == "LZMAError" or (
+                isinstance(error, OSError) and error.errno is None
+            )
+            if not (is_bad_stream or isinstance(error, _ZIP_ERRORS)):
+                raise
             cause = f"{member}: {error}" if member else error
             raise WeightsError(
                 f"{self.name} is damaged or is not a wheel ({cause}). {REBUILD}"
@@ -140,6 +154,8 @@ def installed_path(member: str) -> str | None:
 
 @dataclass(frozen=True, eq=False)
 class Member:
+    """One file of a wheel, as a blob."""
+
     wheel: WheelFile
     info: zipfile.ZipInfo
 
@@ -153,6 +169,32 @@ class Member:
 
     def open(self) -> IO[bytes]:
         return io.BufferedReader(_MemberStream(self))
+
+
+@dataclass(frozen=True)
+class BaseWheel:
+    """The wheel that the build backend has made, or would make."""
+
+    members: Mapping[str, Blob]
+    origins: Mapping[str, Path]  # The file behind each member where known, withheld ones too.
+
+    def has(self, blob: Blob) -> bool:
+        """Whether the blob is a member, as the source of a model that `repair` found there is."""
+        return self.members.get(blob.name) is blob
+
+
+def have_same_bytes(first: Blob, second: Blob) -> bool:
+    """Compare two files or members, reading them only if nothing else can tell."""
+    if first.size != second.size:
+        return False
+    identities = [b.identity if isinstance(b, SourceFile) else b for b in (first, second)]
+    return identities[0] == identities[1] or _sha256(first) == _sha256(second)
+
+
+def _sha256(blob: Blob) -> str:
+    if isinstance(blob, Member):  # The wheel remembers it from checking its RECORD.
+        return blob.wheel.digest(blob.name).hex()
+    return Content.of(blob).sha256()
 
 
 class _Unpacking:

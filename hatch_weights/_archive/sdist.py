@@ -23,11 +23,13 @@ def extend(
     base: Path,
     output: IO[bytes],
     members: Mapping[str, Content],
+    executables: Container[str],
     dropped: Container[str],
     edit_metadata: Callable[[bytes], bytes],
     compression: Compression,
     progress: Progress,
 ) -> None:
+    """Write `base` without `dropped` and with `members`, some of which are `executables`."""
     with tarfile.open(base) as archive:
         infos = archive.getmembers()
         # Hatchling has applied SOURCE_DATE_EPOCH to PKG-INFO.
@@ -55,6 +57,7 @@ def extend(
     for name, content in members.items():
         info = tarfile.TarInfo(f"{root}/{name}")
         info.size, info.mtime = content.size, pkg_info.mtime
+        info.mode = 0o755 if name in executables else 0o644
         stream.write_text(info.tobuf(tarfile.PAX_FORMAT))
         stream.write(counted(content), compress=deflate.is_worth_deflating(content, compression))
         stream.pad_to(tarfile.BLOCKSIZE)

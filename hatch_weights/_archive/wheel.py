@@ -21,6 +21,7 @@ FIXED_DATE = (2020, 2, 2, 0, 0, 0)  # As in Hatchling's reproducible builds.
 
 
 def record_hash(digest: bytes) -> str:
+    """A hash as RECORD writes it."""
     return base64.urlsafe_b64encode(digest).decode().rstrip("=")
 
 
@@ -66,7 +67,10 @@ class WheelWriter:
         self._note(member, hashlib.sha256(text).digest())
 
     def finish_with_base(self, dropped: Container[str], replaced: dict[str, bytes]) -> None:
-        """Copy what the base has and this wheel lacks, metadata last, and close the wheel."""
+        """Copy what the base has and this wheel lacks, metadata last, and close the wheel.
+
+        A member of `replaced` that the base does not have comes just before the RECORD.
+        """
         assert self._base
         record = self._base.record.filename
         rows = {row[0]: row for row in self._base.record_rows()}
@@ -83,9 +87,12 @@ class WheelWriter:
                 member.crc = info.CRC
                 self._output.add(member, self._base.packed_blocks(info))
                 self._rows.update({name: rows[name]} if name in rows else {})
+        for name in sorted(replaced.keys() - self._rows.keys()):
+            self.add_text(name, replaced[name])
         self.finish(record)
 
     def finish(self, record: str) -> None:
+        """Write the RECORD under this name, and close the wheel."""
         text = io.StringIO()
         csv.writer(text, lineterminator="\n").writerows([*self._rows.values(), [record, "", ""]])
         self.add_text(record, text.getvalue().encode())

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from .._archive.metadata import Metadata, with_pins
 from .._archive.publish import Draft, writing
-from .._archive.reading import WheelFile
+from .._archive.reading import BaseWheel, WheelFile
 from .._archive.wheel import WheelWriter
 from .._checks import rules
 from .._content import SourceFile
@@ -29,6 +29,7 @@ from .packages import find_package
 from .plan import WheelPlan, without_credentials
 from .project import Project
 from .resolve import resolve
+from .sources import source_members
 from .wheel import Built
 
 
@@ -47,7 +48,7 @@ def build_editable_wheel(
 ) -> Built:
     """Write `target` as the editable wheel `base` plus every model, the loader and its hook."""
     config = project.config
-    plan = _plan_wheel(models, project, placing.BaseWheel(base.members, origins))
+    plan = _plan_wheel(models, project, BaseWheel(base.members, origins))
     with writing(target), Draft(target.parent) as draft:
         with Progress(target.name, members.size_of(plan.models)) as progress:
             writer = WheelWriter(draft.file, progress, base)
@@ -64,16 +65,14 @@ def build_editable_wheel(
         return Built([draft.publish(target.name)], list(plan.warnings))
 
 
-def _plan_wheel(
-    models: Sequence[ModelPlan], project: Project, base: placing.BaseWheel
-) -> WheelPlan:
+def _plan_wheel(models: Sequence[ModelPlan], project: Project, base: BaseWheel) -> WheelPlan:
     """Put all the models in one folder, so that the install needs no published model wheel."""
     metadata = Metadata.among(base.members)
     names = {*base.members, *base.origins}
     package, home = find_package(project.config, sorted(names), ())
     folder = manifest.package_of(metadata.name)
     placed = tuple(placing.place(without_credentials(project, model), folder) for model in models)
-    dropped = placing.source_members(models, base) | placing.earlier_output(base, folder, placed)
+    dropped = {*source_members(models, base, {}), *placing.earlier_output(base, folder, placed)}
     placing.require_room_for_loader(package, f"{home}/_weights", names - dropped)
     remaining = {name: blob for name, blob in base.members.items() if name not in dropped}
     warnings = [warning for model in models for warning in model.warnings]

@@ -175,29 +175,36 @@ def plan_model(resolved: Resolved, policy: Policy) -> ModelPlan:
     copied = resolved.data if action == "copied" else {}
     companions = [(n, Content.of(b)) for n, b in resolved.companions.items() if copied.get(n) != b]
     files = [*graphs.items(), *data, *companions]
-    _require_distinct([name for name, _ in files])
+    _require_distinct([name for name, _ in files], resolved)
     names = [name for name, _ in data]
     return ModelPlan(
         resolved, policy, action, names, dict(files), places, external, tuple(warnings)
     )
 
 
-def _require_distinct(names: list[str]) -> None:
+def _require_distinct(names: list[str], resolved: Resolved) -> None:
     seen: dict[str, str] = {}
     for name in names:
         if problem := _names.unsafe_path(name):
             raise WeightsError(f"{name!r} is unsafe as a file name: {problem}. Rename it.")
         if (key := _names.folded(name)) in seen:
-            raise _clash(seen[key], name)
+            raise _clash(seen[key], name, resolved)
         seen[key] = name
     for key, name in seen.items():
         while key := posixpath.dirname(key):
             if key in seen:
-                raise _clash(seen[key], name)
+                raise _clash(seen[key], name, resolved)
 
 
-def _clash(first: str, second: str) -> WeightsError:
-    return WeightsError(
-        f"{first!r} and {second!r} would clash in the model's folder, where case is ignored. "
-        "Give the one under `files` another `name`."
-    )
+def _clash(first: str, second: str, resolved: Resolved) -> WeightsError:
+    name = first if first in resolved.companions and second not in resolved.companions else second
+    if name in resolved.from_folder or name not in resolved.companions:
+        fix = f"Rename or delete the source's {name}"
+        fix += ", or leave it out with `exclude`." if resolved.is_folder else "."
+    else:
+        fix = "Give the one under `files` another `name`."
+    if first == second and name in resolved.companions:
+        cause = f"{resolved.companions[name].name} would clash with the model's own {name!r}"
+    else:
+        cause = f"{first!r} and {second!r} would clash in the model's folder, where case is ignored"
+    return WeightsError(f"{cause}. {fix}")

@@ -9,7 +9,6 @@ from pathlib import Path, PurePosixPath
 
 from .._archive.reading import installed_path
 from .._config.model import Config
-from .._content import identity_of
 from ..runtime._shared.errors import WeightsError, suggestion
 
 
@@ -83,5 +82,4 @@ class PackagePaths:
         for folder in path.parents:
             if folder in self._folders:
                 return f"{self._folders[folder]}/{path.relative_to(folder).as_posix()}"
-        identity = identity_of(path)
-        return next((m for other, m in self._files.items() if identity_of(other) == identity), None)
+        return None

@@ -3,34 +3,26 @@
 from __future__ import annotations
 
 import posixpath
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
+from .._archive.reading import BaseWheel, have_same_bytes, installed_path
 from .._checks.gate import manifests_among, members_of
 from .._config.load import report
-from .._content import Blob, Content
+from .._config.model import Where
+from .._content import Blob, Content, SourceFile
+from .._names import folded
 from ..runtime._shared import manifest
 from ..runtime._shared.errors import WeightsError
 from .models import ModelPlan
 from .packages import PackagePaths
-from .sources import SourceFiles
-
-
-@dataclass(frozen=True)
-class BaseWheel:
-    """The wheel that the build backend has made, or would make."""
-
-    members: Mapping[str, Blob]
-    origins: Mapping[str, Path]  # The file behind each member where known, withheld ones too.
-
-    def has(self, blob: Blob) -> bool:
-        """Whether the blob is a member, as the source of a model that `repair` found there is."""
-        return self.members.get(blob.name) is blob
 
 
 @dataclass(frozen=True)
 class PlacedModel:
+    """A model with the member that each of its files becomes."""
+
     model: ModelPlan
     members: Mapping[str, str]  # By the file's name in the model's folder.
     paths: Mapping[str, str]  # For the manifest. Empty unless the model keeps its path.
@@ -55,6 +47,25 @@ def planned_files(models: Sequence[PlacedModel]) -> Iterator[tuple[str, Content,
                 yield member, each.model.files[name], name in each.model.deflated
 
 
+def added_members(models: Sequence[PlacedModel]) -> dict[str, tuple[Content, Where]]:
+    """Each member that the models add, with its content and its model's place in models.yaml."""
+    added: dict[str, tuple[Content, Where]] = {}
+    for each in models:
+        for name, member in each.members.items():
+            content, where = each.model.files[name], each.model.config.where
+            first, owner = added.setdefault(member, (content, where))
+            blobs = first.copied_blob, content.copied_blob
+            if first.pieces != content.pieces and not (
+                blobs[0] and blobs[1] and have_same_bytes(blobs[0], blobs[1])
+            ):
+                problem = (
+                    f"{member} would have two different contents, one of them for {owner.key}. "
+                    "Rename one file, or list the folder that holds both as one model."
+                )
+                raise report([(where, problem)])
+    return added
+
+
 def kept_members(models: Sequence[ModelPlan], base: BaseWheel) -> dict[str, dict[str, str]]:
     """For each model with keep-path, the member that each of its files is."""
     keeping = [model for model in models if model.config.keep_path]
@@ -63,13 +74,15 @@ def kept_members(models: Sequence[ModelPlan], base: BaseWheel) -> dict[str, dict
 
 
 def _members_kept_by(model: ModelPlan, base: BaseWheel, paths: PackagePaths) -> dict[str, str]:
+    resolved = model.resolved
+
     def member_for(blob: Blob) -> str | None:
         if base.has(blob):
             return blob.name
-        return next((paths.member_for(f.file.path) for f in model.resolved.local([blob])), None)
+        return next((paths.member_for(f.file.path) for f in resolved.local([blob])), None)
 
-    name, graph = next(iter(model.resolved.graphs.items()))
-    if (member := member_for(graph.file)) is None:
+    name, graph = next(iter(resolved.graphs.items()))
+    if (member := member_for(graph.file) or _packaged_copy(graph.file, base)) is None:
         problem = (
             f"{graph.file.name} is not inside a package of the wheel, so it has no path to "
             "keep. Move it there, or remove `keep-path`."
@@ -77,29 +90,40 @@ def _members_kept_by(model: ModelPlan, base: BaseWheel, paths: PackagePaths) -> 
         raise report([(model.config.where, problem)])
     home = "/".join(member.split("/")[: -len(name.split("/"))])
     members = {file: posixpath.join(home, file) for file in model.files} | {name: member}
-    for file, blob in model.resolved.companions.items():
-        members[file] = member_for(blob) or members[file]
+    for file in resolved.companions.keys() - set(model.data):
+        members[file] = member_for(resolved.companions[file]) or members[file]
+    for file, locations in resolved.companion_data.items():  # Data has to follow its graph.
+        for location in locations:
+            members[_beside(file, location)] = _beside(members[file], location)
     return members
 
 
-def source_members(models: Sequence[ModelPlan], base: BaseWheel) -> set[str]:
-    """The members that are the models' own sources. Left in, they would ship a second time."""
-    sources = SourceFiles(model.resolved for model in models)
-    weights = (blob for model in models for blob in model.resolved.weights)
-    copied = {name for name, path in base.origins.items() if path in sources}
-    return copied | {blob.name for blob in weights if base.has(blob)}
+def _beside(graph: str, location: str) -> str:
+    return posixpath.join(posixpath.dirname(graph), location)
+
+
+def _packaged_copy(graph: Blob, base: BaseWheel) -> str | None:
+    """The member that links to a graph. An sdist may have made a copy of the link."""
+    for member, path in base.origins.items():
+        is_packaged = "/" in (installed_path(member) or "") and ".dist-info/" not in member
+        if is_packaged and path.is_file() and have_same_bytes(SourceFile.at(path), graph):
+            return member
+    return None
+
+
+def earlier_manifest(base: BaseWheel, folder: str) -> manifest.Manifest | None:
+    """The manifest of a wheel that the hook or `repair` has completed before."""
+    member = f"{folder}/{manifest.NAME}"
+    if member not in base.members or member in base.origins:
+        return None
+    return manifests_among({member: base.members[member]}).get(folder)
 
 
 def earlier_output(base: BaseWheel, folder: str, placed: Sequence[PlacedModel]) -> set[str]:
     """What an earlier pass put in this wheel. This pass writes it again."""
-    ours = {
-        name: blob
-        for name, blob in base.members.items()
-        if name.startswith(f"{folder}/") and name not in base.origins
-    }
-    earlier = manifests_among(ours).get(folder)
-    if earlier is None:
+    if (earlier := earlier_manifest(base, folder)) is None:
         return set()
+    ours = [n for n in base.members if n.startswith(f"{folder}/") and n not in base.origins]
     output = {name for name in ours if name.endswith((".py", "/py.typed", "/editable.json"))}
     output.add(f"{folder}/{manifest.NAME}")
     added = {member for each in placed for member in each.members.values()}
@@ -114,21 +138,12 @@ def earlier_output(base: BaseWheel, folder: str, placed: Sequence[PlacedModel]) 
 
 
 def require_room_for_loader(package: str, folder: str, names: set[str]) -> None:
+    """Refuse a member that the loader's package would overwrite or hide."""
+    place = re.escape(folded(installed_path(folder) or folder))
+    in_the_way = re.compile(rf"{place}(/.*|\.pyc?|(\.[^/]+)?\.(so|pyd))?")
     for name in sorted(names):
-        if name.startswith(f"{folder}/") or name == f"{folder}.py":
+        if in_the_way.fullmatch(folded(installed_path(name) or name)):
             raise WeightsError(
                 f"{name} is in the way of {package}._weights, which the build creates. "
                 "Rename it, or exclude it from the wheel."
             )
-
-
-def require_room_for_models(placed: Sequence[PlacedModel], others: Mapping[str, Blob]) -> None:
-    taken: dict[str, Content] = {}
-    for each in placed:
-        for name, member in each.members.items():
-            content = each.model.files[name]
-            # A Python file in a model's folder stays in the backend's wheel too, as itself.
-            is_another_file = member in others and not member.endswith(".py")
-            if is_another_file or taken.setdefault(member, content).pieces != content.pieces:
-                problem = f"{member} is in the wheel already. Rename or exclude the other file."
-                raise report([(each.model.config.where, problem)])

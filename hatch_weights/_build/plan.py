@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .._archive.metadata import Metadata
-from .._checks import rules
+from .._archive.reading import BaseWheel, have_same_bytes
+from .._checks import damage, licenses, rules
+from .._checks.broken_uses import broken_uses
 from .._config.load import report
 from .._config.model import Config, Policy
 from .._content import Blob, Content, Memory
 from ..runtime._shared import manifest
 from ..runtime._shared.errors import WeightsError
-from . import placing
+from . import placing, sources
 from .credentials import public_copies
 from .models import ModelPlan
 from .packages import find_package
-from .placing import BaseWheel, PlacedModel
+from .placing import PlacedModel
 from .project import Project
 
 
@@ -41,6 +43,7 @@ class WheelPlan:
     dropped: frozenset[str]
     replaced: Mapping[str, bytes]
     warnings: tuple[str, ...]
+    earlier_manifest: manifest.Manifest | None = None  # If the base has been completed before.
 
 
 def plan_wheel(
@@ -61,14 +64,25 @@ def plan_wheel(
     placed = tuple(placing.place(model, folder, kept.get(model.name)) for model in own)
     model_wheels = plan_model_wheels(project, models, metadata.name) if project else ()
 
-    dropped = placing.source_members(models, base)
-    dropped |= placing.earlier_output(base, folder, placed)
-    remaining = {name: blob for name, blob in base.members.items() if name not in dropped}
-    placing.require_room_for_loader(package, folder, names - dropped)
-    placing.require_room_for_models(placed, remaining)
+    changes = damage.Changes(
+        added=placing.added_members(placed),
+        sources=sources.source_members(models, base, kept),
+        stale=placing.earlier_output(base, folder, placed),
+    )
+    dropped = {*changes.sources, *changes.stale}
+    remaining = changes.remaining(base)
+    placing.require_room_for_loader(package, folder, (names - dropped) | set(kept_names))
+    problems = list(damage.plan_problems(base, changes))
+    problems += damage.requirement_problems(metadata.requirements, config.models)
+    earlier = placing.earlier_manifest(base, folder)
+    problems += damage.forgotten_models(earlier, config)
+    if problems:
+        raise report(problems)
 
     warnings = [warning for model in models for warning in model.warnings]
     warnings += rules.loader_needs(metadata)
+    warnings += sources.dropped_links(models, base, changes.sources)
+    warnings += _broken_uses(placed, remaining, project)
     warnings += _judge_unlisted(config.policy, project, remaining, placed, base.origins)
     return WheelPlan(
         metadata=metadata,
@@ -79,6 +93,7 @@ def plan_wheel(
         dropped=frozenset(dropped),
         replaced=public_copies(project.config, remaining) if project else {},
         warnings=tuple(warnings),
+        earlier_manifest=earlier,
     )
 
 
@@ -108,6 +123,26 @@ def without_credentials(project: Project | None, model: ModelPlan) -> ModelPlan:
     return replace(model, files={**model.files, **files}) if files else model
 
 
+def _broken_uses(
+    placed: Sequence[PlacedModel], remaining: Mapping[str, Blob], project: Project | None
+) -> Iterator[str]:
+    """Search the package for what the models that are converted in place will break."""
+    kept = [each for each in placed if each.paths]
+    converted = {
+        each.members[name]: (graph.file, each.model.files[name])
+        for each in kept
+        for name, graph in each.model.resolved.graphs.items()
+        if each.model.action != "copied"
+    }
+    searched = dict(remaining)
+    for each in kept:
+        searched.update((each.members[n], b) for n, b in each.model.resolved.companions.items())
+    if converted and project:  # A `sha256` in models.yaml is meant to be the source's.
+        own = Memory(project.config.file, project.config.raw)
+        searched = {n: blob for n, blob in searched.items() if not have_same_bytes(blob, own)}
+    return broken_uses(converted, searched)
+
+
 def _judge_unlisted(
     policy: Policy,
     project: Project | None,
@@ -129,6 +164,9 @@ def _judge_unlisted(
         return unlisted[member].name
 
     found = rules.unlisted_files(unlisted, policy.threshold, source_of=source_of)
+    listed = {member for each in placed for member in each.members.values()}
+    graphs = [name for name in found.models if name not in listed]
+    found.problems += licenses.unlisted_problems(graphs, policy.licenses)
     if found.problems:
         raise WeightsError("\n".join(found.problems))
     return found.warnings

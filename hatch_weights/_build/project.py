@@ -8,14 +8,15 @@ import posixpath
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from .. import _paths
 from .._config.model import ConfigFile, ModelConfig
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.manifest import ModelEntry
 
-# An sdist leaves out the models that have wheels, and carries their manifest entries in this file.
-PINS = "_model_wheels.json"
+# The key in an sdist's pins that is no model's name. See `Project.files_of_model_wheels`.
+MOVED_FILES = "_moved_files"
 
 
 @dataclass(frozen=True)
@@ -29,14 +30,21 @@ class Project:
     @cached_property
     def pinned(self) -> dict[str, ModelEntry]:
         """In an unpacked sdist: the entries of the models whose wheels were made with it."""
-        path = self.folder.root / PINS
+        names = (model.name for model in self.config.models if model.wheel)
+        return {name: self._pins[name] for name in names if name in self._pins}
+
+    @property
+    def files_of_model_wheels(self) -> list[str]:
+        """In an unpacked sdist: the files that the backend needs, but that a model wheel ships."""
+        return list(map(str, self._pins.get(MOVED_FILES, ())))
+
+    @cached_property
+    def _pins(self) -> dict[str, Any]:
+        path = self.folder.root / _paths.PINS
         if not (self.folder.is_sdist and path.is_file()):
             return {}
         try:
-            entries: dict[str, ModelEntry] = json.loads(path.read_bytes())
-            return {
-                m.name: entries[m.name] for m in self.config.models if m.wheel and m.name in entries
-            }
+            return dict(json.loads(path.read_bytes()))
         except (OSError, ValueError, TypeError) as error:
             raise WeightsError(f"{path} is damaged ({error}). Unpack the sdist again.") from None
 

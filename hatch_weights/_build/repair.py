@@ -15,7 +15,7 @@ from .._checks import integrity, rules
 from .._checks.gate import check_wheel, manifests_among
 from .._config.compose import model_names
 from .._config.model import Config, ModelConfig, Policy, Source, Where
-from .._content import BLOCK, Content, SourceFile, identity_of
+from .._content import BLOCK, SourceFile, identity_of
 from .._convert.structure import ScannedModel
 from ..runtime._shared.errors import WeightsError
 from .models import ModelPlan, plan_models
@@ -27,14 +27,15 @@ from .wheel import Built, TestStep, build_wheel, plan_project
 def repair(
     path: Path, folder: Path, project: Project | None, threshold: int | None, test: TestStep
 ) -> Built:
-    """`project` is the one around the current folder. It counts only if the wheel is its own."""
+    """Write the repaired wheel to `folder`. `project` is the one that it was built from, if any."""
     target = folder / path.name
     if identity_of(target) == identity_of(path):
         raise WeightsError(
             f"Writing {target} would change the input. Choose another folder with -w."
         )
     with WheelFile.at(path) as wheel:
-        problems = list(integrity.unsafe_members(wheel)) or list(integrity.record_problems(wheel))
+        problems = [*integrity.unsafe_members(wheel), *integrity.oversized_members(wheel)]
+        problems = problems or list(integrity.record_problems(wheel))
         if problems:
             raise WeightsError("\n".join(f"{path}: {problem}" for problem in problems))
         name, manifests = Metadata.among(wheel.members).name, manifests_among(wheel.members)
@@ -128,6 +129,6 @@ def _origins(project: Project, models: Sequence[ModelPlan], wheel: WheelFile) ->
             file = fetched.file
             alike = [n for n in installed.values() if wheel.members[n].size == file.size > 0]
             if alike and file.path not in known:
-                digest = Content.of(file).sha256()
+                digest = file.sha256()
                 origins.update((n, file.path) for n in alike if wheel.digest(n).hex() == digest)
     return origins

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,14 +11,20 @@ from pathlib import Path
 from .. import _names, _paths
 from .._config.kinds import Problems
 from .._config.load import report
-from .._config.model import ModelConfig, Where
+from .._config.model import ModelConfig, Source, Where
 from .._content import Blob, SourceFile
 from .._convert import formats
 from .._convert.external import beside
 from .._convert.scan import scan, scan_if_model
 from .._convert.structure import ScannedModel
 from .._sources.fetcher import Fetched, Fetcher, file_name_of
-from .._sources.folders import Folder, is_named_as_data_of, open_folder
+from .._sources.folders import (
+    Folder,
+    is_build_file,
+    is_named_as_data_of,
+    open_folder,
+    searches_whole_project,
+)
 from ..runtime._shared.errors import WeightsError, suggestion
 from .project import Project
 
@@ -32,7 +38,11 @@ class Resolved:
     config: ModelConfig
     graphs: Mapping[str, ScannedModel]
     companions: Mapping[str, Blob] = field(default_factory=dict)
+    companion_data: Mapping[str, Sequence[str]] = field(default_factory=dict)  # Of graphs there.
+    # Companions that a folder or glob around the whole project matched. The app may need them too.
+    project_files: frozenset[Blob] = frozenset()
     is_folder: bool = False
+    from_folder: frozenset[str] = frozenset()  # The names that the folder has, and not `files`.
     fetched: Mapping[Blob, Fetched] = field(default_factory=dict)  # Where each file came from.
     excluded: tuple[Path, ...] = ()  # The graphs and data that `exclude` names in a local folder.
     unchosen: tuple[Path, ...] = ()  # All of a local folder that is not part of the model.
@@ -57,6 +67,7 @@ class Resolved:
         return sum(blob.size for blob in set(self.weights))
 
     def local(self, blobs: Iterable[Blob]) -> list[Fetched]:
+        """Those of the blobs that are files of the project, and not downloads."""
         found = (self.fetched.get(blob) for blob in blobs)
         return [fetched for fetched in found if fetched and fetched.local is not None]
 
@@ -88,6 +99,8 @@ class _Resolver:
         self._graphs: dict[str, ScannedModel] = {}
         self._data: dict[str, Fetched] = {}  # Of the graphs and of any graph under `files`.
         self._companions: dict[str, Blob] = {}
+        self._companion_data: dict[str, list[str]] = {}
+        self._project_files: set[Blob] = set()
         self._fetched: dict[Blob, Fetched] = {}
 
     def resolve(self) -> Resolved:
@@ -100,13 +113,13 @@ class _Resolver:
         if folder and len(self._problems) == problems_before:
             with self._noting(config.source.where):
                 for name in folder.chosen:
-                    if name not in {*self._graphs, *self._data, *strays}:
-                        self._add_companion(name, folder.fetch(name))
+                    if not any(name in taken for taken in (self._graphs, self._data, strays)):
+                        self._add_companion(name, fetched := folder.fetch(name))
+                        if folder.holds_project:
+                            self._project_files.add(fetched.file)
         for source in config.files:
             with self._noting(source.where):
-                for name, fetched in self._fetcher.companions(source):
-                    if fetched.file.identity not in weights:  # A glob can match the model itself.
-                        self._add_companion(name, fetched)
+                self._add_files(source, weights)
         if len(self._problems) == problems_before:
             self._check_data_hashes()
 
@@ -115,6 +128,8 @@ class _Resolver:
             config=config,
             graphs=self._graphs,
             companions=self._companions,
+            companion_data=self._companion_data,
+            project_files=frozenset(self._project_files),
             fetched=self._fetched,
             patterns=self._fetcher.patterns,
             warnings=(*warnings, *self._unpinned_data()),
@@ -125,6 +140,7 @@ class _Resolver:
         return replace(
             resolved,
             is_folder=True,
+            from_folder=frozenset(folder.chosen),
             excluded=self._paths_in(folder, {*excluded_graphs, *strays}),
             unchosen=self._paths_in(folder, {*folder.excluded, *folder.others, *strays}),
         )
@@ -156,12 +172,25 @@ class _Resolver:
         with self._fetcher.scanning():
             self._graphs[name] = scan(fetched.file, lambda at: self._data_file(name, fetched, at))
 
+    def _add_files(self, source: Source, weights: Container[object]) -> None:
+        """Add an item of `files`, but not the model's own `weights`, which a glob can match."""
+        path = self._fetcher.path_of(source.address) if source.kind == "path" else None
+        is_wide = path is not None and searches_whole_project(self._root, path)
+        for name, fetched in self._fetcher.companions(source):
+            if is_wide and is_build_file(self._root, fetched.file.path):
+                continue
+            if fetched.file.identity not in weights:
+                self._add_companion(name, fetched)
+                if is_wide:
+                    self._project_files.add(fetched.file)
+
     def _add_companion(self, name: str, fetched: Fetched) -> None:
         """Add a file that ships as it is. If it is a graph, its data comes along."""
         self._add_file(name, fetched)
         with self._fetcher.scanning():
             graph = scan_if_model(fetched.file, lambda at: self._data_file(name, fetched, at))
         for location, blob in graph.data_files.items() if graph else ():
+            self._companion_data.setdefault(name, []).append(location)
             self._add_file(posixpath.join(posixpath.dirname(name), location), self._fetched[blob])
 
     def _add_file(self, name: str, fetched: Fetched) -> None:

@@ -3,35 +3,33 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .._archive.metadata import with_pins
 from .._archive.publish import Draft, writing
 from .._checks import rules
-from .._config.load import report
 from .._content import Blob, Content, Memory, SourceFile, read_all
-from .._paths import archive_name
+from .._paths import PINS, archive_name
 from .._progress import Progress
-from ..runtime._shared.errors import WeightsError
+from ..runtime._shared.manifest import ModelEntry
 from ..runtime._shared.units import format_size
 from .credentials import public_config, public_copies
 from .model_wheel import describe_model_wheel
 from .models import plan_models
 from .pins import check_declared_pins, pyproject_for_sdist, with_including_extras
 from .plan import plan_model_wheels
-from .project import PINS, Project
+from .project import MOVED_FILES, Project
 from .resolve import Resolved
-from .sources import SourceFiles
+from .sdist_plan import WheelNeeds, plan_sdist
+from .sources import is_executable
 from .wheel import Built
 
-# A model wheel may take these along, and the app's own metadata still needs them.
-_METADATA_FILE = re.compile(r"(?i)readme|licen[cs]e|copying|notice|authors")
 _PYPROJECT = "pyproject.toml"
 
 
 def summary(model: Resolved) -> str:
+    """A line on what the sdist does with a model."""
     if model.config.wheel:
         fate = f"left to the wheel {model.config.wheel}"
     else:
@@ -43,24 +41,20 @@ def summary(model: Resolved) -> str:
     return f"{model.config.name}: {format_size(model.size)}, {fate}"
 
 
-def withheld_files(project: Project, models: Sequence[Resolved]) -> SourceFiles:
-    """The sources, and the rest of each model's folder unless the app's own package may need it."""
-    root = project.folder.root
-
-    def is_spare(path: Path, model: Resolved) -> bool:
-        is_own_folder = not root.is_relative_to(
-            project.locate(model.config.source.address).resolve()
-        )
-        above = (folder for folder in path.parents if folder.is_relative_to(root))
-        is_packaged = model.config.keep_path or any((f / "__init__.py").exists() for f in above)
-        return is_own_folder and not is_packaged and path.suffix != ".py"
-
-    return SourceFiles(models, (p for m in models for p in m.unchosen if is_spare(p, m)))
+def pinned_entries(project: Project, models: Sequence[Resolved]) -> dict[str, ModelEntry]:
+    """The app's manifest entries of the models that have wheels, without writing those wheels."""
+    config, entries = project.config, dict(project.pinned)
+    # They have to be converted for the hashes that their versions come from.
+    in_wheels = plan_models([model for model in models if model.config.wheel], config.policy)
+    for plan in plan_model_wheels(project, in_wheels, project.name):
+        entries.update(describe_model_wheel(config, plan).pinned_entries(str(project.name)))
+    return entries
 
 
 def build_sdist(
     project: Project,
     models: Sequence[Resolved],
+    needs: WheelNeeds,
     base: Path,
     origins: Mapping[str, Path],
     target: Path,
@@ -69,30 +63,28 @@ def build_sdist(
     from .._archive import sdist
 
     config = project.config
-    withheld = withheld_files(project, models)
-    dropped = {name for name, path in origins.items() if path in withheld}
+    plan = plan_sdist(project, models, needs, origins)
+    carried, dropped = plan.added, plan.dropped
     others: dict[str, Blob] = {
         name: SourceFile.at(path, name)
         for name, path in origins.items()
         if name not in dropped and path.is_file()
     }
-    carried = _carried_files(project, models)
     added = {name: Content.of(blob) for name, blob in carried.items()}
     copies = public_copies(config, {**others, **carried})
     copies[archive_name(config.file)] = public_config(config)
 
-    # Only the models that have wheels are converted, for the hashes that their versions come from.
-    entries = dict(project.pinned)
-    in_wheels = plan_models([model for model in models if model.config.wheel], config.policy)
-    for plan in plan_model_wheels(project, in_wheels, project.name):
-        entries.update(describe_model_wheel(config, plan).pinned_entries(str(project.name)))
+    entries = pinned_entries(project, models)
     pins = [pin for m in config.models if m.name in entries and (pin := entries[m.name]["wheel"])]
     warnings = check_declared_pins(project, pins)
     if pins:
-        copies[PINS] = json.dumps(dict(sorted(entries.items())), indent=1).encode()
+        moved = {MOVED_FILES: plan.moved} if plan.moved else {}
+        copies[PINS] = json.dumps({**dict(sorted(entries.items())), **moved}, indent=1).encode()
         if _PYPROJECT in others:
             copies[_PYPROJECT] = pyproject_for_sdist(read_all(others[_PYPROJECT]), pins)
     added.update((name, Content.of(Memory(name, text))) for name, text in copies.items())
+
+    executables = {name for name, file in carried.items() if is_executable(file.path)}
 
     def edit_metadata(text: bytes) -> bytes:
         return (
@@ -102,26 +94,12 @@ def build_sdist(
     with writing(target), Draft(target.parent) as draft:
         with Progress(target.name, sum(content.size for content in added.values())) as progress:
             compression = config.policy.compression
-            sdist.extend(base, draft.file, added, dropped, edit_metadata, compression, progress)
+            sdist.extend(
+                base, draft.file, added, executables, dropped, edit_metadata, compression, progress
+            )
         warnings += _warnings(project, {n: b for n, b in others.items() if n not in added}, origins)
         warnings += rules.index_limit(target.name, draft.size)
         return Built([draft.publish(target.name)], warnings)
-
-
-def _carried_files(project: Project, models: Sequence[Resolved]) -> dict[str, Blob]:
-    files: dict[str, Blob] = {}
-    for model in models:
-        for fetched in model.local([*model.weights, *model.companions.values()]):
-            if not model.config.wheel or _METADATA_FILE.match(str(fetched.local)):
-                files.setdefault(archive_name(str(fetched.local)), fetched.file)
-    for config in project.config.models:
-        for array_file in (*config.test.inputs, *config.test.outputs) if config.test else ():
-            path = project.path_of(array_file.path)
-            try:
-                files[archive_name(path)] = SourceFile.at(project.folder.locate(path), path)
-            except WeightsError as error:
-                raise report([(array_file.where, str(error))]) from None
-    return files
 
 
 def _warnings(

@@ -3,30 +3,117 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+import posixpath
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from .._content import identity_of
+from .._archive.reading import BaseWheel, have_same_bytes, installed_path
+from .._config.model import Where
+from .._content import Blob, SourceFile, identity_of
+from .models import ModelPlan
+from .placing import kept_members
 from .resolve import Resolved
+
+KeptMembers = Mapping[str, Mapping[str, str]]  # By model, and then by the file's name in it.
+_CODE = (".py", ".pyi", ".pyc", ".so", ".pyd", ".dll", ".dylib", "py.typed")
 
 
 class SourceFiles:
-    """The files that an artifact gets by our hand, or not at all, whatever the backend selects.
+    """The files that ship as part of some model, or not at all, whatever the backend selects.
 
     Weights are known by identity, so no link to one ships it again. Other files go by path.
     """
 
-    def __init__(self, models: Iterable[Resolved], others: Iterable[Path] = ()) -> None:
-        paths = list(others)
-        self._identities: set[object] = set()
+    def __init__(self, models: Iterable[Resolved]) -> None:
+        self._weights: dict[object, Resolved] = {}
+        self._others: dict[str, Resolved] = {}
         for model in models:
-            weights = [fetched.file for fetched in model.local(model.weights)]
-            companions = [fetched.file.path for fetched in model.local(model.companions.values())]
-            paths += [*model.excluded, *(file.path for file in weights)]
-            paths += [path for path in companions if path.suffix != ".py"]  # Code stays importable.
-            self._identities.update(file.identity for file in weights)
-        self._paths = {os.path.normcase(os.path.abspath(path)) for path in paths}
+            self._weights.update((f.file.identity, model) for f in model.local(model.weights))
+            companions = model.local(set(model.companions.values()) - model.project_files)
+            # Code in a model's folder stays importable.
+            paths = [f.file.path for f in companions if not f.file.path.name.endswith(_CODE)]
+            self._others.update((path_key(path), model) for path in (*paths, *model.excluded))
 
-    def __contains__(self, path: Path) -> bool:
-        is_listed = os.path.normcase(os.path.abspath(path)) in self._paths
-        return is_listed or identity_of(path) in self._identities
+    def with_weights(self, path: Path) -> Resolved | None:
+        """The model whose graph or data this file is."""
+        return self._weights.get(identity_of(path)) if self._weights else None
+
+    def owner(self, path: Path) -> Resolved | None:
+        """The model that this file belongs to."""
+        return self._others.get(path_key(path)) or self.with_weights(path)
+
+
+def path_key(path: Path) -> str:
+    """The same for every way to write one path. Links are not followed."""
+    return os.path.normcase(os.path.abspath(path))
+
+
+def source_members(
+    models: Sequence[ModelPlan], base: BaseWheel, kept: KeptMembers
+) -> dict[str, Where]:
+    """The members that are the models' own sources. Left in, they would ship a second time."""
+    moving = SourceFiles(model.resolved for model in models if model.name not in kept)
+    found = {}
+    for member, path in base.origins.items():
+        # A licence in .dist-info, a script and shared data each have a purpose of their own.
+        is_packaged = installed_path(member) and ".dist-info/" not in member
+        if model := moving.owner(path) if is_packaged else moving.with_weights(path):
+            found[member] = model.config.where
+    for plan in models:
+        if plan.name in kept:
+            members = _sources_in_place(plan.resolved, base, kept[plan.name])
+            found.update(dict.fromkeys(members, plan.config.where))
+    return found
+
+
+def withheld_members(
+    models: Sequence[ModelPlan], origins: Mapping[str, Path], *, keeps_paths: bool
+) -> set[str]:
+    """The sources that the backend need not put in its wheel, where they would only cost time."""
+    base = BaseWheel({}, origins)
+    kept = kept_members(models, base) if keeps_paths else {}
+    # A member takes its mode from the one that it replaces, so an executable has to be there.
+    in_place = {member for members in kept.values() for member in members.values()}
+    executables = {name for name in in_place & origins.keys() if is_executable(origins[name])}
+    return source_members(models, base, kept).keys() - executables
+
+
+def is_executable(path: Path) -> bool:
+    """Whether a backend gives this file the mode 755."""
+    return bool(path.stat().st_mode & 0o100)
+
+
+def dropped_links(
+    models: Sequence[ModelPlan], base: BaseWheel, sources: Iterable[str]
+) -> Iterator[str]:
+    """Warn of each member that goes only because it is another name for a model's weights."""
+    resolved = [model.resolved for model in models]
+    moving = SourceFiles(model for model in resolved if not model.config.keep_path)
+    listed = {path_key(f.file.path) for model in resolved for f in model.local(model.fetched)}
+    for member in sources:
+        path = base.origins.get(member)
+        if path and path_key(path) not in listed and (model := moving.with_weights(path)):
+            yield (
+                f"{model.config.where}: {member} is another name for a file of this model, so it "
+                "is left out. If the app opens it, list it as a model with `keep-path: true`."
+            )
+
+
+def _sources_in_place(
+    model: Resolved, base: BaseWheel, members: Mapping[str, str]
+) -> Iterator[str]:
+    """A kept model gives up only the members at its own paths, and the graphs that it excludes."""
+    places: list[tuple[str, Blob]] = [(members[n], blob) for n, blob in model.companions.items()]
+    for name, graph in model.graphs.items():
+        folder = posixpath.dirname(members[name])
+        places.append((members[name], graph.file))
+        places += [(posixpath.join(folder, at), blob) for at, blob in graph.data_files.items()]
+    for member, blob in places:
+        if base.members.get(member) is blob or _is_origin(blob, base.origins.get(member)):
+            yield member
+    if excluded := set(map(path_key, model.excluded)):
+        yield from (member for member, path in base.origins.items() if path_key(path) in excluded)
+
+
+def _is_origin(blob: Blob, origin: Path | None) -> bool:
+    return bool(origin and origin.is_file() and have_same_bytes(SourceFile.at(origin), blob))

@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 from .._archive.metadata import with_pins
 from .._archive.publish import Draft, writing
-from .._archive.reading import WheelFile
+from .._archive.reading import BaseWheel, WheelFile
 from .._archive.wheel import WheelWriter
-from .._checks import integrity, rules
-from .._config.model import Config
+from .._checks import damage, integrity, licenses, rules
+from .._config.model import Config, ModelConfig
 from .._progress import Progress
 from ..runtime._shared.errors import WeightsError
-from . import members
+from . import members, sbom
 from .model_wheel import write_model_wheel
 from .models import ModelPlan, plan_models
 from .pins import check_declared_pins, with_including_extras
-from .placing import BaseWheel
+from .placing import planned_files
 from .plan import plan_model_wheels, plan_wheel
 from .project import Project
-from .resolve import resolve
+from .resolve import Resolved, resolve
 
 # Runs each model's `test` on the drafts, given the loader's folder in the app's wheel, or None if
 # there are only model wheels. It returns lines to print, and raises WeightsError on a failure.
@@ -40,7 +40,13 @@ class Built:
 
 def plan_project(project: Project) -> list[ModelPlan]:
     """Fetch, scan and plan the models. This needs no wheel, so a bad model fails a build early."""
-    return plan_models(resolve(project, project.models_to_build), project.config.policy)
+    return plan_models(resolve_release(project, project.models_to_build), project.config.policy)
+
+
+def resolve_release(project: Project, models: Iterable[ModelConfig]) -> list[Resolved]:
+    """Fetch and scan some models, once the licence of every model has met the policy."""
+    licenses.require_allowed(project.config.models, project.config.policy.licenses)
+    return resolve(project, models)
 
 
 def build_wheel(
@@ -58,7 +64,7 @@ def build_wheel(
     `project` is the one that `config` was read from, if there is one.
     Nothing appears in the output folder until every wheel has passed every rule and test.
     """
-    _refuse(list(integrity.unsafe_members(base)))
+    _refuse([*integrity.unsafe_members(base), *integrity.oversized_members(base)])
     plan = plan_wheel(models, config, BaseWheel(base.members, origins), project)
     warnings = list(plan.warnings)
 
@@ -84,8 +90,17 @@ def build_wheel(
             writer = WheelWriter(draft.file, progress, base)
             entries.update(members.add_models(writer, plan.models))
         members.add_loader(writer, plan.folder, config, entries)
+        remaining = {name: blob for name, blob in base.members.items() if name not in plan.dropped}
+        sbom_member, text = sbom.of_app(
+            plan.metadata, plan.folder, plan.models, entries, remaining, config.policy
+        )
+        replaced[sbom_member] = text
         writer.finish_with_base(plan.dropped, replaced)
+        warnings += damage.changed_models(plan.earlier_manifest, entries, config)
 
+        named = {*plan.dropped, *replaced, *(name for name, _, _ in planned_files(plan.models))}
+        written = WheelFile(draft.file, target.name)
+        _refuse(list(damage.unplanned_differences(base, written, named, plan.folder)))
         warnings += _weigh(config, drafts, app=target.name)
         notes = test(project, models, plan.folder, drafts) if project and test else []
         base.close()  # It may be the target itself, and Windows cannot replace an open file.
@@ -100,7 +115,8 @@ def build_model_wheels(project: Project, folder: Path, test: TestStep) -> Built:
             f"{project.folder.root} is an sdist, which does not carry the models that have wheels. "
             "Run this in the app's repository."
         )
-    models = plan_models(resolve(project, [m for m in config.models if m.wheel]), config.policy)
+    in_wheels = [model for model in config.models if model.wheel]
+    models = plan_models(resolve_release(project, in_wheels), config.policy)
     with writing(folder), ExitStack() as cleanup:
         drafts = {}
         for wheel_plan in plan_model_wheels(project, models, project.name):

@@ -16,11 +16,13 @@ from .._convert.structure import ScannedModel
 from .._names import project_name
 from ..runtime._shared import manifest
 from ..runtime._shared.errors import WeightsError
-from . import integrity, rules
+from . import integrity, licenses, rules
 
 
 @dataclass
 class Verdict(rules.Findings):
+    """All that `check` has learned of one wheel or model."""
+
     notes: list[str] = field(default_factory=list)
     manifests: dict[str, manifest.Manifest] = field(default_factory=dict)  # By folder.
     metadata: Metadata | None = None
@@ -62,9 +64,11 @@ def check_wheel(path: Path, threshold: int | None, config: Config | None) -> Ver
     verdict = Verdict()
     try:
         with WheelFile.at(path) as wheel:
+            if oversized := list(integrity.oversized_members(wheel)):
+                return Verdict(oversized)
             verdict.problems += integrity.unsafe_members(wheel)
             verdict.problems += integrity.record_problems(wheel)
-            _judge(wheel, threshold, verdict)
+            _judge(wheel, threshold, config.policy.licenses if config else None, verdict)
             if verdict.manifests:  # It is needed only to match model wheels with their pins.
                 verdict.metadata = Metadata.among(wheel.members)
         if config:
@@ -78,15 +82,19 @@ def check_wheel(path: Path, threshold: int | None, config: Config | None) -> Ver
     return verdict
 
 
-def _judge(wheel: WheelFile, threshold: int | None, verdict: Verdict) -> None:
+def _judge(
+    wheel: WheelFile, threshold: int | None, allowed: licenses.Allowed, verdict: Verdict
+) -> None:
     verdict.manifests = manifests_among(wheel.members)
     if threshold is None:
         thresholds = (each["threshold"] for each in verdict.manifests.values())
         threshold = next(thresholds, Policy.threshold)
     unlisted: dict[str, Blob] = dict(wheel.members)
+    listed: set[str] = set()  # With the companions, which are under their model's licence.
     for folder, listing in verdict.manifests.items():
         for name, entry in listing["models"].items():
             members = members_of(folder, name, entry)
+            listed.update(members.values())
             verdict.problems += _manifest_problems(wheel, members, entry)
             graphs = [
                 members[graph] for graph in entry["graphs"] if members[graph] in wheel.members
@@ -99,6 +107,8 @@ def _judge(wheel: WheelFile, threshold: int | None, verdict: Verdict) -> None:
     verdict.problems += found.problems
     verdict.warnings += found.warnings
     verdict.models += found.models
+    others = [graph for graph in found.models if graph not in listed]
+    verdict.problems += licenses.wheel_problems(wheel.members, verdict.entries, others, allowed)
 
 
 def _judge_listed(
@@ -174,10 +184,12 @@ def pin_problems(app: Verdict, pin: manifest.WheelPin, others: Mapping[Path, Ver
 
 
 def wheel_file_name(project: str, version: str) -> str:
+    """The file name of a model wheel."""
     return f"{project.replace('-', '_')}-{version}-py3-none-any.whl"
 
 
 def wheel_for(pin: manifest.WheelPin, others: Mapping[Path, Verdict]) -> Path | None:
+    """The wheel among `others` that satisfies a pin."""
     package = manifest.package_of(pin["name"])
     for path, verdict in others.items():
         if package in verdict.manifests and verdict.metadata:

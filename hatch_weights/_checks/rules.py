@@ -25,6 +25,7 @@ from .._names import project_name
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.units import format_size
 
+LOADER_NEEDS = {"numpy": "tensors", "onnxruntime": "sessions"}
 _PYPI_LIMIT, _PYPI_USUAL_RAISE, _PYPI_MOST = 100 << 20, 200 << 20, 1 << 30
 _NO_REASONS = {"", "false", "no", "n", "off", "0", "none", "null"}
 _CONVERT = "List it in models.yaml and build with the hook, or run `hatch-weights convert`."
@@ -241,7 +242,7 @@ def loader_needs(metadata: Metadata) -> Iterator[str]:
     from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
     declared = set(map(project_name, metadata.requirements))
-    for name, purpose in (("numpy", "tensors"), ("onnxruntime", "sessions")):
+    for name, purpose in LOADER_NEEDS.items():
         # onnxruntime-gpu and its kin provide the same module.
         if not any(item == name or item.startswith(f"{name}-") for item in declared):
             yield (

@@ -6,6 +6,7 @@ import zipfile
 from argparse import Namespace
 from pathlib import Path
 
+from .._build.ownership import project_of
 from .._build.project import Project
 from .._build.standalone import scan_folder
 from .._checks import gate
@@ -15,18 +16,24 @@ from .._convert.external import beside
 from .._convert.formats import has_onnx_name
 from .._convert.scan import scan
 from .._hatch.project import surrounding_project
-from .._names import project_name
+from .._hatch.workspace import workspace_projects
 from ..runtime._shared.errors import WeightsError
 from .printing import Outcome
 
 
 def run(arguments: Namespace) -> Outcome:
-    project = surrounding_project()
-    verdicts = {path: _check(path, arguments.threshold, project) for path in arguments.paths}
-    for path, verdict in list(verdicts.items()):
-        model_wheels = _check_model_wheels(path, verdicts, arguments.threshold, project)
-        if arguments.run:
-            _run(path, verdict, {each: verdicts[each] for each in model_wheels}, project)
+    """Check each path, match the wheels with their model wheels, and run them if asked to."""
+    around = surrounding_project()
+    projects = list(filter(None, [around, *workspace_projects(Path.cwd())]))
+    owners = {p: project_of(p, projects) if _is_wheel(p) else around for p in arguments.paths}
+    verdicts = {path: _check(path, arguments.threshold, owners[path]) for path in owners}
+    pinned = {p: _check_model_wheels(p, verdicts, arguments.threshold, owners[p]) for p in owners}
+    run_with_an_app = {each for model_wheels in pinned.values() for each in model_wheels}
+    for path in owners if arguments.run else ():
+        if path not in run_with_an_app:
+            _run(
+                path, verdicts[path], {each: verdicts[each] for each in pinned[path]}, owners[path]
+            )
     lines, results = [], []
     for path, verdict in verdicts.items():
         summary = "FAILED" if verdict.problems else f"ok, models checked: {len(verdict.models)}"
@@ -42,11 +49,10 @@ def _check(path: Path, threshold: int | None, project: Project | None) -> gate.V
         return gate.Verdict(
             notes=["An sdist holds unconverted sources, so there is nothing to check."]
         )
-    is_wheel = path.suffix == ".whl" or (not has_onnx_name(path.name) and zipfile.is_zipfile(path))
-    config = project.config if project and (not is_wheel or _is_own(path, project)) else None
+    config = project.config if project else None
     if threshold is None and config:
         threshold = config.policy.threshold
-    if is_wheel:
+    if _is_wheel(path):
         return gate.check_wheel(path, threshold, config)
     try:
         if path.is_dir():
@@ -58,9 +64,8 @@ def _check(path: Path, threshold: int | None, project: Project | None) -> gate.V
     return gate.check_model(graphs, Policy.threshold if threshold is None else threshold)
 
 
-def _is_own(wheel: Path, project: Project) -> bool:
-    name = project_name(wheel.name.split("-")[0])
-    return project.name in (None, name) or any(m.wheel == name for m in project.config.models)
+def _is_wheel(path: Path) -> bool:
+    return path.suffix == ".whl" or (not has_onnx_name(path.name) and zipfile.is_zipfile(path))
 
 
 def _check_model_wheels(
@@ -86,8 +91,8 @@ def _run(
     loader = gate.loader_folder(app)
     if app.problems or any(verdict.problems for verdict in model_wheels.values()):
         return
-    if loader is None:
-        if app.models and not app.is_model_wheel:
+    if loader is None and not app.is_model_wheel:
+        if app.models:
             app.problems.append(
                 "--run needs a wheel that has the loader. Run `hatch-weights repair` on a wheel, "
                 "or `hatch-weights measure` on a model."
@@ -95,9 +100,8 @@ def _run(
         return
     from .._measure.model_tests import run_on_finished
 
-    own = project if project and _is_own(path, project) else None
     try:
-        results = run_on_finished({path: app, **model_wheels}, loader, own)
+        results = run_on_finished({path: app, **model_wheels}, loader, project)
     except WeightsError as error:
         app.problems.append(str(error))
     else:

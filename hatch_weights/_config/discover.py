@@ -8,7 +8,9 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from .._content import identity_of
 from .._convert.formats import has_onnx_name
+from .._paths import is_environment
 from .compose import Proposal
 
 _SKIPPED = {"__pycache__", "build", "dist", "node_modules", "site-packages", "wheelhouse"}
@@ -24,7 +26,7 @@ def discover(
 ) -> list[Proposal]:
     """A model inside a package keeps its path and all its files, since the app may open them."""
     sources: dict[Path, list[Path]] = {}
-    for graph in _graphs_below(root):
+    for graph in _distinct(list(_graphs_below(root)), is_packaged):
         sources.setdefault(_export_of(graph, root) or graph, []).append(graph)
     for inner in list(sources):  # An export takes in whatever lies below it.
         if outer := next((each for each in reversed(inner.parents) if each in sources), None):
@@ -53,20 +55,25 @@ def _is_package(folder: Path) -> bool:
     return (folder / "__init__.py").is_file()
 
 
+def _distinct(graphs: list[Path], is_packaged: Callable[[Path], bool]) -> Iterator[Path]:
+    """Each file under one name, except in a package, where the app may open any of its names."""
+    seen = {identity_of(graph) for graph in graphs if is_packaged(graph)}
+    for graph in graphs:
+        if is_packaged(graph) or identity_of(graph) not in seen:
+            seen.add(identity_of(graph))
+            yield graph
+
+
 def _graphs_below(root: Path) -> Iterator[Path]:
-    seen = set()
     for folder, folders, files in os.walk(root):
         folders[:] = sorted(name for name in folders if _is_searched(Path(folder, name)))
         for path in (Path(folder, name) for name in sorted(files)):
-            is_graph = has_onnx_name(path.name) and not path.name.startswith(".") and path.is_file()
-            if is_graph and path.resolve() not in seen:
-                seen.add(path.resolve())
+            if has_onnx_name(path.name) and not path.name.startswith(".") and path.is_file():
                 yield path
 
 
 def _is_searched(folder: Path) -> bool:
-    is_environment = any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta"))
-    return not (folder.name.startswith(".") or folder.name in _SKIPPED or is_environment)
+    return not (folder.name.startswith(".") or folder.name in _SKIPPED or is_environment(folder))
 
 
 def _export_of(graph: Path, root: Path) -> Path | None:

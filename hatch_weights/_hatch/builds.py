@@ -11,13 +11,13 @@ from typing import Any
 from .._archive.reading import WheelFile
 from .._build import sdist
 from .._build.editable import build_editable_wheel, plan_editable
-from .._build.resolve import resolve
-from .._build.sources import SourceFiles
-from .._build.wheel import Built, build_wheel, plan_project
+from .._build.sdist_plan import plan_sdist
+from .._build.sources import path_key, withheld_members
+from .._build.wheel import Built, build_wheel, plan_project, resolve_release
 from .._measure.build_step import run_model_tests
 from ..runtime._shared.disk import Stamp, stamp_of
 from .interception import Interception, shared_files
-from .project import read_project
+from .project import read_project, wheel_needs
 
 
 class HookedBuild:
@@ -36,14 +36,13 @@ class HookedBuild:
         self._project = project = read_project(Path(builder.root), settings, builder.metadata.name)
         self._built: tuple[Built, Stamp] | None = None
         if builder.PLUGIN_NAME == "sdist":
-            self._resolved = resolve(project, project.models_to_build)
+            self._resolved = resolve_release(project, project.models_to_build)
             self.summary = list(map(sdist.summary, self._resolved))
-            withheld = sdist.withheld_files(project, self._resolved)
+            self._needs = wheel_needs(builder)
         else:
             self._models = (plan_editable if self._is_editable else plan_project)(project)
             self.summary = [model.summary() for model in self._models]
-            withheld = SourceFiles(model.resolved for model in self._models)
-        self._interception = Interception(builder, withheld, self._publish)
+        self._interception = Interception(builder, self._withheld, self._publish)
 
     def finish(self, artifact: Path) -> Built:
         """Complete the artifact, unless it is still the one that was published.
@@ -55,6 +54,15 @@ class HookedBuild:
             self._publish(artifact, artifact)
         assert self._built
         return self._built[0]
+
+    def _withheld(self, origins: Mapping[str, Path]) -> set[str]:
+        project = self._project
+        with self._reporting():
+            if self._builder.PLUGIN_NAME == "sdist":
+                return plan_sdist(project, self._resolved, self._needs, origins).dropped
+            moved = {path_key(project.folder.root / name) for name in project.files_of_model_wheels}
+            withheld = withheld_members(self._models, origins, keeps_paths=not self._is_editable)
+            return withheld | {name for name, path in origins.items() if path_key(path) in moved}
 
     def _publish(self, base: Path, target: Path) -> None:
         with self._reporting():
@@ -70,7 +78,7 @@ class HookedBuild:
     def _build(self, base: Path, target: Path) -> Built:
         project, origins = self._project, self._interception.origins()
         if self._builder.PLUGIN_NAME == "sdist":
-            return sdist.build_sdist(project, self._resolved, base, origins, target)
+            return sdist.build_sdist(project, self._resolved, self._needs, base, origins, target)
         with WheelFile.at(base) as wheel:
             stem = wheel.record.filename.removesuffix(".dist-info/RECORD")
             shared = shared_files(self._builder, stem)

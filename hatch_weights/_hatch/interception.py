@@ -13,18 +13,21 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from .._build.sources import SourceFiles
-
 
 class Interception:
+    """Keeps members out of Hatchling's artifact, and takes the artifact before it reaches dist/."""
+
     def __init__(
-        self, builder: Any, withheld: SourceFiles, publish: Callable[[Path, Path], None]
+        self,
+        builder: Any,
+        withheld: Callable[[Mapping[str, Path]], Container[str]],
+        publish: Callable[[Path, Path], None],
     ) -> None:
-        """Keep `withheld` out of the artifact, and call `publish(temporary, target)` with it."""
+        """`withheld(origins)` chooses the members, and `publish(temporary, target)` finishes."""
         self._builder = builder
         self._withheld = withheld
         self._publish = publish
@@ -40,6 +43,7 @@ class Interception:
         return self._origins
 
     def end(self) -> None:
+        """Leave Hatchling as it was."""
         vars(self._builder).pop("recurse_included_files", None)
         if self._replace_file:
             self._module["replace_file"] = self._replace_file
@@ -47,7 +51,8 @@ class Interception:
     def _recurse_included_files(self) -> Iterator[Any]:
         files = list(type(self._builder).recurse_included_files(self._builder))
         self._origins = _by_member(files)
-        yield from (file for file in files if Path(file.path) not in self._withheld)
+        withheld = self._withheld(self._origins)
+        yield from (file for file in files if _member_of(file) not in withheld)
         # Only now, so that a build which stops earlier leaves Hatchling as it was.
         if self._replace_file:
             self._module["replace_file"] = self._publish_instead
@@ -85,4 +90,8 @@ def shared_files(builder: Any, stem: str) -> dict[str, Path]:
 
 
 def _by_member(files: Iterable[Any]) -> dict[str, Path]:
-    return {file.distribution_path.replace(os.sep, "/"): Path(file.path) for file in files}
+    return {_member_of(file): Path(file.path) for file in files}
+
+
+def _member_of(file: Any) -> str:
+    return str(file.distribution_path).replace(os.sep, "/")

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from .. import _paths
 from .._archive import metadata
-from .._build.placing import BaseWheel
+from .._archive.reading import BaseWheel
 from .._build.project import Project
+from .._build.sdist_plan import WheelNeeds
 from .._config.load import DEFAULT_FILE, load_config
 from .._content import Blob, Memory, SourceFile
 from .._measure.build_step import is_tested
@@ -56,6 +57,26 @@ def build_requirements(project: Project, *, is_wheel: bool) -> list[str]:
     runs_models = is_wheel and any(map(is_tested, models))
     needs = {hub.REQUIREMENT: uses_hub, "onnxruntime": runs_models}
     return [requirement for requirement, is_needed in needs.items() if is_needed]
+
+
+def wheel_needs(sdist_builder: Any) -> WheelNeeds:
+    """What Hatchling will read when it builds the wheel from this builder's sdist."""
+    from hatchling.builders.wheel import WheelBuilder
+
+    root, project = Path(sdist_builder.root), sdist_builder.metadata
+    core = project.core
+    names = [core.readme_path, *core.license_files, "pyproject.toml", "hatch.toml"]
+    names.append(project.hatch.config.get("version", {}).get("path"))
+    required = [root / name for name in names if name]
+    selected: list[Path] = []
+    builder: Any = WheelBuilder(str(root), sdist_builder.plugin_manager, metadata=project)
+    # An sdist can be built from a project whose wheel cannot, and that build will say why.
+    with suppress(WeightsError), _explained(root):
+        required += map(Path, builder.config.force_include)
+        required += shared_files(builder, "NAME-VERSION").values()
+        selected += selected_files(builder).values()
+    extras = (item for items in core.optional_dependencies.values() for item in items)
+    return WheelNeeds(selected, required, [*core.dependencies, *extras])
 
 
 @dataclass(frozen=True)

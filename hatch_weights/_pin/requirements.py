@@ -13,11 +13,9 @@ import tomlkit
 
 from .. import _paths
 from .._build import pins as declared
-from .._build.model_wheel import describe_model_wheel
-from .._build.models import plan_models
-from .._build.plan import plan_model_wheels
 from .._build.project import Project
 from .._build.resolve import Resolved, resolve
+from .._build.sdist import pinned_entries
 from .._hatch.project import BACKEND, Pyproject
 from .._hatch.workspace import uses_uv
 from .._names import project_name
@@ -60,9 +58,7 @@ def pin_model_wheels(pyproject: Pyproject, project: Project, plan: PinPlan) -> N
 
 
 def _current_pins(project: Project, models: Sequence[Resolved]) -> list[WheelPin]:
-    config, entries = project.config, dict(project.pinned)
-    for plan in plan_model_wheels(project, plan_models(models, config.policy), project.name):
-        entries.update(describe_model_wheel(config, plan).pinned_entries(str(project.name)))
+    config, entries = project.config, pinned_entries(project, models)
     return [pin for m in config.models if m.name in entries and (pin := entries[m.name]["wheel"])]
 
 

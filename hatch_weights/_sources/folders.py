@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import glob
+import os
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 from .. import _paths
 from .._config import values
@@ -17,16 +20,24 @@ from . import hub
 from .fetcher import Fetched, Fetcher
 
 _MOST_LISTED = 30
+# What configures a build or comes out of one, at the project's root.
+_BUILD_FILES = {
+    *("pyproject.toml", "hatch.toml", "setup.py", "setup.cfg", "uv.lock"),
+    *("build", "dist", "wheelhouse", "PKG-INFO", _paths.OUTSIDE, _paths.PINS),
+}
 
 
 @dataclass(frozen=True)
 class Folder:
+    """The files of a model's folder, sorted by whether they are part of the model."""
+
     fetch: Callable[[str], Fetched]  # Takes a name in the folder.
     path: str | None  # From the project's root, if it is local.
     chosen: list[str]
     excluded: list[str]  # By `exclude`.
     others: list[str]  # What `include` passed over.
     warnings: tuple[str, ...]
+    holds_project: bool
 
 
 def open_folder(
@@ -36,10 +47,19 @@ def open_folder(
     source, has_patterns = model.source, bool(model.include or model.exclude)
     path = fetcher.path_of(source.address) if source.kind == "path" else None
     warnings: tuple[str, ...] = ()
+    holds_project = path is not None and project.lies_in(path)
     if path is not None and project.locate(path).is_dir():
         names = fetcher.match(path, "**")
         for pattern in filter(_is_hidden, model.include):
             names += fetcher.match(path, pattern) + fetcher.match(path, f"{pattern}/**")
+        if holds_project:
+            # An `include` that names a folder such as build/ means it.
+            named = tuple(f"{p.split('/')[0]}/" for p in model.include if not glob.has_magic(p[0]))
+            names = [
+                name
+                for name in names
+                if name.startswith(named) or not is_build_file(project, project.locate(path) / name)
+            ]
     elif source.kind == "hf" and _is_hub_folder(values.hub_address(source.address), has_patterns):
         if not values.hub_address(source.address).is_pinned:
             raise WeightsError(values.UNPINNED_FOLDER)
@@ -77,7 +97,25 @@ def open_folder(
             f"{source.public} has no .onnx graph{among}. It has: {_listing(names)}. "
             "Choose a graph, or name the folder that the model was exported to."
         )
-    return Folder(fetch, path, chosen, excluded, sorted(set(names) - set(included)), warnings)
+    others = sorted(set(names) - set(included))
+    return Folder(fetch, path, chosen, excluded, others, warnings, holds_project)
+
+
+def searches_whole_project(project: _paths.ProjectFolder, path: str) -> bool:
+    """Whether a folder or a glob starts at the project's root or above it."""
+    while glob.has_magic(path) and not project.locate(path).exists():
+        path = posixpath.dirname(path) or "."
+    return project.lies_in(path)
+
+
+def is_build_file(project: _paths.ProjectFolder, file: Path) -> bool:
+    """Whether a file is a build's configuration, environment or output, and so no model's."""
+    root, file = Path(os.path.abspath(project.root)), Path(os.path.abspath(file))
+    if not file.is_relative_to(root):
+        return False
+    top = file.relative_to(root).parts[0]
+    is_artifact = file.suffix == ".whl" or re.fullmatch(r"[\w.]+-\d[\w.!+]*\.tar\.gz", file.name)
+    return top in _BUILD_FILES or bool(is_artifact) or _paths.is_environment(root / top)
 
 
 def is_named_as_data_of(name: str, graphs: Iterable[str]) -> bool:

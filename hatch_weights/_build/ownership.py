@@ -1,0 +1,48 @@
+"""Tell which project a finished wheel was built from, for `repair` and `check`."""
+
+from __future__ import annotations
+
+import configparser
+import os
+import zipfile
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from .._archive.reading import installed_path
+from .._names import project_name
+from .project import Project
+
+
+def project_of(wheel: Path, projects: Iterable[Project]) -> Project | None:
+    """The project that has this wheel as its own or as a model wheel."""
+    name = project_name(wheel.name.split("-")[0])
+    for project in projects:
+        if any(model.wheel == name for model in project.config.models):
+            return project
+        declared = project.name or _name_in_setup_cfg(project.folder.root)
+        if declared == name or (declared is None and _has_the_code_of(wheel, project.folder.root)):
+            return project
+    return None
+
+
+def _name_in_setup_cfg(root: Path) -> str | None:
+    parser = configparser.ConfigParser(interpolation=None)
+    with suppress(configparser.Error, ValueError):
+        parser.read(root / "setup.cfg", encoding="utf-8-sig")
+        return project_name(parser.get("metadata", "name")) or None
+    return None
+
+
+def _has_the_code_of(wheel: Path, root: Path) -> bool:
+    """Only running a setup.py tells its project's name, so look for most of the wheel's modules."""
+    try:
+        with zipfile.ZipFile(wheel) as archive:
+            members = archive.namelist()
+        sites = [root, *(folder for folder in root.iterdir() if folder.is_dir())]
+    except (OSError, ValueError, RuntimeError, zipfile.BadZipFile):
+        return False  # Whatever reads the wheel next says what is wrong with it.
+    paths = [path for path in map(installed_path, members) if path and not path.endswith("/")]
+    paths = [path for path in paths if ".dist-info/" not in path and "/_weights/" not in path]
+    paths = [path for path in paths if path.endswith(".py")] or paths
+    return any(2 * sum(os.path.isfile(site / p) for p in paths) > len(paths) for site in sites)

@@ -1,0 +1,126 @@
+"""Decide which files an sdist gains and loses, so that it builds the same wheel."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from .._checks import damage
+from .._config.load import report
+from .._content import SourceFile, identity_of
+from .._paths import archive_name
+from ..runtime._shared.errors import WeightsError
+from .project import Project
+from .resolve import Resolved
+from .sources import SourceFiles, path_key
+
+# A model wheel may take these along, and a metadata hook of the app may still read them.
+_METADATA_FILE = re.compile(r"(?i)readme|licen[cs]e|copying|notice|authors")
+
+
+@dataclass(frozen=True)
+class WheelNeeds:
+    """What the backend reads when it builds the app's wheel."""
+
+    selected: Sequence[Path]  # The files that it would put in the wheel's packages.
+    required: Sequence[Path]  # Files and folders that its configuration and metadata name.
+    requirements: Sequence[str]
+
+
+@dataclass(frozen=True)
+class SdistPlan:
+    """Every file by which an sdist differs from the one that its backend made."""
+
+    added: Mapping[str, SourceFile]
+    dropped: set[str]
+    moved: list[str]  # The files that stay, though a model wheel ships them and the app does not.
+
+
+def plan_sdist(
+    project: Project, models: Sequence[Resolved], needs: WheelNeeds, origins: Mapping[str, Path]
+) -> SdistPlan:
+    """Carry the local sources, and leave out only what the wheel can be built without."""
+    sources = SourceFiles(models)
+    moving = SourceFiles(model for model in models if not model.config.keep_path)
+    in_wheels = SourceFiles(model for model in models if model.config.wheel)
+    needed = {path_key(path) for path in needs.selected if not moving.owner(path)}
+    needed |= {path_key(path) for path in needs.required if not in_wheels.with_weights(path)}
+    needed -= {path_key(path) for model in models for path in model.excluded} - set(
+        map(path_key, needs.required)
+    )
+    spare = {path_key(path) for model in models for path in _spare_files(project, model)}
+
+    added = _carried_files(project, models)
+    dropped = origins.keys() & added.keys()
+    for name, path in origins.items():
+        if path_key(path) not in needed and (sources.owner(path) or path_key(path) in spare):
+            dropped.add(name)
+    # The backend stores a link as a link, which would break if its target went or were rewritten.
+    carried = {file.identity for file in added.values()}
+    gone = {identity_of(origins[name]) for name in dropped}
+    for name in sorted(origins.keys() - dropped):
+        path, identity = origins[name], identity_of(origins[name])
+        if identity in carried or (identity in gone and path_key(path) in needed):
+            added[name] = SourceFile.at(path, name)
+            dropped.add(name)
+
+    staying = {name: path for name, path in origins.items() if name not in dropped}
+    staying |= {name: file.path for name, file in added.items()}
+    problems = list(damage.requirement_problems(needs.requirements, project.config.models))
+    lost = [origins[name] for name in dropped - added.keys()]
+    problems += _missing_requirements(needs.required, lost, list(staying.values()), sources)
+    if problems:
+        raise report(problems)
+    selected = set(map(path_key, needs.selected))
+    moved = [
+        n for n, path in staying.items() if path_key(path) in selected and in_wheels.owner(path)
+    ]
+    return SdistPlan(added, dropped, sorted({*moved, *project.files_of_model_wheels}))
+
+
+def _spare_files(project: Project, model: Resolved) -> Iterator[Path]:
+    """The rest of a model's folder, apart from what a build hook might put in the package."""
+    root = project.folder.root
+    if model.config.keep_path or not model.unchosen:
+        return
+    if project.folder.lies_in(project.path_of(model.config.source.address)):
+        return
+    for path in model.unchosen:
+        above = (folder for folder in path.parents if folder.is_relative_to(root))
+        if path.suffix != ".py" and not any((f / "__init__.py").exists() for f in above):
+            yield path
+
+
+def _carried_files(project: Project, models: Sequence[Resolved]) -> dict[str, SourceFile]:
+    files: dict[str, SourceFile] = {}
+    for model in models:
+        for fetched in model.local([*model.weights, *model.companions.values()]):
+            if not model.config.wheel or _METADATA_FILE.match(str(fetched.local)):
+                files.setdefault(archive_name(str(fetched.local)), fetched.file)
+    for config in project.config.models:
+        for array_file in (*config.test.inputs, *config.test.outputs) if config.test else ():
+            path = project.path_of(array_file.path)
+            try:
+                files[archive_name(path)] = SourceFile.at(project.folder.locate(path), path)
+            except WeightsError as error:
+                raise report([(array_file.where, str(error))]) from None
+    return files
+
+
+def _missing_requirements(
+    required: Sequence[Path], lost: Sequence[Path], staying: Sequence[Path], sources: SourceFiles
+) -> Iterator[damage.Problem]:
+    """Find each file or folder that the backend asks for by name, and that would be gone."""
+    present = {path_key(place) for path in staying for place in (path, *path.parents)}
+    missing = {path_key(path): path for path in required if path_key(path) not in present}
+    for path in sorted(lost):
+        for place in (path, *path.parents):
+            if path_key(place) in missing and (model := sources.owner(path)):
+                yield (
+                    model.config.where,
+                    f"the sdist leaves out {missing.pop(path_key(place))} with this model, and "
+                    "the wheel's configuration in pyproject.toml names it, so no wheel could be "
+                    "built from the sdist. Remove it from `force-include` or the shared data.",
+                )

@@ -1,0 +1,214 @@
+"""The rule that a build or a repair never damages a package.
+
+Compared with the wheel that the backend made, every difference is one that the plan names: a
+listed model with its data and companions, the loader, a pin or the SBOM. Every other member
+keeps its bytes and mode, every other requirement stays, and every graph reads its own weights.
+"""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+
+from .._archive.reading import BaseWheel, WheelFile, have_same_bytes, installed_path
+from .._config.model import Config, ModelConfig, Where
+from .._content import Blob, Content, SourceFile
+from .._convert.scan import scan_if_model
+from .._names import folded, project_name
+from ..runtime._shared.errors import WeightsError
+from ..runtime._shared.manifest import Manifest, ModelEntry
+from .rules import LOADER_NEEDS
+
+Problem = tuple[Where, str]
+# A model wheel's version is 0 and then three numbers of 31 bits.
+_MODEL_PIN = re.compile(r"==0(\.\d+){3}")
+_LOWEST_AND_HIGHEST = "0.0.0.1", f"0.{2**31}"
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What a plan does to the backend's wheel. Each change names the model that it is for."""
+
+    added: Mapping[str, tuple[Content, Where]]
+    sources: Mapping[str, Where]  # The members that go because they are a model's source files.
+    stale: Collection[str]  # What an earlier pass wrote, which this one writes again.
+
+    def remaining(self, base: BaseWheel) -> dict[str, Blob]:
+        """The backend's members that must stay as they are."""
+        gone = {*self.sources, *self.stale}
+        return {name: blob for name, blob in base.members.items() if name not in gone}
+
+
+def plan_problems(base: BaseWheel, changes: Changes) -> Iterator[Problem]:
+    """Each way in which these changes would damage the backend's wheel."""
+    remaining = changes.remaining(base)
+    yield from _swapped_sources(base, changes)
+    yield from _clashes(remaining, changes)
+    yield from _graphs_without_their_weights(base, remaining, changes)
+
+
+def requirement_problems(
+    requirements: Iterable[str], models: Iterable[ModelConfig]
+) -> Iterator[Problem]:
+    """Refuse a `wheel` whose pin would take the place of one of the app's own requirements."""
+    wheels = {model.wheel: model for model in models if model.wheel}
+    for text in requirements:
+        if (model := wheels.get(project_name(text))) and not _could_be_a_model_wheel(text):
+            yield (
+                model.where,
+                f"the app requires `{text}`, and the pin of `wheel: {model.wheel}` would replace "
+                "that requirement. Give the model's wheel another name, or remove the requirement.",
+            )
+
+
+def forgotten_models(earlier: Manifest | None, config: Config) -> Iterator[Problem]:
+    """Refuse to complete a wheel again without a model that it has."""
+    listed = {model.name for model in config.models}
+    for name in sorted(earlier["models"].keys() - listed) if earlier else ():
+        yield (
+            Where(config.file, 0),
+            f"the wheel has the model {name!r}, which this file does not list, so it would be "
+            "lost. List it again, or build the wheel again.",
+        )
+
+
+def changed_models(
+    earlier: Manifest | None, entries: Mapping[str, ModelEntry], config: Config
+) -> Iterator[str]:
+    """Warn where completing a wheel again gives one of its models other files."""
+    for name, before in earlier["models"].items() if earlier else ():
+        if (before["files"], before["wheel"]) != (entries[name]["files"], entries[name]["wheel"]):
+            yield (
+                f"{config.file}: the wheel had the model {name!r} with other files, and now has "
+                "the project's. If that is not meant, check out the sources that it was built from."
+            )
+
+
+def unplanned_differences(
+    base: WheelFile, result: WheelFile, named: Collection[str], loader: str
+) -> Iterator[str]:
+    """Compare a written wheel with its base. The plan has `named` some members as different."""
+
+    def facts(wheel: WheelFile, name: str) -> tuple[int, int, int] | None:
+        member = wheel.members.get(name)
+        return (member.info.CRC, member.size, member.info.external_attr) if member else None
+
+    for name in sorted({*base.members, *result.members} - base.record_files):
+        is_planned = name in named or (name not in base.members and name.startswith(f"{loader}/"))
+        if not is_planned and facts(base, name) != facts(result, name):
+            yield (
+                f"{name} would differ from the backend's wheel, though no model accounts for it. "
+                "This is a fault in hatch-weights. Please report it."
+            )
+
+
+def _could_be_a_model_wheel(text: str) -> bool:
+    try:
+        requirement = Requirement(text)
+    except InvalidRequirement:
+        return False
+    if requirement.url or requirement.extras or project_name(text) in LOADER_NEEDS:
+        return False
+    is_pin = _MODEL_PIN.fullmatch(str(requirement.specifier))
+    return bool(is_pin) or all(map(requirement.specifier.contains, _LOWEST_AND_HIGHEST))
+
+
+def _swapped_sources(base: BaseWheel, changes: Changes) -> Iterator[Problem]:
+    """A member may go as a source only if it has that source's bytes. An old wheel may not."""
+    for name, where in changes.sources.items():
+        if name in base.members and name in base.origins and name not in changes.stale:
+            source = SourceFile.at(base.origins[name])
+            if not have_same_bytes(base.members[name], source):
+                yield (
+                    where,
+                    f"{name} in the wheel differs from {source.name}, which would replace it. "
+                    "Build the wheel again, or check out the sources that it was built from.",
+                )
+
+
+def _clashes(remaining: Mapping[str, Blob], changes: Changes) -> Iterator[Problem]:
+    """Find added members that would overwrite or hide another file once they are installed."""
+    files: dict[str, str] = {}
+    folders: dict[str, str] = {}
+
+    def occupy(member: str) -> None:
+        files[place := _place(member)] = member
+        for folder in _parents(place):
+            folders.setdefault(folder, member)
+
+    for member in remaining:
+        occupy(member)
+    for member, (content, where) in changes.added.items():
+        copied = content.copied_blob
+        if copied and member in remaining and have_same_bytes(remaining[member], copied):
+            continue
+        place = _place(member)
+        rivals = [files.get(place), folders.get(place), *map(files.get, _parents(place))]
+        if place.endswith("/__init__.py"):  # Python imports a package in preference to a module.
+            rivals.append(files.get(f"{posixpath.dirname(place)}.py"))
+        if other := next(filter(None, rivals), None):
+            source = f", from {copied.name}," if copied else ""
+            yield (
+                where,
+                f"this model's {member}{source} would take the place of {other}, which is in the "
+                "wheel already. Rename one of them, or exclude one.",
+            )
+        occupy(member)
+
+
+def _place(member: str) -> str:
+    """The same for members that install as one file on some system."""
+    return folded(installed_path(member) or member)
+
+
+def _parents(path: str) -> Iterator[str]:
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+def _graphs_without_their_weights(
+    base: BaseWheel, remaining: Mapping[str, Blob], changes: Changes
+) -> Iterator[Problem]:
+    """Find graphs that stay, and read a data file that would go or get other bytes."""
+    changed = {**changes.sources, **{name: where for name, (_, where) in changes.added.items()}}
+    # A location cannot climb, so only a graph in a folder above a change can read it.
+    folders = {"", *(folder for name in changed for folder in _parents(name))}
+    for graph, blob in remaining.items():
+        if graph in changed or posixpath.dirname(graph) not in folders:
+            continue
+        for member, before in _data_of(graph, blob, base).items():
+            after = changes.added[member][0].copied_blob if member in changes.added else None
+            if member in changed and not (before and after and have_same_bytes(before, after)):
+                fate = "overwritten" if member in changes.added else "removed"
+                yield (
+                    changed[member],
+                    f"{graph} reads its weights from {member}, which would be {fate} for this "
+                    f"model. List {graph} as a model too, or list the folder that holds both.",
+                )
+
+
+def _data_of(graph: str, blob: Blob, base: BaseWheel) -> dict[str, Blob | None]:
+    """The members that a file reads if it is a graph, each as it was before the build."""
+    found: dict[str, Blob | None] = {}
+
+    def find(location: str) -> Blob:
+        member = posixpath.join(posixpath.dirname(graph), location)
+        found[member] = None
+        path: Path | None = base.origins.get(member)
+        if path is None and graph in base.origins:  # The backend may have left the data out.
+            path = base.origins[graph].parent / location
+        data = base.members.get(member) or (SourceFile.at(path) if path else None)
+        if data is None:
+            raise WeightsError(f"{member} is missing.")
+        found[member] = data
+        return data
+
+    with suppress(WeightsError):  # The rules for unlisted files report a faulty graph.
+        scan_if_model(blob, find)
+    return found
