@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from email.parser import HeaderParser
-from typing import Any
 
 from .._content import Blob, read_all
 from .._names import project_name
@@ -93,24 +92,3 @@ def with_pins(text: bytes, pins: Iterable[WheelPin], extras: Iterable[str]) -> b
     lines += [f"Provides-Extra: {extra}".encode() for extra in extras]
     lines += dict.fromkeys(f"Requires-Dist: {requirement_of(pin)}".encode() for pin in pins)
     return newline.join(lines) + (gap or newline) + body
-
-
-def pyproject_with_pins(text: bytes, pins: Iterable[WheelPin]) -> bytes:
-    """The same for an sdist's pyproject.toml, which uv reads in preference to its PKG-INFO."""
-    import tomlkit
-
-    document = tomlkit.parse(text)
-    project: Any = document.get("project", {})
-    # uv turns to PKG-INFO by itself if the requirements are dynamic. And a hook that needs the
-    # app's requirements to build must not wait for a model wheel that is yet to be published.
-    is_dynamic = {"dependencies", "optional-dependencies"} & set(project.get("dynamic", ()))
-    if is_dynamic or b"require-runtime-" in text:
-        return text
-    for pin in pins:
-        table, key = project, "dependencies"
-        if extra := pin["extra"]:
-            table = project.setdefault("optional-dependencies", tomlkit.inline_table())
-            key = next((name for name in table if project_name(name) == extra), extra)
-        others = [item for item in table.get(key, ()) if project_name(item) != pin["name"]]
-        table[key] = [*others, f"{pin['name']}=={pin['version']}"]
-    return tomlkit.dumps(document).encode()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import difflib
 import glob
 import posixpath
 import re
@@ -29,8 +30,10 @@ _UV_DEFAULT_CACHE_KEYS = [{"file": declared.FILE}, {"dir": "src"}]
 
 def pin_model_wheels(pyproject: Pyproject, project: Project, plan: PinPlan) -> None:
     """Record the changes that make pyproject.toml pin each model wheel as it would be built now."""
-    if pyproject.backend != BACKEND or not project.name:
+    if pyproject.backend != BACKEND:
         return  # `repair` adds the pins to such a project's wheel, and uv does not run it.
+    if not project.name:
+        raise WeightsError(f"{pyproject.root / declared.FILE} has no [project] name. Add one.")
     models = resolve(project, [model for model in project.models_to_build if model.wheel])
     pins = _current_pins(project, models)
     document = declared.read_pyproject(project)
@@ -51,10 +54,7 @@ def pin_model_wheels(pyproject: Pyproject, project: Project, plan: PinPlan) -> N
         plan.changes += _add_cache_keys(document, _watched_paths(project, models))
 
     path = pyproject.root / declared.FILE
-    raw, text = path.read_bytes(), tomlkit.dumps(document)
-    if raw.count(b"\r\n") == raw.count(b"\n") > 0:  # tomlkit ends new lines with LF alone.
-        text = re.sub(r"\r?\n", "\r\n", text)
-    plan.files[path] = text.encode("utf-8-sig" if raw.startswith(codecs.BOM_UTF8) else "utf-8")
+    plan.files[path] = _dump_like(path.read_bytes(), document)
 
 
 def _current_pins(project: Project, models: Sequence[Resolved]) -> list[WheelPin]:
@@ -130,3 +130,26 @@ def _add_cache_keys(document: Any, paths: Iterator[str]) -> list[Change]:
     if is_new:
         settings["cache-keys"] = keys
     return [Change(declared.FILE, "tool.uv.cache-keys", None, path) for path in added]
+
+
+def _dump_like(raw: bytes, document: Any) -> bytes:
+    """The edited document, with the BOM and the line endings of the file that it was read from."""
+    encoding = "utf-8-sig" if raw.startswith(codecs.BOM_UTF8) else "utf-8"
+    old, new = raw.decode(encoding), tomlkit.dumps(document)
+    if old.count("\r\n") == old.count("\n") > 0:  # tomlkit ends new lines with LF alone.
+        new = re.sub(r"\r?\n", "\r\n", new)
+    return _keep_comments_with_headers(old, new).encode(encoding)
+
+
+def _keep_comments_with_headers(old: str, new: str) -> str:
+    """tomlkit adds a key below the comment that introduces the next table. Move it above."""
+    before, lines = old.splitlines(keepends=True), new.splitlines(keepends=True)
+    for action, at, _, start, end in difflib.SequenceMatcher(None, before, lines).get_opcodes():
+        if action == "insert" and at < len(before) and before[at].startswith("["):
+            top = start
+            while top and lines[top - 1].strip()[:1] in ("", "#"):
+                top -= 1
+            if any(line.strip() for line in lines[top:start]):
+                lines[top:end] = lines[start:end] + lines[top:start]
+    moved = "".join(lines)  # What looked like a header may have been inside a string.
+    return moved if tomlkit.parse(moved).unwrap() == tomlkit.parse(new).unwrap() else new

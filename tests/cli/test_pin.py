@@ -227,6 +227,15 @@ def test_pyproject_gets_the_pin_and_keeps_its_layout(newline, split, cli):
         split.write("models/big.json", "{}")
 
 
+def test_a_new_key_does_not_part_a_comment_from_its_table(split, cli):
+    split.edit("models.yaml", "    files:", "    extra: voice\n    files:")
+    split.edit("pyproject.toml", "[tool.hatch", "# The hook.\n[tool.hatch")
+    before = text_of(split, "pyproject.toml")
+    cli("pin", split.root)
+    added = f'optional-dependencies = {{voice = ["{built_pin(split, cli)}"]}}\n'
+    assert text_of(split, "pyproject.toml") == before.replace("\n# The", f"{added}\n# The")
+
+
 def test_the_pin_follows_the_model_between_extras_and_goes_with_its_wheel(split, cli):
     def declared():
         cli("pin", split.root)
@@ -241,6 +250,47 @@ def test_the_pin_follows_the_model_between_extras_and_goes_with_its_wheel(split,
     assert declared() == ([], {"voice": [], "tts": [pin]})
     split.edit("models.yaml", "    wheel: my-app-big\n    extra: tts\n", "")
     assert declared() == ([], {"voice": [], "tts": []})
+
+
+def test_a_build_warns_of_a_missing_pin_and_refuses_a_stale_one(split, cli):
+    for target in ("wheel", "sdist"):
+        assert "Run `hatch-weights pin`" in split.build("-t", target).output
+    cli("pin", split.root)
+    assert "warning" not in split.build().output
+    split.write("models/big.json", "{}")
+    for target in ("wheel", "sdist"):
+        assert "stale pin" in split.build("-t", target, ok=False).output
+
+
+def test_an_extra_that_includes_the_models_extra_requires_its_wheel(split, cli, tmp_path):
+    split.edit("models.yaml", "    files:", "    extra: voice\n    files:")
+    extras = 'Voice = []\nall = ["My_App[voice, b]"]\nb = []\ndev = ["my-app[all]"]\n'
+    split.append("pyproject.toml", f"[project.optional-dependencies]\n{extras}")
+    pin = built_pin(split, cli)
+    for _ in ("before pin", "after"):
+        split.build()
+        assert requirements(split) == {f"{pin}; extra == '{e}'" for e in ("voice", "all", "dev")}
+        again = split.from_sdist(tmp_path / "again").wheel()
+        assert again.read_bytes() == split.artifact("my_app-*.whl").read_bytes()
+        cli("pin", split.root)
+
+
+def test_dynamic_requirements_must_supply_the_pin_themselves(split, cli):
+    split.edit("pyproject.toml", 'dependencies = ["numpy", "onnxruntime"]', "")
+    split.edit("pyproject.toml", "readme", 'dynamic = ["dependencies"]\nreadme')
+    split.append("pyproject.toml", "[tool.hatch.metadata.hooks.custom]\n")
+    hook = """
+        from hatchling.metadata.plugin.interface import MetadataHookInterface
+        class Hook(MetadataHookInterface):
+            def update(self, metadata):
+                metadata["dependencies"] = ["numpy", "onnxruntime", {}]
+    """
+    split.write("hatch_build.py", hook.format(""))
+    pin = built_pin(split, cli)
+    assert f"{pin}  # in dependencies" in cli("pin", split.root, status=1)
+    assert "hatch-weights pin" in split.build("-t", "wheel").output
+    split.write("hatch_build.py", hook.format(repr(pin)))
+    cli("pin", split.root, "--check")
 
 
 def test_a_real_dependency_is_not_replaced(split, cli):

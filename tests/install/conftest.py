@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from onnx import numpy_helper
 
-from tests.support import models
+from tests.support import manual, models
 from tests.support.apps import REPOSITORY, SCRIPTS, App, call
 
 USE_MODELS = """
@@ -102,3 +103,40 @@ def make_app(tmp_path, plugin):
         return app
 
     return make
+
+
+class GuideApp(App):
+    """The app of the release guide. `python -m my_app` prints the first weight of its model."""
+
+    def train(self, seed):
+        """Save a model of 2 MB, and return what the app then prints."""
+        model = models.mlp(500, 500, 500, seed=seed)
+        models.save(model, self.root / "models/voice.onnx")
+        return f"{numpy_helper.to_array(model.graph.initializer[0]).flat[0]}\n"
+
+    def shell(self, script, env=None, **more):
+        """Run commands with the tools of this environment."""
+        settings = {**manual.path_with(SCRIPTS), **(env or {})}
+        return call("sh", "-ec", script, **{"cwd": self.root, "env": settings, **more})
+
+    def answer(self, venv=None, **more):
+        python = (venv or Venv(self.root / ".venv")).python
+        return call(python, "-I", "-m", "my_app", **more).output
+
+
+@pytest.fixture
+def guide_app(tmp_path, plugin):
+    app = GuideApp.bare(tmp_path / "project", layout="src/", requirement=plugin)
+    app.edit("pyproject.toml", '">=3.10"', f'"=={sys.version_info[0]}.{sys.version_info[1]}.*"')
+    app.write(
+        "src/my_app/__main__.py",
+        """
+        from my_app._weights import load
+        load("voice").session("prepared")
+        print(f"{load('voice').tensors['w0'].flat[0]}")
+        """,
+    )
+    for name, language in (("models.yaml", "yaml"), ("pyproject.toml", "toml")):
+        app.append(name, *manual.blocks("guides/release.md", "Give the model a wheel", language))
+    app.append("models.yaml", "policy: {threshold: 100kB}\n")
+    return app

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from tests.support import manual, models
 from tests.support.apps import REPOSITORY, SCRIPTS, call, snapshot
 
 
@@ -61,15 +62,21 @@ def test_pip_install_dot(make_app, venv):
     venv.assert_models_load()
 
 
-def test_pyinstaller(app, venv, tmp_path):
-    venv.uv(app.wheel(), "pyinstaller")
-    script = tmp_path / "main.py"
-    script.write_text(
+def test_the_manuals_pyinstaller_recipe(app, venv, tmp_path):
+    """PyInstaller does not count a .py file as data, and exported folders often have one."""
+    models.save(models.mlp(8, 8), app.root / "export/m.onnx")
+    app.write("export/modeling.py", "import torch\n")
+    app.add_line("  inside: export\n  apart: {source: export, wheel: my-app-voice}")
+    app.build("-t", "wheel")
+    venv.uv(*app.root.glob("dist/*.whl"), "pyinstaller")
+    (tmp_path / "main.py").write_text(
         "from my_app._weights import load\n"
-        "print(load('big').session('prepared').get_inputs()[0].shape)"
+        "print(load('big').session('prepared').get_inputs()[0].shape)\n"
+        "for name in ('inside', 'apart'):\n"
+        "    load(name).verify()\n"
+        "    print((load(name).folder() / 'modeling.py').read_text(), end='')\n"
     )
-    call(
-        venv.python, "-m", "PyInstaller", "--collect-data", "my_app._weights", script, cwd=tmp_path
-    )
+    (recipe,) = manual.blocks("deployment.md", "PyInstaller", "sh")
+    call("sh", "-ec", recipe, cwd=tmp_path, env=manual.path_with(venv.root / "bin"))
     shutil.rmtree(venv.root)
-    assert call(tmp_path / "dist/main/main").stdout == "['batch', 257]\n"
+    assert call(tmp_path / "dist/main/main").stdout == "['batch', 257]\n" + "import torch\n" * 2

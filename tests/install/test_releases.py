@@ -29,14 +29,9 @@ def weights(*arguments, cwd):
 
 def publish(server, app):
     """Serve dist/ as a simple index."""
-    links = {}
     for wheel in app.root.glob("dist/*.whl"):
-        server.files[f"/files/{wheel.name}"] = wheel.read_bytes()
-        project = wheel.name.split("-")[0].replace("_", "-")
-        links[project] = links.get(project, "") + f'<a href="/files/{wheel.name}">{wheel.name}</a>'
-    for project, text in links.items():
-        server.files[f"/simple/{project}/"] = text.encode()
-        server.headers[f"/simple/{project}/"] = {"Content-Type": "text/html"}
+        if f"/files/{wheel.name}" not in server.files:
+            server.publish(wheel.name, wheel.read_bytes())
 
 
 @pytest.mark.parametrize("installer", ["pip", "uv"])

@@ -1,8 +1,10 @@
 """A loopback HTTP server that can misbehave."""
 
+import hashlib
 import re
 import threading
 from collections import defaultdict
+from email import message_from_bytes
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -11,7 +13,7 @@ class Server:
     """Serves `files`. Each request for a path first takes one item from `faults[path]`:
 
     a status, ("redirect", url), ("cut", bytes), ("stall", bytes), ("whole",) to ignore Range,
-    or ("busy", headers) for a 503.
+    or ("busy", headers) for a 503. It is a package index too: uploads appear under /simple/.
     """
 
     def __init__(self, tls=None):
@@ -19,6 +21,7 @@ class Server:
         self.headers = {}
         self.faults = defaultdict(list)
         self.requests = []
+        self.uploads = []
         self.closing = threading.Event()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.owner = self
@@ -29,6 +32,14 @@ class Server:
     def __enter__(self):
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
         return self
+
+    def publish(self, name, body):
+        """Add a wheel or an sdist to the index."""
+        self.files[f"/files/{name}"] = body
+        page = f"/simple/{name.split('-')[0].replace('_', '-')}/"
+        link = f'<a href="/files/{name}#sha256={hashlib.sha256(body).hexdigest()}">{name}</a>\n'
+        self.files[page] = self.files.get(page, b"") + link.encode()
+        self.headers[page] = {"Content-Type": "text/html"}
 
     def __exit__(self, *_):
         self.closing.set()
@@ -67,6 +78,17 @@ class _Handler(BaseHTTPRequestHandler):
         return None
 
     do_HEAD = do_GET
+
+    def do_POST(self):
+        """Take an upload. As real indexes do, refuse a file that is there already."""
+        owner, body = self.server.owner, self.rfile.read(int(self.headers["Content-Length"]))
+        header = f"Content-Type: {self.headers['Content-Type']}\r\n\r\n".encode()
+        (file,) = (part for part in message_from_bytes(header + body).walk() if part.get_filename())
+        owner.uploads.append(name := file.get_filename())
+        is_new = f"/files/{name}" not in owner.files
+        if is_new:
+            owner.publish(name, file.get_payload(decode=True))
+        self._start(200 if is_new else 409, 0, {})
 
     def _start(self, status, length, headers):
         self.send_response(status)
