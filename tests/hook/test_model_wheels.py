@@ -1,10 +1,13 @@
 """A model in a wheel of its own."""
 
 import tarfile
+from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 import tomlkit
 
+from hatch_weights._archive import deflate
 from tests.support import models
 from tests.support.apps import members, python, unpack
 from tests.support.zips import check_strictly
@@ -54,6 +57,27 @@ def test_its_bytes_do_not_depend_on_the_compressor_that_is_installed(app):
     code = "import sys; sys.modules['isal'] = None; import hatchling.build as backend\n"
     python(code + "backend.build_wheel('dist')", cwd=app.root)
     assert app.artifact(MODEL).read_bytes() == before
+
+
+def test_one_version_never_has_two_contents(app, cli, tmp_path, monkeypatch):
+    def write():
+        (path,) = cli("wheels", app.root, "--json").wheels
+        return Path(path).name, Path(path).read_bytes()
+
+    app.policy("compression: deflate")
+    app.edit("models.yaml", "[models/big.json]", "[models/big.json, README.md]")
+    written = [write()]
+    app.edit("models.yaml", "models/big.json, README.md", "README.md, models/big.json")
+    written.append(write())
+    monkeypatch.setattr(deflate, "_ZLIB_LEVEL", 1)  # It gives other bytes, as zlib-ng does.
+    written.append(write())
+    assert len(set(written)) == len(dict(written)) == 3
+
+
+def test_nothing_in_it_names_the_version_of_hatch_weights(app, cli):
+    cli("wheels", app.root)
+    texts = [data for name, data in members(app.artifact(MODEL)).items() if ".onnx" not in name]
+    assert f'"{version("hatch-weights")}"'.encode() not in b"".join(texts)
 
 
 def test_its_bytes_and_version_come_from_its_content_alone(app, cli, tmp_path):
