@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from ..runtime._shared.disk import is_in_memory
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.lock import locked
 
@@ -21,7 +22,7 @@ _PREFIX, _CONTENT, _LOCK = "hatch-weights-", "scratch", "scratch.lock"
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
     """SIGTERM removes the folder. After a kill, the next call finds it unlocked and removes it."""
-    parent = Path(tempfile.gettempdir())
+    parent = _temporary_folder_on_disk()
     try:
         _remove_abandoned(parent)
         with ExitStack() as cleanup:
@@ -38,6 +39,14 @@ def scratch_folder() -> Iterator[Path]:
             f"{error.filename or parent} cannot be written: {error.strerror}. Set TMPDIR to a "
             "folder with room for five times the model."
         ) from None
+
+
+def _temporary_folder_on_disk() -> Path:
+    """Many systems keep /tmp in RAM, where the loader would refuse to fill a cache."""
+    usual, on_disk = Path(tempfile.gettempdir()), Path("/var/tmp")
+    if is_in_memory(usual) and os.access(on_disk, os.W_OK) and not is_in_memory(on_disk):
+        return on_disk
+    return usual
 
 
 def _remove_abandoned(parent: Path) -> None:

@@ -1,9 +1,18 @@
 """`test:` in models.yaml, and `check --run`."""
 
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import onnxruntime
 import pytest
 
+from hatch_weights._measure.scratch import scratch_folder
+from hatch_weights.runtime._shared.disk import is_in_memory
 from tests.support import graphs, models, needs
 from tests.support.apps import python
 from tests.support.models import floats, node, tensor
@@ -56,6 +65,61 @@ def test_outputs_beyond_the_tolerance_fail_with_the_figures(app):
     )
     app.edit("models.yaml", "out.npz", "out.npz, tolerance: 0.02")
     app.wheel()
+
+
+def test_an_empty_outputs_file_does_not_pass(app):
+    np.savez(app.root / "out.npz")
+    with_test(app, "{outputs: out.npz}")
+    assert "out.npz has no arrays, so it would check nothing" in app.failure()
+
+
+def test_it_runs_wherever_a_model_wheel_is_made_and_a_skip_is_said(app, cli, tmp_path):
+    save_arrays(app, error=1)
+    with_test(app, "{inputs: in.npz, outputs: out.npz}\n    wheel: my-app-big")
+    assert "differs by up to 1 in" in cli("wheels", app.root, status=1)
+    assert not list(app.root.glob("dist/*"))
+    app.sdist()
+    output = app.from_sdist(tmp_path / "again").build("-t", "wheel").output
+    assert "big: test skipped, since the sdist" in output
+    save_arrays(app)
+    assert "big: test passed" in cli("wheels", app.root)
+
+
+def test_check_runs_a_model_wheel_that_is_alone(app, cli):
+    app.edit("models.yaml", "    files:", "    wheel: my-app-big\n    files:")
+    cli("wheels", app.root, "-w", "sound")
+    assert "big: test passed" in cli("check", "--run", "sound/*")
+    models.save(unloadable(), app.root / "models/big.onnx")
+    cli("wheels", app.root, "-w", "broken")
+    assert "does not load" in cli("check", "--run", "broken/*", status=1)
+
+
+@needs.signals
+@pytest.mark.parametrize("ending", ["SIGTERM", "SIGKILL"])
+def test_a_stopped_build_leaves_no_model_in_the_temporary_folder(ending, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    code = "from hatch_weights._measure.bench import temporary_bench\n"
+    code += "with temporary_bench() as bench: print(bench.folder, flush=True), input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    environment = {**os.environ, "TMPDIR": str(tmp_path)}
+    with subprocess.Popen([sys.executable, "-c", code], env=environment, **pipes) as build:
+        folder = Path(build.stdout.readline().strip())
+        (folder / "model.onnx").touch()
+        with scratch_folder():
+            assert (folder / "model.onnx").exists()
+        build.send_signal(getattr(signal, ending))
+        build.wait()
+    if ending == "SIGKILL":
+        with scratch_folder():  # The next build's.
+            pass
+    assert not folder.parent.exists()
+
+
+@pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="there is no tmpfs here")
+def test_the_scratch_cache_does_not_lie_in_ram(monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", "/dev/shm")
+    with scratch_folder() as folder:
+        assert is_in_memory(folder) == is_in_memory(Path("/var/tmp"))
 
 
 def test_a_packaged_model_that_differs_from_its_source_fails(app):
