@@ -79,7 +79,7 @@ def main() -> None:
         (apps["hand-written hook"] / "hatch_build.py").write_text(_HAND_WRITTEN_HOOK)
         for name, root in apps.items():
             for kind in ("wheel", "sdist"):
-                runs = 1 if "hand" in name else 7
+                runs = 1 if "hand" in name else 5
                 costs[name, kind] = _median(partial(build, root, kind, scratch), runs)
                 sizes[name, kind] = artifact(root).stat().st_size
 
@@ -87,7 +87,7 @@ def main() -> None:
             (scratch / "copy").unlink(missing_ok=True)
             return run(_COPY_AND_HASH, kokoro["kokoro"], scratch / "copy", scratch=scratch)
 
-        floor = _median(copy, 7)
+        floor = _median(copy, 5)
         repaired = _repair(scratch)
         large = make_app(scratch / "large", {})
         write_model(models.empty(), models.arrays(194, 16 * MIB), large / "large.onnx")

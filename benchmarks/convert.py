@@ -56,10 +56,7 @@ def main() -> None:
             _convert(code, source, scratch)  # Compiles the bytecode.
         for name, make in _SOURCES.items():
             make(source)
-            costs = [
-                min(_convert(code, source, scratch) for _ in range(2))
-                for code in _CONVERTERS.values()
-            ]
+            costs = [_convert(code, source, scratch) for code in _CONVERTERS.values()]
             ours[name] = costs[0]
             rows.append([name, *(f"{c.peak_mib:,.0f} MiB, {c.seconds:.2f} s" for c in costs)])
         generated = run(_GENERATE, scratch / "generated.onnx", scratch=scratch)

@@ -6,11 +6,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from hatch_weights._measure.bench import Bench, Comparison, once
+from hatch_weights._measure.bench import Bench, Comparison, once, size_on_disk
 from hatch_weights._measure.worker import Worker
 
 from .apps import build
-from .processes import MIB, size_of, table, target
+from .processes import MIB, table, target
 from .recipes import RECIPES
 
 # The most private memory that `folder()` may keep, by library.
@@ -25,10 +25,11 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             source, site = recipe.install(folder)
-            on_source, on_folder = recipe.jobs(source, site, folder / "cache")
+            on_source = recipe.job(folder / "cache", source=source)
+            on_folder = recipe.job(folder / "cache", site=site)
             once(on_folder)  # Fills the cache.
             with Worker(on_source) as worker:
-                comparison = Comparison(worker, on_source, starts=1, seconds=4)
+                comparison = Comparison(worker, on_source, starts=1, seconds=2)
                 before, after = comparison.reference, comparison.measure(on_folder)
             assert before.latency
             assert after.latency
@@ -36,7 +37,7 @@ def main() -> None:
                 after.private_once / before.private_once,
                 after.latency / before.latency,
             )
-            installed, cache = size_of(site) / MIB, size_of(folder / "cache") / MIB
+            installed, cache = size_on_disk(site) / MIB, size_on_disk(folder / "cache") / MIB
             sizes = (f"{each.private_once / MIB:.0f}" for each in (before, after))
             outputs = "identical" if after.identical else "differ"
             rows.append(

@@ -76,6 +76,23 @@ def one_huge_tensor(path: Path, blocks: int, size: int) -> Path:
     return path
 
 
+def matmuls(path: Path, count: int, width: int = 2048) -> Path:
+    """A chain of MatMuls with inline weights, each of 16 MiB at the default width."""
+    values = ["x", *(f"v{index}" for index in range(count - 1)), "y"]
+    nodes = [
+        helper.make_node("MatMul", [values[index], f"w{index}"], [values[index + 1]])
+        for index in range(count)
+    ]
+    with path.open("wb") as file:
+        file.write(empty(nodes, [1, width]).SerializeToString())
+        # Protobuf merges messages that follow each other, so one weight is in memory at a time.
+        for name, array in arrays(count, 4 * width * width):
+            part = onnx.ModelProto()
+            part.graph.initializer.append(numpy_helper.from_array(array.reshape(width, -1), name))
+            file.write(part.SerializeToString())
+    return path
+
+
 def transformer(path: Path, layers: int = 8, width: int = 1024) -> Path:
     """An encoder with random weights: 403 MB at the default size."""
     random = np.random.default_rng(0)

@@ -50,10 +50,6 @@ def run(code: str, *arguments: object, scratch: Path, cwd: Path | None = None) -
     return Cost(seconds, int(done.stdout.split()[-1]) / 1024)
 
 
-def size_of(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-
-
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     print()
     for row in (header, ["---"] * len(header), *rows):

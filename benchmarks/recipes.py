@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import re
 import shutil
 import subprocess
@@ -41,6 +42,8 @@ result = model.generate(**tokenizer("The house is", return_tensors="pt"), max_ne
 
 @dataclass(frozen=True)
 class Recipe:
+    """A models.yaml with one model, and code that opens the model with a library."""
+
     config: str
     code: str  # Three paragraphs: imports, loading, and a run that sets `result`.
 
@@ -61,14 +64,22 @@ class Recipe:
         _install(site, "--link-mode=hardlink", "--cache-dir", folder / "uv", artifact(root))
         return source, site
 
-    def jobs(self, source: Path, site: Path, cache: Path) -> tuple[Job, Job]:
-        """The same code on the source folder, and on `folder()`."""
+    def job(
+        self,
+        cache: Path,
+        *,
+        source: Path | None = None,
+        site: Path | None = None,
+        share: str | None = None,
+    ) -> Job:
+        """The recipe's code on the `source` folder, or else on the app that is in `site`.
+
+        With `share`, the app first calls `share(memory=share)`, and the library gets plain files.
+        """
         environment = {"HATCH_WEIGHTS_CACHE_DIR": str(cache), "HF_HUB_OFFLINE": "1"}
-        on_source, on_folder = (
-            Job(f"{__name__}:subject", {"code": self.code, key: str(path)}, environment)
-            for key, path in (("source", source), ("site", site))
-        )
-        return on_source, on_folder
+        folders = {"source": source and str(source), "site": site and str(site)}
+        arguments = {"code": self.code, "share": share, **folders}
+        return Job(f"{__name__}:subject", arguments, environment)
 
 
 def _from_manual(heading: str, config: str = "") -> Recipe:
@@ -103,6 +114,7 @@ IN_THE_MANUAL = [title for title in RECIPES if title not in _ONLY_FOR_BENCHMARKS
 
 
 def export(name: str) -> Path:
+    """The folder of a model that has to be exported from the hub's weights first."""
     _EXPORTS.mkdir(exist_ok=True)
     with locked(_EXPORTS / f"{name}.lock"):  # Tests that run side by side may want the same one.
         if not (_EXPORTS / name).exists():
@@ -119,29 +131,33 @@ def export(name: str) -> Path:
     return _EXPORTS / name
 
 
-def subject(code: str, source: str | None = None, site: str | None = None) -> Start:
-    """For a worker. With `source`, that folder stands in for the app's."""
+def subject(code: str, source: str | None, site: str | None, share: str | None) -> Start:
+    """For a worker. See `Recipe.job`."""
     imports, loading, running = code.strip().split("\n\n")
     names: dict[str, Any] = {}
     exec(imports.replace("from my_app._weights import load", ""), names)
 
     def start() -> Callable[[], Outputs]:
-        if source:
-            names["load"] = lambda _: SimpleNamespace(folder=lambda: Path(source))
-        else:
-            sys.path.insert(0, str(site))
-            exec("from my_app._weights import load", names)
+        if site:
+            sys.path.insert(0, site)
+            loader = importlib.import_module("my_app._weights")
+        if share:
+            loader.share(memory=share)
+
+        def load_plain(name: str) -> SimpleNamespace:
+            folder = Path(source) if source else loader.load(name).folder("plain")
+            return SimpleNamespace(folder=lambda: folder)
+
+        names["load"] = load_plain if source or share else loader.load
         exec(loading, names)
+        names["modes"] = [row.mode for row in loader.status()] if share else []
         return run
 
     def run() -> Outputs:
         local = dict(names)  # So that nothing of one run outlives it.
         exec(running, local)
-        return {
-            "result": local["result"].tolist()
-            if hasattr(local["result"], "cpu")
-            else local["result"]
-        }
+        result = local["result"].tolist() if hasattr(local["result"], "cpu") else local["result"]
+        return {"result": result, "modes": names["modes"]}
 
     return start
 

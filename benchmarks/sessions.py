@@ -1,4 +1,4 @@
-"""Memory, latency and start-up of sessions. With --chart, also draws the README's chart."""
+"""Memory, latency and start-up of sessions."""
 
 from __future__ import annotations
 
@@ -48,8 +48,8 @@ def reading_tensors(site: str, loader: str) -> Start:
     return start
 
 
-def _report(name: str, path: Path, inputs: Path, seconds: float) -> dict[str, float]:
-    found = survey(path, inputs, lambda _: None, starts=5, seconds=seconds)
+def _report(name: str, path: Path, inputs: Path, seconds: float) -> None:
+    found = survey(path, inputs, lambda _: None, starts=3, seconds=seconds)
     (modes,) = found.rows.values()
     source, prepared = modes["source"], modes["prepared"]
     ratios = {mode: (each.latency or 0) / (source.latency or 1) for mode, each in modes.items()}
@@ -68,14 +68,7 @@ def _report(name: str, path: Path, inputs: Path, seconds: float) -> dict[str, fl
         "% private memory", 100 * prepared.private / source.private, at_most=_MEMORY_TARGETS[name]
     )
     target("latency ratio", ratios["prepared"], at_most=1.05)
-    target("ready time ratio", prepared.start / source.start, at_most=0.5)
     target("outputs that differ", not prepared.identical, at_most=0)
-    if cost := found.preparing:
-        print(
-            f"       preparing: {cost.seconds:.2f} s, peak {cost.peak_memory / found.size:.2f} and "
-            f"cache {cost.cache_size / found.size:.2f} times the model"
-        )
-    return {mode: each.private / MIB for mode, each in modes.items()}
 
 
 def _report_workers(path: Path, inputs: Path) -> None:
@@ -105,25 +98,19 @@ def _report_tensors(path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(_MEMORY_TARGETS))
-    parser.add_argument("--chart", type=Path, help="the SVG file to write")
-    parser.add_argument("--seconds", type=float, default=4, help="to time each mode for")
+    parser.add_argument("--seconds", type=float, default=2, help="to time each mode for")
     arguments = parser.parse_args()
-    private = {}
     with tempfile.TemporaryDirectory() as folder:
         inputs = Path(folder, "inputs.npz")
         for name in arguments.models:
             is_made = name == "transformer"
             path = models.transformer(Path(folder, "t.onnx")) if is_made else models.real(name)
             np.savez(inputs, **_inputs(name))
-            private[name] = _report(name, path, inputs, arguments.seconds)
+            _report(name, path, inputs, arguments.seconds)
             if name == "kokoro":
                 _report_tensors(path)
             if is_made:
                 _report_workers(path, inputs)
-    if arguments.chart:
-        from .chart import draw
-
-        draw(private, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from benchmarks.recipes import IN_THE_MANUAL, RECIPES
+from benchmarks.whole_app import measure_app
 from hatch_weights._measure.bench import once
 from hatch_weights._measure.outputs import difference
 
@@ -12,11 +13,38 @@ from hatch_weights._measure.outputs import difference
 @pytest.mark.parametrize("title", IN_THE_MANUAL)
 def test_a_stock_library_gives_the_same_result_from_shared_weights(title, tmp_path, cache):
     source, site = RECIPES[title].install(tmp_path)
-    on_source, on_folder = RECIPES[title].jobs(source, site, cache)
-    wanted, found = once(on_source), once(on_folder)
-    assert (wanted.run_error, found.run_error, found.log) == (None, None, [])
-    assert difference(found.runs[0], wanted.runs[0]) is None
+    recipe = RECIPES[title]
+    wanted = once(recipe.job(cache, source=source))
+
+    def run_and_compare(**how):
+        found = once(recipe.job(cache, site=site, **how))
+        assert (wanted.run_error, found.run_error, found.log) == (None, None, [])
+        assert difference(found.runs[0]["result"], wanted.runs[0]["result"]) is None
+        return found
+
+    found = run_and_compare()
     (data,) = cache.glob("prepared-2/**/*.data")
     assert found.mapped > data.stat().st_size / 8
     assert found.private < wanted.private
+
+    if "genai" not in title:  # It makes its sessions in C++, where `share()` cannot see them.
+        # The installed files have external data, and the source has its weights inline.
+        for found in (
+            run_and_compare(share="default"),
+            run_and_compare(share="low", source=source),
+        ):
+            assert set(found.runs[0]["modes"]) == {"prepared"}
+            assert found.private < wanted.private
+    shutil.rmtree(tmp_path)
+
+
+def test_an_app_with_piper_onnx_asr_and_rapidocr_gives_the_same_outputs_under_share(tmp_path):
+    found, is_identical = measure_app(tmp_path, pages=1)
+    assert is_identical
+    stock, shared, low = found.rows
+    for row in (shared, low):
+        prepared = " ".join(each.path for each in row.sessions if each.mode == "prepared")
+        assert all(name in prepared for name in ("cori", "encoder", "decoder", "_rec_"))
+    assert low.peak < shared.peak < stock.peak
+    assert low.private < stock.private / 4
     shutil.rmtree(tmp_path)
