@@ -22,6 +22,7 @@ _EXIT_CODES = "Exit codes: 0 success, 1 a bad model, config or release, 2 wrong 
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run one subcommand, print its report, and return the exit code."""
     arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     if "paths" in arguments:
         arguments.paths = [path for pattern in arguments.paths for path in _expanded(pattern)]
@@ -75,18 +76,20 @@ def _names_one_model(words: list[str]) -> bool:
 
 
 def _expanded(pattern: Path) -> list[Path]:
-    """cmd and PowerShell pass `dist/*` on as it is. A pattern that matches nothing is kept."""
+    """Expand `dist/*`, which cmd and PowerShell do not. A pattern that matches nothing is kept."""
     found = [] if os.path.lexists(pattern) else sorted(glob.glob(str(pattern)))
     return list(map(Path, found)) or [pattern]
 
 
-def _count(text: str) -> int:
+def _positive_integer(text: str) -> int:
     if not (text.isdecimal() and int(text)):
         raise ValueError(f"{text!r} is not a whole number from 1 up.")
     return int(text)
 
 
-def _value(read: Callable[[str], int]) -> Callable[[str], int]:
+def _argument_type(read: Callable[[str], int]) -> Callable[[str], int]:
+    """Have argparse show a reader's own error message."""
+
     def convert(text: str) -> int:
         try:
             return read(text)
@@ -120,7 +123,9 @@ def _parser() -> argparse.ArgumentParser:
         summary: str,
     ) -> None:
         summary += f" (default: {default})" if default else ""
-        sub.add_argument(flag, type=_value(read), default=default, metavar="SIZE", help=summary)
+        sub.add_argument(
+            flag, type=_argument_type(read), default=default, metavar="SIZE", help=summary
+        )
 
     init = command("init", "write models.yaml and add the hook to pyproject.toml")
     init.add_argument(
@@ -129,7 +134,7 @@ def _parser() -> argparse.ArgumentParser:
         help="how builds get hatch-weights (default: from where this copy was installed)",
     )
     plan = command("plan", "show what a build would do, without building")
-    wheels = command("wheels", "write the wheels of the models that have their own")
+    wheels = command("wheels", "build and test the model wheels alone, without the app")
     pin = command("pin", "write down the commits, hashes and model wheel versions of a release")
     pin.add_argument(
         "--upgrade", action="store_true", help="move hf:// sources to their newest commit"
@@ -141,7 +146,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     for sub in (init, plan, wheels, pin):
         summary = "the app's folder (default: the current one)"
-        sub.add_argument("project", nargs="?", type=Path, default=".", help=summary)
+        sub.add_argument(
+            "project", nargs="?", type=Path, default=".", metavar="PROJECT", help=summary
+        )
 
     inspect = command("inspect", "show where a model's bytes are, or list a wheel's models")
     inspect.add_argument(
@@ -149,16 +156,23 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     check = command("check", "fail if a wheel or model breaks the release policy")
-    check.add_argument("paths", nargs="+", type=Path, metavar="WHEEL_OR_MODEL")
-    threshold = "no model this large may be inline (default: the project's, or 100MB)"
+    check.add_argument(
+        "paths",
+        nargs="+",
+        type=Path,
+        metavar="WHEEL_OR_MODEL",
+        help="a wheel, a model or a folder of models",
+    )
+    threshold = "models from this size must have external data (default: the project's, or 100MB)"
     size(check, "--threshold", values.size, None, threshold)
-
     check.add_argument(
         "--run", action="store_true", help="also run each model through the wheel's loader"
     )
 
-    repair = command("repair", "do to finished wheels, from any backend, what the hook does")
-    repair.add_argument("paths", nargs="+", type=Path, metavar="WHEEL")
+    repair = command("repair", "add the models and the loader to wheels from any build backend")
+    repair.add_argument(
+        "paths", nargs="+", type=Path, metavar="WHEEL", help="a wheel to make a repaired copy of"
+    )
     size(repair, "--threshold", values.size, None, threshold)
     for sub, folder, shown in (
         (repair, "wheelhouse", "wheelhouse"),
@@ -182,16 +196,31 @@ def _parser() -> argparse.ArgumentParser:
         help="the model to measure; to measure a whole program, give `-- COMMAND` instead",
     )
     measure.add_argument(
-        "--inputs", type=Path, metavar="NPZ", help="arrays by input name (default: made up)"
+        "--inputs",
+        type=Path,
+        metavar="NPZ",
+        help="the model's inputs, by name (default: generated)",
     )
-    summary = "how many processes to total the memory for (default: 8)"
-    measure.add_argument("--workers", type=_value(_count), default=8, metavar="N", help=summary)
+    summary = "also show the total memory of this many processes (default: 8)"
+    measure.add_argument(
+        "--workers", type=_argument_type(_positive_integer), default=8, metavar="N", help=summary
+    )
 
     convert = command("convert", "externalize and page-align one model")
-    convert.add_argument("source", type=Path, metavar="SOURCE")
-    convert.add_argument("destination", type=Path, metavar="DESTINATION")
+    convert.add_argument(
+        "source", type=Path, metavar="SOURCE", help="a model or a folder of models"
+    )
+    convert.add_argument(
+        "destination", type=Path, metavar="DESTINATION", help="the new model or folder"
+    )
     for sub in (convert, inspect):
         size(sub, "--min-tensor-size", values.size, "1KiB", "smaller tensors stay in the graph")
     size(convert, "--alignment", values.alignment, "4KiB", "tensors start at multiples of this")
-    size(convert, "--shard-size", values.positive_size, None, "the largest data file")
+    size(
+        convert,
+        "--shard-size",
+        values.positive_size,
+        None,
+        "split the data into files of at most this size",
+    )
     return parser

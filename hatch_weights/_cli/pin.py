@@ -37,6 +37,7 @@ def run(arguments: Namespace) -> Outcome:
         lines.append(f"A pin is missing or stale. Run `{command}`.")
     else:
         rewrite_together(files)
+        lines += [note for plan in plans.values() for note in plan.notes]
     facts: dict[str, object] = {
         "changes": [change._asdict() for change in changes],
         "missing": missing,
@@ -52,5 +53,6 @@ def _plan(app: Pyproject, upgrade: bool, check: bool) -> PinPlan:
     sources = SourcePinner(ProjectFolder(app.root), file, name, plan)
     plan.missing = sources.missing_pins() if check else []
     if not plan.missing:
-        pin_model_wheels(app, sources.pin(upgrade=upgrade, with_licences=not check), plan)
+        project = sources.pin(upgrade=upgrade, with_licences=not check)
+        pin_model_wheels(app, project, plan, check=check)
     return plan

@@ -33,6 +33,7 @@ class PinPlan:
     changes: list[Change] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)  # Open pins that `--check` does not look up.
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     files: dict[Path, bytes] = field(default_factory=dict)  # The new content of each.
 
 

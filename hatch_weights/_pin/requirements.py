@@ -13,13 +13,15 @@ from typing import Any
 import tomlkit
 
 from .. import _paths
+from .._archive.metadata import exact_version
 from .._build import pins as declared
 from .._build.project import Project
 from .._build.resolve import Resolved, resolve
 from .._build.sdist import pinned_entries
+from .._checks.damage import requirement_problems
+from .._config.load import report
 from .._hatch.project import BACKEND, Pyproject
 from .._hatch.workspace import uses_uv
-from .._names import project_name
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.manifest import WheelPin
 from .changes import Change, PinPlan
@@ -28,48 +30,47 @@ from .changes import Change, PinPlan
 _UV_DEFAULT_CACHE_KEYS = [{"file": declared.FILE}, {"dir": "src"}]
 
 
-def pin_model_wheels(pyproject: Pyproject, project: Project, plan: PinPlan) -> None:
-    """Record the changes that make pyproject.toml pin each model wheel as it would be built now."""
+def pin_model_wheels(pyproject: Pyproject, project: Project, plan: PinPlan, *, check: bool) -> None:
+    """Record the changes that make pyproject.toml pin each model wheel as it would be built now.
+
+    With `check`, only the pins count, and uv's settings are left out.
+    """
     if pyproject.backend != BACKEND:
         return  # `repair` adds the pins to such a project's wheel, and uv does not run it.
     if not project.name:
         raise WeightsError(f"{pyproject.root / declared.FILE} has no [project] name. Add one.")
     models = resolve(project, [model for model in project.models_to_build if model.wheel])
-    pins = _current_pins(project, models)
+    entries = pinned_entries(project, models)
+    pins = [pin for entry in entries.values() if (pin := entry["wheel"])]
     document = declared.read_pyproject(project)
-    requirements = declared.declared_requirements(document)
-    changes = [
-        *declared.pin_changes(requirements, pins),
-        *declared.orphaned_pins(requirements, pins),
-    ]
     if dynamic := [pin for pin in pins if declared.is_dynamic(document, pin["extra"])]:
         plan.warnings += _check_dynamic_pins(pyproject, dynamic)
-    changes = [change for change in changes if not declared.is_dynamic(document, change.extra)]
-    if not changes:
-        return
-    _refuse_to_replace_a_dependency(changes)
-    declared.apply_changes(document, changes)
-    plan.changes += [Change(declared.FILE, c.place, c.old, c.new) for c in changes]
-    if uses_uv(pyproject.root) and models:
-        plan.changes += _add_cache_keys(document, _watched_paths(project, models))
 
-    path = pyproject.root / declared.FILE
-    plan.files[path] = _dump_like(path.read_bytes(), document)
-
-
-def _current_pins(project: Project, models: Sequence[Resolved]) -> list[WheelPin]:
-    config, entries = project.config, pinned_entries(project, models)
-    return [pin for m in config.models if m.name in entries and (pin := entries[m.name]["wheel"])]
-
-
-def _refuse_to_replace_a_dependency(changes: Sequence[declared.PinChange]) -> None:
-    for old in (change.old for change in changes if change.old):
-        has_range = re.search(r"[<>]|[~!]=", old.partition(";")[0])
-        if has_range or project_name(old) in ("numpy", "onnxruntime"):
-            raise WeightsError(
-                f"{declared.FILE}: the app requires {old}, and a model's `wheel` has that name "
-                "too. Give the model wheel a name of its own, or remove the requirement."
+    changes = _write_pins(document, project, pins)
+    if models and not check:
+        if uses_uv(pyproject.root):
+            changes += _add_cache_keys(document, _watched_paths(project, models))
+        elif changes:
+            plan.notes.append(
+                "If you install with uv, run this again after `uv lock`. uv is then told to build "
+                "the app again whenever a model changes."
             )
+    if changes:
+        path = pyproject.root / declared.FILE
+        plan.changes += changes
+        plan.files[path] = _dump_like(path.read_bytes(), document)
+
+
+def _write_pins(document: Any, project: Project, pins: Sequence[WheelPin]) -> list[Change]:
+    requirements = declared.declared_requirements(document)
+    edits = [*declared.pin_changes(requirements, pins), *declared.orphaned_pins(requirements, pins)]
+    edits = [edit for edit in edits if not declared.is_dynamic(document, edit.extra)]
+    # A placeholder such as NAME==0 is replaced like a stale pin.
+    replaced = (e.old for e in edits if e.old and not (exact_version(e.old) or "").startswith("0"))
+    if problems := list(requirement_problems(replaced, project.config.models)):
+        raise report(problems)
+    declared.apply_changes(document, edits)
+    return [Change(declared.FILE, edit.place, edit.old, edit.new) for edit in edits]
 
 
 def _check_dynamic_pins(pyproject: Pyproject, pins: Sequence[WheelPin]) -> list[str]:

@@ -311,8 +311,10 @@ def test_a_real_dependency_is_not_replaced(split, cli):
     ],
 )
 def test_uv_is_told_to_build_again_when_a_model_changes(settings, split, cli):
+    assert "run this again after `uv lock`" in cli("pin", split.root)
     split.write("uv.lock", "")
     split.append("pyproject.toml", settings)
+    cli("pin", split.root, "--check")
     before = tomlkit.parse(text_of(split, "pyproject.toml")).unwrap()["tool"]
     cli("pin", split.root)
     files = [{"file": name} for name in ("models.yaml", "models/big.onnx", "models/big.json")]
