@@ -239,7 +239,7 @@ def test_a_new_key_does_not_part_a_comment_from_its_table(split, cli):
 def test_the_pin_follows_the_model_between_extras_and_goes_with_its_wheel(split, cli):
     def declared():
         cli("pin", split.root)
-        table = tomlkit.parse(text_of(split, "pyproject.toml"))["project"]
+        table = tomlkit.parse(text_of(split, "pyproject.toml")).unwrap()["project"]
         return table["dependencies"][2:], table.get("optional-dependencies", {})
 
     pin = built_pin(split, cli)
