@@ -4,50 +4,80 @@ from __future__ import annotations
 
 import argparse
 import io
+import json
 import os
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from ._files.catalog import MissingExtraError, find, names
-from ._files.installed import InstalledModel
+from ._files.catalog import ListedModel, MissingExtraError, find, names
+from ._files.unlisted import remembered_hashes
 from ._model import Model, load
 from ._ort import inventory
+from ._ort.options import Options
+from ._ort.prepared import Preparation, is_worth_preparing, unprepared
+from ._ort.process import import_onnxruntime, loader_at_work
 from ._shared import cache
-from ._shared.errors import WeightsError
+from ._shared.errors import CacheUnavailableError, WeightsError
 from ._shared.units import format_size
 
 
-def _prepare(model: InstalledModel) -> str:
-    if not model.entry["data"]:
-        return "not externalized, so there is nothing to prepare"
-    for graph in model.graphs:
-        Model(model).session("prepared", graph=graph)
+def _prepare(model: ListedModel) -> str:
+    if not is_worth_preparing(model):
+        return "not externalized and under 8 MiB, so there is nothing to prepare"
+    try:
+        with loader_at_work(ort := import_onnxruntime()):
+            preparation = Preparation(model, Options(ort), insists=True)
+            for graph in model.graphs:
+                preparation.entry([graph])
+    except CacheUnavailableError as error:
+        raise unprepared(model, error) from None
     return "prepared"
 
 
-def _verify(model: InstalledModel) -> str:
+def _verify(model: ListedModel) -> str:
     Model(model).verify()
     return "ok"
 
 
-def _info(model: InstalledModel) -> str:
-    entry = model.entry
-    lines = [
-        f"{format_size(model.size)}, {'externalized' if entry['data'] else 'inline'}",
-        *(f"  graph:   {model.where(graph)}" for graph in model.graphs),
-        f"  origin:  {entry['origin']['source']}",
-        f"  license: {entry['license'] or 'not stated'}",
-    ]
-    items = [
-        f"{item.entry} ({item.kind}, {format_size(sum(f['size'] for f in item.files.values()))})"
+def _facts(model: ListedModel) -> dict[str, Any]:
+    cached = [
+        {
+            "path": str(item.entry),
+            "kind": item.kind,
+            "size": sum(f["size"] for f in item.files.values()),
+        }
         for item in inventory.cached(model)
     ]
-    lines += [f"  cache:   {text}" for text in items or [f"nothing in {cache.root()}"]]
+    return {
+        "name": model.name,
+        "size": model.size,
+        "externalized": bool(model.data),
+        "graphs": [str(model.where(graph)) for graph in model.graphs],
+        "origin": model.entry["origin"]["source"],
+        "license": model.entry["license"],
+        "cache": cached,
+    }
+
+
+def _info(model: ListedModel) -> str:
+    facts = _facts(model)
+    items = [
+        f"{each['path']} ({each['kind']}, {format_size(each['size'])})" for each in facts["cache"]
+    ]
+    lines = [
+        f"{format_size(model.size)}, {'externalized' if model.data else 'inline'}",
+        *(f"  graph:   {graph}" for graph in facts["graphs"]),
+        f"  origin:  {facts['origin']}",
+        f"  license: {facts['license'] or 'not stated'}",
+        *(f"  cache:   {text}" for text in items or [f"nothing in {cache.root()}"]),
+    ]
     return "\n".join(lines)
 
 
-def _clear(model: InstalledModel) -> str:
+def _clear(model: ListedModel) -> str:
     return _remove([item.entry for item in inventory.cached(model)])
 
 
@@ -64,7 +94,7 @@ def _remove(entries: list[Path]) -> str:
 
 
 _COMMANDS = {
-    "prepare": (_prepare, "optimize and prepack the externalized models into the cache"),
+    "prepare": (_prepare, "optimize and prepack the models into the cache"),
     "verify": (_verify, "check the models and their cache entries by SHA-256"),
     "info": (_info, "show the models and what the cache holds for them"),
     "clear": (_clear, "remove the models' cache entries"),
@@ -81,6 +111,8 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("models", nargs="*", metavar="MODEL", help="default: all")
         if command == "clear":
             sub.add_argument("--all", action="store_true", help="those of every app and version")
+        if command == "info":
+            sub.add_argument("--json", action="store_true", help="print JSON, for a program")
     summary = "print a folder with the model's files, for another program to open"
     path = commands.add_parser("path", help=summary, description=summary)
     path.add_argument("model", metavar="MODEL")
@@ -88,15 +120,20 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _for_each(command: str, models: Iterable[str], *, are_named: bool) -> int:
-    status = 0
+def _for_each(command: str, models: Iterable[str], are_named: bool, is_json: bool) -> int:
+    status, found = 0, []
     for name in models:
         try:
-            print(f"{name}: {_COMMANDS[command][0](find(name))}")
+            if is_json:
+                found.append(_facts(find(name)))
+            else:
+                print(f"{name}: {_COMMANDS[command][0](find(name))}")
         except WeightsError as error:
             print(error, file=sys.stderr)
             if are_named or not isinstance(error, MissingExtraError):
                 status = 1
+    if is_json:
+        print(json.dumps({"models": found}, indent=2))
     return status
 
 
@@ -109,10 +146,14 @@ def main() -> int:
             folder = load(arguments.model).folder(arguments.mode)
             sys.stdout.buffer.write(os.fsencode(folder) + b"\n")  # UTF-8 on Windows.
         elif arguments.command == "clear" and arguments.all:
+            for memo in remembered_hashes():
+                with suppress(OSError):
+                    memo.unlink()
             print(_remove(inventory.all_entries()))
         else:
             named = arguments.models
-            return _for_each(arguments.command, named or names(), are_named=bool(named))
+            is_json = getattr(arguments, "json", False)
+            return _for_each(arguments.command, named or names(), bool(named), is_json)
     except WeightsError as error:
         print(error, file=sys.stderr)
         return 1

@@ -1,4 +1,4 @@
-"""The loader's interface: `load`, `names` and `Model`.
+"""The loader's interface: `load`, `open_model`, `names` and `Model`.
 
 All of the loader is imported with this module. Imported later, a part could come from another
 version of the app, or be cut off by a fork.
@@ -6,20 +6,21 @@ version of the app, or be cut off by a fork.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from ._files import catalog
 from ._files.copies import path_of, span_of
-from ._files.installed import InstalledModel, ReplacedError
 from ._files.mapping import Views, prefetch
+from ._files.model_files import ModelFiles, ReplacedError
 from ._files.store import Span
 from ._files.tensors import Tensors
+from ._files.unlisted import UnlistedModel
 from ._ort import inventory
-from ._ort.entry import Entry
-from ._ort.session import open_folder, open_session
-from ._shared.disk import below
+from ._ort.folder import open_folder
+from ._ort.session import open_session
 from ._shared.fork import forks_delayed
 
 if TYPE_CHECKING:
@@ -39,49 +40,55 @@ def load(name: str) -> Model:
         return Model(catalog.find(name))
 
 
-def _unpickle(name: str, fingerprint: str) -> Model:
-    model = load(name)
-    if model._installed.fingerprint != fingerprint:
-        raise ReplacedError(name)
+def open_model(path: str | os.PathLike[str]) -> Model:
+    """Open an .onnx file, or a folder of them, that no build has seen. Nothing is written there."""
+    with forks_delayed():
+        return Model(UnlistedModel(Path(path)))
+
+
+def _unpickle(address: str | Path, fingerprint: str) -> Model:
+    model = load(address) if isinstance(address, str) else open_model(address)
+    if model._files.fingerprint != fingerprint:
+        raise ReplacedError(model.name)
     return model
 
 
 class Model:
-    """One version of a shipped model: after an upgrade it gives its own weights or an error.
+    """One version of a model: once its files are replaced, it gives its own weights or an error.
 
-    Get one from `load`. It can be pickled, and used in a `with` block.
+    Get one from `load` or `open_model`. It can be pickled, and used in a `with` block.
     """
 
-    def __init__(self, installed: InstalledModel) -> None:
-        self._installed = installed
-        self._views = Views(installed)
+    def __init__(self, files: ModelFiles) -> None:
+        self._files = files
+        self._views = Views(files)
         self._tensors: Tensors | None = None
-        self._prepared: Entry | None = None
+        self._cached: list[Path] = []  # What the last session or folder maps from the cache.
 
     @property
     def name(self) -> str:
-        return self._installed.name
+        return self._files.name
 
     @property
     def graphs(self) -> list[str]:
         """The names of the model's .onnx files, from its folder."""
-        return list(self._installed.graphs)
+        return list(self._files.graphs)
 
     @property
     def path(self) -> Path:
         """The model's only .onnx file, with its data and the other files beside it."""
-        return self.files[self._installed.choose_graph(None)]
+        return self.files[self._files.choose_graph(None)]
 
     @property
     def files(self) -> Mapping[str, Path]:
         """Every file in the model's folder, by its name there."""
-        return _Files(self._installed)
+        return _Files(self._files)
 
     @property
     def tensors(self) -> Mapping[str, NDArray[Any]]:
         """The initializers and Constants, as read-only arrays over the mapped files."""
         if self._tensors is None:
-            index = self._installed.tensor_index()
+            index = self._files.tensor_index()
             self._tensors = Tensors(self.name, index, self._views.by_number)
         return self._tensors
 
@@ -96,21 +103,22 @@ class Model:
         providers: Sequence[str | tuple[str, dict[Any, Any]]] | None = None,
         *,
         graph: str | None = None,
+        memory: Literal["default", "low"] = "default",
     ) -> InferenceSession:
         """Make a new onnxruntime session. After a fork, make one in each child.
 
         Args:
             mode: `prepared` optimizes once into a cache and maps that: full speed, shared memory.
                 `mapped` maps the installed files, but infers more slowly. `plain` is onnxruntime's
-                defaults. For an externalized model on the CPU, `auto` takes `prepared`, or else
-                whichever of the others suits the model. For anything else it takes `plain`.
+                defaults. On the CPU, `auto` takes `prepared` for a model with external data or
+                with 8 MiB of weights, and falls back if it must. Otherwise it takes `plain`.
             options: Honoured, and free to be used again.
             providers: As for InferenceSession. The default is the CPU.
             graph: One of `graphs`. Needless where there is only one.
+            memory: With `low`, the session gives its activations back after each run.
         """
-        chosen = self._installed.choose_graph(graph)
-        with forks_delayed():
-            made, self._prepared = open_session(self._installed, chosen, mode, options, providers)
+        chosen = self._files.choose_graph(graph)
+        made, self._cached = open_session(self._files, chosen, mode, options, providers, memory)
         return made
 
     def folder(self, mode: Literal["auto", "prepared", "plain"] = "auto") -> Path:
@@ -124,27 +132,23 @@ class Model:
                 model, unless that cannot be had or onnxruntime has a GPU provider.
         """
         with forks_delayed():
-            folder, self._prepared = open_folder(self._installed, mode)
+            folder, self._cached = open_folder(self._files, mode)
         return folder
 
     def prefetch(self) -> None:
-        """Page the weights in now: the prepared ones, if the last session or folder was so."""
-        if self._prepared and (record := self._prepared.record()):
-            folder = self._prepared.files(record)
-            for name, file in record["files"].items():
-                prefetch(Span(below(folder, name), 0, file["size"]))
-        else:
-            for name in self._installed.weights:
-                self.view(name)  # Keeps the mapping, and so the pages that it is about to get.
-                prefetch(span_of(self._installed, name))
+        """Page the weights in now, with what the last session or folder maps from the cache."""
+        for path in filter(Path.exists, self._cached):
+            prefetch(Span.whole(path))
+        for name in self._files.data if self._cached else self._files.weights:
+            self.view(name)  # Keeps the mapping, and so the pages that it is about to get.
+            prefetch(span_of(self._files, name))
 
     def verify(self) -> None:
         """Check the model's files and its cache entries by SHA-256, or raise WeightsError."""
-        for name in self._installed.files:
-            self._installed.require_size(name)
-        for _ in self._installed.hashing(self._installed.files):
-            pass
-        inventory.verify(self._installed)
+        for name in self._files.files:
+            self._files.require_size(name)
+        self._files.check_hashes(self._files.files)
+        inventory.verify(self._files)
 
     def close(self) -> None:
         """Let go of the mappings. Each is unmapped when its last view or array is gone."""
@@ -156,29 +160,30 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __reduce__(self) -> tuple[Callable[[str, str], Model], tuple[str, str]]:
-        return _unpickle, (self.name, self._installed.fingerprint)
+    def __reduce__(self) -> tuple[Callable[..., Model], tuple[str | Path, str]]:
+        address = self._files.path if isinstance(self._files, UnlistedModel) else self.name
+        return _unpickle, (address, self._files.fingerprint)
 
     def __repr__(self) -> str:
-        return f"<Model {self.name!r} in {self._installed.store.root}>"
+        return f"<Model {self.name!r} in {self._files.store.root}>"
 
 
 class _Files(Mapping[str, Path]):
-    def __init__(self, installed: InstalledModel) -> None:
-        self._installed = installed
+    def __init__(self, files: ModelFiles) -> None:
+        self._files = files
 
     def __getitem__(self, name: str) -> Path:
         with forks_delayed():
-            return path_of(self._installed, name)
+            return path_of(self._files, name)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._installed.files  # Without extracting it.
+        return name in self._files.files  # Without extracting it.
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._installed.files)
+        return iter(self._files.files)
 
     def __len__(self) -> int:
-        return len(self._installed.files)
+        return len(self._files.files)
 
     def __repr__(self) -> str:
         return f"<files {list(self)}>"

@@ -46,7 +46,7 @@ def test_the_key_covers_what_shapes_the_result_and_nothing_else(site, entries, m
     assert count() == count(intra_op_num_threads=1, enable_cpu_mem_arena=False) == 1
     assert count(graph_optimization_level=onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC) == 2
     assert count("optimization.enable_gelu_approximation", "1") == 3
-    monkeypatch.setattr(site.private("_ort.machine"), "cpu_features", lambda: ["another"])
+    monkeypatch.setattr(site.private("_ort.key"), "cpu_features", lambda: ["another"])
     assert count() == 4
     features = numpy._core._multiarray_umath.__cpu_features__
     monkeypatch.setitem(features, "Another", True)
@@ -62,10 +62,10 @@ def test_workers_that_start_together_prepare_once(site, entries, tmp_path):
     code = """
         import pathlib, sys, time
         from my_app._weights import load
-        from my_app._weights._ort.making import Making
+        from my_app._weights._ort.prepare.steps import EntryBuilder
         import onnxruntime
-        save = Making._save
-        Making._save = lambda *a: (print("saving"), time.sleep(0.5), save(*a))[2]
+        build = EntryBuilder.build
+        EntryBuilder.build = lambda *a: (print("saving"), time.sleep(0.5), build(*a))[2]
         pathlib.Path(sys.argv[1], sys.argv[2] + ".ready").touch()
         while len(list(pathlib.Path(sys.argv[1]).glob("*.ready"))) < 4:
             time.sleep(0.01)
@@ -182,7 +182,7 @@ def test_auto_falls_back_and_says_why_once(lack, site, cache, monkeypatch, caplo
     elif lack == "disk":
         monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     elif lack == "memory":
-        monkeypatch.setattr(site.private("_ort.runners"), "available_memory", lambda: 1000)
+        monkeypatch.setattr(site.private("_shared.memory"), "available_memory", lambda: 1000)
     else:
         monkeypatch.setattr(onnxruntime, "__version__", "1.20.1")
     why = {"folder": "cannot be written", "trust": "Another user", "version": "1.21"}.get(
@@ -207,7 +207,7 @@ def test_a_model_that_onnxruntime_cannot_load_back_is_not_prepared_at_every_star
         return b"junk"
 
     with monkeypatch.context() as patch:
-        patch.setattr(site.private("_ort.message").Message, "encode", junk)
+        patch.setattr(site.private("_ort.prepare.packing").Batches, "whole_graph", junk)
         assert models.run(model.session()) == models.run(model.session())
     assert attempts == [1]
     assert "refused" in site.command("info", "big")
@@ -226,7 +226,7 @@ def test_a_cache_made_at_image_build_time_works_read_only(site, cache):
                 raise OSError(errno.EROFS, "Read-only file system")
         sys.addaudithook(guard)
         from my_app._weights import load
-        sys.modules["my_app._weights._ort.machine"].host_name = lambda: "container"
+        sys.modules["my_app._weights._ort.key"].host_name = lambda: "container"
         load("big").session("prepared")
         load("big").verify()
     """
@@ -316,12 +316,12 @@ MISHAPS = {
         sys.frozen = True
     """,
     "a cache that is deleted": """
-        making = sys.modules["my_app._weights._ort.making"]
-        request = making._request
-        def request_and_delete(*arguments, **more):
+        runner = sys.modules["my_app._weights._ort.prepare.runner"].Runner
+        real = runner.open
+        def delete_and_open(*arguments, **more):
             shutil.rmtree(os.environ["HATCH_WEIGHTS_CACHE_DIR"], ignore_errors=True)
-            return request(*arguments, **more)
-        making._request = request_and_delete
+            return real(*arguments, **more)
+        runner.open = delete_and_open
     """,
     **{
         f"{spare} descriptors": f"""

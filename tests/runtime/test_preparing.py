@@ -3,8 +3,11 @@
 import onnxruntime
 import pytest
 
-from hatch_weights.runtime._ort import runners
+from hatch_weights.runtime._ort import probe
 from hatch_weights.runtime._ort.options import Options
+from hatch_weights.runtime._ort.prepare import child
+from hatch_weights.runtime._ort.prepare.runner import Runner
+from hatch_weights.runtime._ort.source import Source
 from tests.support import models, needs
 
 pytestmark = pytest.mark.prepares
@@ -13,7 +16,7 @@ WHO_SAVES = """
     import sys, onnxruntime
     start = onnxruntime.InferenceSession.__init__
     def spy(self, model, options=None, *rest):
-        if options and options.optimized_model_filepath:
+        if options and options.optimized_model_filepath and int(options.graph_optimization_level):
             print("saved here")
         start(self, model, options, *rest)
     onnxruntime.InferenceSession.__init__ = spy
@@ -25,7 +28,7 @@ WHO_SAVES = """
 
 def in_the_child(site, code):
     """Run code at the start of the preparing process."""
-    guard = "import os, sys\nif 'marshal.loads' in sys.orig_argv[-1][:150]:\n    "
+    guard = "import os, sys\nif os.environ.get('HATCH_WEIGHTS_PREPARING'):\n    "
     (site.path / "sitecustomize.py").write_text(guard + code)
 
 
@@ -50,12 +53,13 @@ def test_without_a_fitting_child_it_happens_in_process(setup, site):
 
 
 def test_every_reply_of_the_child_arrives_however_soon_it_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(runners, "_POLL", 0)
-    child = runners.ChildRunner.start(Options(onnxruntime), tmp_path, iter(()))
+    monkeypatch.setattr(child, "POLL", 0)
+    runner, source = Runner(Options(onnxruntime), tmp_path), Source(probe.with_dimensions(), {})
     try:
-        assert {child._ask({}, iter(()))["pid"] for _ in range(500)} == {child.pid}
+        assert {runner.open(source, 0).interface["inputs"][0][0] for _ in range(500)} == {"x"}
+        assert list(tmp_path.glob("*/500.reply"))
     finally:
-        child.stop()
+        runner.stop()
 
 
 @needs.signals
@@ -77,9 +81,7 @@ def test_the_child_is_stopped_by_what_it_uses(site):
     def start(room):
         code = f"""
             import sys, my_app._weights
-            for name in ("runners", "prepared"):
-                module = sys.modules[f"my_app._weights._ort.{{name}}"]
-                module.available_memory = lambda: {room} << 20
+            sys.modules["my_app._weights._shared.memory"].available_memory = lambda: {room} << 20
             {SESSION}
         """
         return site.python(code).stderr

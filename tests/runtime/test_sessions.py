@@ -87,7 +87,8 @@ def test_weights_are_private_only_in_plain_mode(mode, site):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_small_prepacked_weights_are_aligned_and_mapped(site, entries):
     session = site.load("big").session("prepared")
-    place = models.places(next(entries()[0].glob("*/big.onnx")))["w0"]
+    places = models.places(next(entries()[0].glob("*/big.onnx")))
+    (place,) = (each for each in places.values() if "prepacked_0" in each)
     assert int(place["prepacked_0"].split("|")[1].split(";")[0]) % 64 == 0
     assert place["location"] in Path("/proc/self/maps").read_text()
     assert models.run(session)
@@ -103,7 +104,7 @@ def test_an_initializer_that_the_caller_adds_replaces_the_prepared_one(site, pro
     assert models.run(site.load("big").session("prepared")) == expected
 
 
-def test_auto_is_plain_for_inline_models(site, entries):
+def test_auto_is_plain_for_small_inline_models(site, entries):
     assert entry(site.load("small").session(), "session.disable_prepacking") is None
     assert entries() == []
 

@@ -55,18 +55,17 @@ def test_a_version_that_comes_and_goes_while_preparing_never_enters_the_cache(
     install(NEW, to="new"), install(OLD, to="old")
     site = install(OLD)
     model = site.load("m")
-    runner = site.private("_ort.runners").ChildRunner
+    runner = site.private("_ort.prepare.runner").Runner
     real = runner.open
 
     def put(version):
         shutil.rmtree(site.folder / "m")
         shutil.copytree(tmp_path / version / "my_app/_weights/m", site.folder / "m")
 
-    def open_during_an_upgrade(self, request, meanwhile):
-        list(meanwhile)
+    def open_during_an_upgrade(*arguments, **more):
         put("new")
         try:
-            return real(self, request, meanwhile)
+            return real(*arguments, **more)
         finally:
             put("old")
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from .._shared import manifest
 from .._shared.errors import WeightsError, unknown_name
 from .._shared.log import LOADER
-from .installed import InstalledModel
+from .model_files import ModelFiles
 from .store import REINSTALL, Status, Store, store_at
 
 _ROOT = Path(__file__).absolute().parent.parent
@@ -19,6 +19,26 @@ _ROOT = Path(__file__).absolute().parent.parent
 
 class MissingExtraError(WeightsError):
     """The model is in an optional wheel, which is not installed."""
+
+
+class ListedModel(ModelFiles):
+    """A model that a build shipped. Its manifest lists the files and their hashes."""
+
+    def __init__(self, store: Store, name: str, entry: manifest.ModelEntry, index: str) -> None:
+        package = manifest.package_of(entry["wheel"]["name"]) if entry["wheel"] else LOADER
+        self.remedy = _collect_all(package) if _is_frozen() else REINSTALL
+        self.entry = entry
+        self.hashes = {file: facts["sha256"] for file, facts in entry["files"].items()}
+        self.free_dimensions = entry["free_dimensions"]
+        self._index = index
+        sizes = {file: facts["size"] for file, facts in entry["files"].items()}
+        super().__init__(store, name, entry["graphs"], entry["data"], sizes)
+
+    def tensor_index(self) -> list[manifest.TensorEntry]:
+        return [manifest.TensorEntry(*row) for row in json.loads(self._index)]
+
+    def _member(self, name: str) -> str:
+        return manifest.member_of(self.name, self.entry, super()._member(name))
 
 
 class _Catalog(NamedTuple):
@@ -36,7 +56,7 @@ def names() -> list[str]:
     return list(_read(store_at(_ROOT)).manifest["models"])
 
 
-def find(name: str) -> InstalledModel:
+def find(name: str) -> ListedModel:
     store = store_at(_ROOT)
     # Only an editable install has these two files.
     if store.status("editable.json") and (stale := import_module(f"{LOADER}._editable").check()):
@@ -48,7 +68,7 @@ def find(name: str) -> InstalledModel:
     if pin := entry["wheel"]:
         store, catalog = _model_wheel(name, pin)
         entry = {**catalog.manifest["models"][name], "origin": entry["origin"], "wheel": pin}
-    model = InstalledModel(store, name, entry, catalog.indexes[name])
+    model = ListedModel(store, name, entry, catalog.indexes[name])
     if store.status(manifest.NAME) != catalog.status:  # An upgrade came in between.
         return find(name)
     return model
@@ -57,9 +77,7 @@ def find(name: str) -> InstalledModel:
 def _read(store: Store) -> _Catalog:
     where, status = store.root / manifest.NAME, store.status(manifest.NAME)
     if status is None:
-        raise WeightsError(
-            f"{where} is missing. {REINSTALL} With PyInstaller, pass `--collect-data {LOADER}`."
-        )
+        raise WeightsError(f"{where} is missing. {REINSTALL} {_collect_all(LOADER)}")
     catalog = _catalogs.get(where)
     if catalog is None or catalog.status != status:
         with store.open(manifest.NAME) as stream:
@@ -87,6 +105,20 @@ def _model_wheel(model: str, pin: manifest.WheelPin) -> tuple[Store, _Catalog]:
     wanted = f"{pin['name']}=={pin['version']}"
     requirement = f"{pin['app']}[{pin['extra']}]" if pin["extra"] else wanted
     problem = f"but version {installed} is installed" if installed else "which is not installed"
-    raise (MissingExtraError if pin["extra"] and not installed else WeightsError)(
-        f'Model {model!r} is in {wanted}, {problem}. Run: pip install "{requirement}"'
+    kind = MissingExtraError if pin["extra"] and not installed else WeightsError
+    if _is_frozen():
+        fix = _collect_all(manifest.package_of(pin["name"]))
+        raise kind(f"Model {model!r} is in {wanted}, {problem}. {fix}")
+    raise kind(
+        f'Model {model!r} is in {wanted}, {problem}. Run: pip install "{requirement}"\n'
+        "uv installs a model wheel only if the app's pyproject.toml pins it. With uv, run "
+        "`hatch-weights pin` in the app's project, and then lock and sync again."
     )
+
+
+def _is_frozen() -> bool:
+    return bool(getattr(sys, "frozen", False))
+
+
+def _collect_all(package: str) -> str:
+    return f"With PyInstaller, pass `--collect-all {package}`."

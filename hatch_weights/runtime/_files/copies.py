@@ -7,22 +7,23 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection
 from contextlib import suppress
-from functools import cache as once
 from pathlib import Path
 
 from .._shared import cache
 from .._shared.disk import below, flush
 from .._shared.errors import WeightsError
-from .installed import InstalledModel
+from .model_files import ModelFiles
 from .store import Archive, Span
 
 COPIES = "copies"
 FILES = "model"  # The folder of an entry that holds the model's files.
 
+_temporary_folders: dict[str, Path] = {}  # By the model's fingerprint.
 
-def path_of(model: InstalledModel, name: str) -> Path:
+
+def path_of(model: ModelFiles, name: str) -> Path:
     """A path that any program can open. A graph has its data and the other files beside it."""
     is_graph = name in model.graphs
     path = model.where(name)
@@ -33,29 +34,19 @@ def path_of(model: InstalledModel, name: str) -> Path:
     return below(folder, name) if folder else path
 
 
-def span_of(model: InstalledModel, name: str) -> Span:
-    return model.span(name) or Span(path_of(model, name), 0, model.files[name]["size"])
+def span_of(model: ModelFiles, name: str) -> Span:
+    return model.span(name) or Span(path_of(model, name), 0, model.files[name])
 
 
-def copy_to_cache(model: InstalledModel, names: Iterable[str]) -> Path:
+def copy_to_cache(model: ModelFiles, names: Collection[str]) -> Path:
     """A folder that has these files. It stays for as long as this process lives."""
     entry = cache.trusted_area(COPIES) / model.fingerprint
-
-    def lacking() -> list[str]:
-        paths = {name: below(entry / FILES, name) for name in names}
-        sizes = {name: path.stat().st_size for name, path in paths.items() if path.is_file()}
-        return [name for name in paths if sizes.get(name) != model.files[name]["size"]]
-
     try:
-        with suppress(FileNotFoundError):
-            cache.lease_for_life(entry)
-        if lacking():
+        if not entry.exists():
             with cache.writing(entry):
                 if not entry.exists():
                     cache.new_draft(entry).rename(entry)
-                cache.lease_for_life(entry)
-                for name in lacking():
-                    _copy_whole(model, name, entry)
+        if add_copies(model, names, entry, entry / FILES):
             _prune()
     except OSError as error:
         raise cache.unwritable(entry, error) from None
@@ -63,34 +54,52 @@ def copy_to_cache(model: InstalledModel, names: Iterable[str]) -> Path:
     return entry / FILES
 
 
-@once
-def copy_to_temporary_folder(model: InstalledModel) -> Path:
+def add_copies(model: ModelFiles, names: Collection[str], entry: Path, folder: Path) -> bool:
+    """Copy the files that a folder of a cache entry lacks, and keep the entry for good.
+
+    Returns whether anything was lacking.
+    """
+
+    def lacking() -> list[str]:
+        paths = {name: below(folder, name) for name in names}
+        sizes = {name: path.stat().st_size for name, path in paths.items() if path.is_file()}
+        return [name for name in names if sizes.get(name) != model.files[name]]
+
+    cache.lease_for_life(entry)
+    if not lacking():
+        return False
+    with cache.writing(entry):
+        for name in lacking():
+            draft, target = entry / "file.partial", below(folder, name)
+            try:
+                model.copy(name, draft)
+                flush(draft)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                draft.replace(target)
+            finally:
+                draft.unlink(missing_ok=True)
+    return True
+
+
+def copy_to_temporary_folder(model: ModelFiles) -> Path:
     """For want of a cache. The process that makes this folder removes it when it exits."""
     import atexit
     import tempfile
 
+    if (folder := _temporary_folders.get(model.fingerprint)) and folder.is_dir():
+        return folder
     try:
-        folder, maker = Path(tempfile.mkdtemp(prefix="hatch-weights-")), os.getpid()
-        atexit.register(lambda: shutil.rmtree(folder, True) if os.getpid() == maker else None)
+        made, maker = Path(tempfile.mkdtemp(prefix="hatch-weights-")), os.getpid()
+        atexit.register(lambda: shutil.rmtree(made, True) if os.getpid() == maker else None)
         for name in model.files:
-            model.copy(name, below(folder, name))
+            model.copy(name, below(made, name))
     except OSError as error:
         raise WeightsError(
             f"Model {model.name!r} has to be copied to a folder, and neither the cache nor a "
             f"temporary one can be written: {error.strerror or error}. {cache.RELOCATE}"
         ) from None
-    return folder
-
-
-def _copy_whole(model: InstalledModel, name: str, entry: Path) -> None:
-    draft, target = entry / "file.partial", below(entry / FILES, name)
-    try:
-        model.copy(name, draft)
-        flush(draft)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    _temporary_folders[model.fingerprint] = made
+    return made
 
 
 def _prune() -> None:

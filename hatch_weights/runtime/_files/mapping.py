@@ -12,7 +12,7 @@ from .._shared.disk import Stamp, stamp_of
 from .._shared.errors import WeightsError
 from .._shared.fork import forks_delayed
 from .copies import span_of
-from .installed import InstalledModel
+from .model_files import ModelFiles
 from .store import REINSTALL, Span, Status, unreadable
 
 _live: weakref.WeakValueDictionary[Stamp, mmap.mmap] = weakref.WeakValueDictionary()
@@ -21,7 +21,7 @@ _live: weakref.WeakValueDictionary[Stamp, mmap.mmap] = weakref.WeakValueDictiona
 class Views:
     """The open views of one model's files."""
 
-    def __init__(self, model: InstalledModel) -> None:
+    def __init__(self, model: ModelFiles) -> None:
         self._model = model
         self._open: dict[str, tuple[Status | None, memoryview]] = {}
 

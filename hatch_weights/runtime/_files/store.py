@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import posixpath
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from .._shared.disk import Stamp, below, data_offset, stamp_of
+from .._shared.disk import BLOCK, Stamp, below, data_offset, stamp_of
 from .._shared.errors import WeightsError
 
 REINSTALL = "Reinstall the app, for example with `pip install --force-reinstall`."
@@ -22,6 +23,20 @@ class Span(NamedTuple):
     path: Path
     offset: int
     size: int
+
+    @classmethod
+    def whole(cls, path: Path) -> Span:
+        return cls(path, 0, path.stat().st_size)
+
+    def blocks(self) -> Iterator[bytes]:
+        with self.path.open("rb", buffering=0) as file:
+            file.seek(self.offset)
+            left = self.size
+            while left:
+                if not (block := file.read(min(left, BLOCK))):
+                    raise OSError(f"{self.path} is cut short, which a full disk can cause")
+                left -= len(block)
+                yield block
 
 
 class Status(NamedTuple):
@@ -37,13 +52,14 @@ class Folder:
         self.root = root
 
     def status(self, member: str) -> Status | None:
+        path = below(self.root, member)
         try:
-            status = below(self.root, member).stat()
+            status = path.stat()
+            return Status(status.st_size, stamp_of(status), _change_time(path, status))
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
-            raise unreadable(below(self.root, member), error) from None
-        return Status(status.st_size, stamp_of(status), status.st_ctime_ns)
+            raise unreadable(path, error) from None
 
     def span(self, member: str, size: int) -> Span | None:
         return Span(below(self.root, member), 0, size)
@@ -52,6 +68,19 @@ class Folder:
     def open(self, member: str) -> Iterator[IO[bytes]]:
         with open_file(below(self.root, member)) as stream:
             yield stream
+
+
+def _change_time(path: Path, status: os.stat_result) -> int:
+    if sys.platform == "win32":  # There st_ctime is the time at which the file was created.
+        import ctypes
+        import msvcrt
+
+        times = (ctypes.c_int64 * 5)()  # FILE_BASIC_INFO, in units of 100 ns since 1601.
+        with path.open("rb") as file:
+            handle = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno()))
+            ctypes.windll.kernel32.GetFileInformationByHandleEx(handle, 0, times, 40)
+        return int(times[3]) * 100 - 11_644_473_600 * 10**9
+    return status.st_ctime_ns
 
 
 class Archive:

@@ -8,33 +8,41 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._files.copies import COPIES, FILES
-from .._files.installed import InstalledModel
+from .._files.model_files import ModelFiles
 from .._shared import cache
 from .._shared.disk import below
 from .._shared.errors import WeightsError
 from .._shared.manifest import FileEntry
-from .entry import PREPARED, RECORD, Entry, is_intact
+from .entry import PREPARED, RECORD, is_intact, read_record
 
 
 class Cached(NamedTuple):
+    """One entry of the cache, with the files that it should have."""
+
     entry: Path
     kind: str
     folder: Path  # Of the files.
     files: dict[str, FileEntry]
 
 
-def cached(model: InstalledModel) -> Iterator[Cached]:
-    for entry in map(Entry, cache.entries(PREPARED)):
+def cached(model: ModelFiles) -> Iterator[Cached]:
+    def copies_in(folder: Path) -> dict[str, FileEntry]:
+        present = (name for name in model.files if below(folder, name).exists())
+        return {n: FileEntry(size=model.files[n], sha256=model.hashes[n]) for n in present}
+
+    for entry in cache.entries(PREPARED):
         with suppress(OSError):
-            record = None if entry.folder.suffix else entry.record()
+            record = None if entry.suffix else read_record(entry)
             if record and record["fingerprint"] == model.fingerprint:
                 outcome = "prepared for" if record["files"] else "refused by"
-                kind = f"{outcome} onnxruntime {record['onnxruntime']}"
-                yield Cached(entry.folder, kind, entry.files(record), record["files"])
-    for path in cache.entries(COPIES):
-        if path.name == model.fingerprint:
-            files = {n: f for n, f in model.files.items() if below(path / FILES, n).exists()}
-            yield Cached(path, "copied", path / FILES, files)
+                kind, folder = (
+                    f"{outcome} onnxruntime {record['onnxruntime']}",
+                    entry / record["folder"],
+                )
+                yield Cached(entry, kind, folder, {**copies_in(folder), **record["files"]})
+    for entry in cache.entries(COPIES):
+        if entry.name == model.fingerprint:
+            yield Cached(entry, "copied", entry / FILES, copies_in(entry / FILES))
 
 
 def all_entries() -> list[Path]:
@@ -42,7 +50,7 @@ def all_entries() -> list[Path]:
     return [*cache.entries(PREPARED), *cache.entries(COPIES), *cache.entries("prepared", RECORD)]
 
 
-def verify(model: InstalledModel) -> None:
+def verify(model: ModelFiles) -> None:
     damaged = [item.entry for item in cached(model) if not is_intact(item.folder, item.files)]
     for entry in damaged:
         with suppress(WeightsError):

@@ -8,25 +8,25 @@ inputs also reveal the caller's free dimension overrides, which have no getter.
 from __future__ import annotations
 
 import os
-import re
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from .probe import operator_probe, probe_model
-from .worker import configure, make_options, open_session
+from . import probe
+from .prepare.child import configure, make_options, native
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions  # type: ignore[import-untyped, unused-ignore]
 
 CPU = "CPUExecutionProvider"
 NO_PREPACKING = "session.disable_prepacking"
+DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 # The config entries that change the optimized graph or its prepacked weights.
-_SHAPING_ENTRIES = """
+_GRAPH_ENTRIES = """
     ep.cpu.qmoe_deferred_scale
     mlas.disable_kleidiai
     mlas.enable_gemm_fastmath_arm64_bfloat16
@@ -63,7 +63,9 @@ _SHAPING_ENTRIES = """
     session.strict_shape_type_inference
     session.x64quantprecision
 """
-_UNKNOWN_OPERATOR = ("not a registered function/op", "No Op registered", "Could not find an impl")
+
+# Makes a session from a model and options, as `InferenceSession` does once its providers are given.
+Constructor = Callable[[Any, Any], "InferenceSession"]
 
 _borrowing = threading.RLock()
 
@@ -78,6 +80,8 @@ if sys.platform != "win32":
 
 
 class Options:
+    """The caller's SessionOptions, or the defaults if they gave none."""
+
     def __init__(
         self,
         ort: ModuleType,
@@ -86,126 +90,144 @@ class Options:
         foreign_operators: Sequence[tuple[str, str]] = (),
     ) -> None:
         self.ort = ort
-        self._given = given
+        self.given = given
         self._dimensions = dimensions
         self._overrides: dict[int, int] = {}  # By index into `dimensions`.
         self._spare: SessionOptions | None = None
         self._level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
         self.entries: dict[str, str] = {}
         self.custom_operators: list[tuple[str, str]] = []  # The model's that the caller registered.
-        self.is_given = given is not None
-        self.is_transparent = True  # Whether all that shapes the model is known.
+        self.is_cacheable = True  # Whether every option that changes the graph is known.
         if given is None:
             return
         with _borrowing:
             self._level = given.graph_optimization_level
-            found = ((key, _entry(given, key)) for key in _SHAPING_ENTRIES.split())
+            found = ((key, _entry(given, key)) for key in _GRAPH_ENTRIES.split())
             self.entries = {key: value for key, value in found if value is not None}
             if self.entries.get(NO_PREPACKING) == "0":  # The default, and what borrowing leaves.
                 del self.entries[NO_PREPACKING]
             self._spare = self._copy()
-            self.is_transparent = self._spare is not None
-            if self.is_transparent:
+            self.is_cacheable = self._spare is not None
+            if self.is_cacheable:
                 self.custom_operators = [o for o in foreign_operators if self._registers(*o)]
 
-    def shaping(self) -> dict[str, object]:
+    def graph_settings(self) -> dict[str, object]:
         """The options that decide what a prepared model looks like."""
         return {
             "level": int(self._level),
-            "deterministic": getattr(self._given, "use_deterministic_compute", False),
+            "deterministic": getattr(self.given, "use_deterministic_compute", False),
             "entries": self.entries,
             "dimensions": [[*self._dimensions[i], size] for i, size in self._overrides.items()],
         }
 
     @property
-    def memory_saving(self) -> dict[str, object]:
-        """Attributes for a session that is meant to save memory, if the caller has no view.
-
-        The memory pattern takes a second block for activations beside the arena's first, and
-        makes no measurable difference to latency.
-        """
-        return {} if self.is_given else {"enable_mem_pattern": False}
+    def has_providers(self) -> bool:
+        return bool(getattr(self.given, "has_providers", bool)())
 
     @property
-    def has_providers(self) -> bool:
-        return bool(getattr(self._given, "has_providers", bool)())
+    def folds_constants(self) -> bool:
+        limits = "disable_specified_optimizers", "constant_folding_max_output_size_in_bytes"
+        is_limited = any(f"optimization.{name}" in self.entries for name in limits)
+        return bool(int(self._level)) and not is_limited
+
+    @property
+    def packs_weights(self) -> bool:
+        return self.entries.get(NO_PREPACKING) != "1"
+
+    @property
+    def has_data_folder(self) -> bool:
+        return bool(self.given and _entry(self.given, DATA_FOLDER))
 
     def create(
         self,
         model: str | bytes,
-        providers: Any,
+        construct: Constructor,
         entries: Mapping[str, str],
         attributes: Mapping[str, object],
         *,
-        shaping_only: bool = False,
+        for_cache: bool = False,
     ) -> InferenceSession:
-        """Make a session. With `shaping_only`, nothing but `shaping()` can affect its graph."""
+        """Make a session. With `for_cache`, nothing but `graph_settings()` affects its graph."""
         # Without this, initializers that onnxruntime does copy land in its arena for good.
         entries = {"session.use_device_allocator_for_initializers": "1", **entries}
+        source = _BytesPath(path) if (path := native(model)) != model else model
         # Custom operators are the one thing that a copy lacks. It would not always say so: the
         # model may have a function of the same name.
-        own = self._shaping_only() if shaping_only else self._take_copy()
+        own = self._for_cache() if for_cache else self.copy()
         if own is not None and not self.custom_operators:
             # Asking for an absent entry throws in C++, which takes milliseconds the first time.
-            (_reconfigure if self.is_given else configure)(own, entries, attributes)
+            (_reconfigure if self.given else configure)(own, entries, attributes)
             try:
-                session = open_session(self.ort, model, own, providers)
-            except Exception as error:
-                if not (self.is_given and lacks_operator(error)):
-                    raise
-            else:
-                session._weights_options = self._given  # It owns any initializers added to it.
+                session = construct(source, own)
+                session._weights_options = self.given  # It owns any initializers added to it.
                 return session
-        with _borrowed(self._given, entries, attributes):
-            return open_session(self.ort, model, self._given, providers)
+            except Exception:  # The caller may have added an operator to a built-in domain.
+                if for_cache or not self.given:
+                    raise
+        with borrowed(self.given, entries, attributes):
+            return construct(source, self.given)
 
-    def _shaping_only(self) -> SessionOptions:
-        options = make_options(self.ort, self.shaping())
-        if not getattr(self._given, "use_per_session_threads", True):
-            options.use_per_session_threads = False  # With a global pool, no other kind opens.
-        return options
-
-    def _take_copy(self) -> SessionOptions | None:
-        if self._given is None:
+    def copy(self) -> SessionOptions | None:
+        """Options like the caller's that are free to change, if such can be made."""
+        if self.given is None:
             return self.ort.SessionOptions()
         copy, self._spare = self._spare, None
         with _borrowing:
             return copy or self._copy()
 
+    def replaces_any(self, initializers: Sequence[str]) -> bool:
+        """Whether the caller has given one of these another value, with `add_initializer`."""
+        if not (self.given and initializers):
+            return False
+        with suppress(Exception):
+            outputs = self._probe(probe.with_empty_initializers(initializers)).run(None, {})
+            return any(output.size for output in outputs)
+        return True
+
+    def _for_cache(self) -> SessionOptions:
+        options = make_options(self.ort, self.graph_settings())
+        if not getattr(self.given, "use_per_session_threads", True):
+            options.use_per_session_threads = False  # With a global pool, no other kind opens.
+        return options
+
     def _copy(self) -> SessionOptions | None:
-        given: Any = self._given
+        given: Any = self.given
         if (
             given.optimized_model_filepath
             or self.has_providers
-            or _entry(given, "ep.context_enable")
+            or _entry(given, "ep.context_enable") == "1"
         ):
             return None  # Even a probe would write the caller's files or start their devices.
         try:
-            probe = self._probe(probe_model(self._dimensions))
+            session = self._probe(probe.with_dimensions(self._dimensions))
         except Exception:  # These options suit only the real model: they add initializers, say.
             return None
-        shape = probe.get_inputs()[0].shape
+        shape = session.get_inputs()[0].shape
         self._overrides = {i: size for i, size in enumerate(shape) if isinstance(size, int)}
-        copy = probe.get_session_options()
+        copy = session.get_session_options()
         copy.enable_profiling = given.enable_profiling
+        copy.log_severity_level = given.log_severity_level
         return copy
 
     def _registers(self, domain: str, name: str) -> bool:
-        try:
-            self._probe(operator_probe(domain, name))
-        except Exception as error:
-            return not (
-                lacks_operator(error) and re.search(rf"[: ]{re.escape(name)}[( ]", str(error))
-            )
+        with suppress(Exception):
+            session = self._probe(probe.with_function(domain, name))
+            return bool(session.get_outputs()[0].shape != probe.FUNCTION_SHAPE)
         return True
 
     def _probe(self, model: bytes) -> InferenceSession:
-        with _borrowed(self._given, {}, {"enable_profiling": False}):
-            return self.ort.InferenceSession(model, self._given, [CPU])
+        with borrowed(self.given, {}, {"enable_profiling": False, "log_severity_level": 4}):
+            return self.ort.InferenceSession(model, self.given, [CPU])
 
 
-def lacks_operator(error: Exception) -> bool:
-    return any(text in str(error) for text in _UNKNOWN_OPERATOR)
+class _BytesPath:
+    """A path in the file system's encoding. InferenceSession takes bare bytes for the model."""
+
+    def __init__(self, path: str | bytes) -> None:
+        self._path = path
+
+    def __fspath__(self) -> str | bytes:
+        return self._path
 
 
 def _entry(options: SessionOptions, key: str) -> str | None:
@@ -222,9 +244,10 @@ def _reconfigure(
 
 
 @contextmanager
-def _borrowed(
+def borrowed(
     options: SessionOptions, entries: Mapping[str, str], attributes: Mapping[str, object]
 ) -> Iterator[None]:
+    """Change the caller's own options for the length of a block."""
     with _borrowing:
         # An entry cannot be removed, but "0" for a switch and "" for a path mean the same.
         before = {k: _entry(options, k) or ("0" if v == "1" else "") for k, v in entries.items()}

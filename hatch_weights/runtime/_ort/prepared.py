@@ -1,212 +1,257 @@
-"""Optimize and prepack a model once for each machine, and map the result ever after."""
+"""Find a model's prepared entry or build it, and open a session on it."""
 
 from __future__ import annotations
 
 import shutil
 import sys
-from collections.abc import Callable
+import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 
-from .._files.installed import InstalledModel, ReplacedError
-from .._shared import cache
-from .._shared.disk import below
+from .._files.graph import file_of
+from .._files.message import Message
+from .._files.model_files import ModelFiles, ReplacedError
+from .._shared import cache, memory, onnx
+from .._shared.disk import below, is_in_memory
 from .._shared.errors import CacheUnavailableError, WeightsError
 from .._shared.log import warn_once
 from .._shared.manifest import fingerprint
-from .._shared.memory import available_memory
-from .._shared.units import format_size
-from . import machine, worker
-from .entry import PREPARED, Entry, Record, Refusal, is_intact
-from .making import Making, widened_size
-from .options import Options
-from .source import is_at_least
+from .entry import (
+    PREPARED,
+    Entry,
+    Record,
+    Refusal,
+    is_intact,
+    mark_used_and_prune,
+    prune,
+    read_record,
+    resource_limits,
+    sample_of,
+    write_record,
+)
+from .key import Key, key_for
+from .options import Constructor, Options
+from .prepare.runner import PATIENCE
+from .prepare.steps import EntryBuilder
+from .source import Locator, is_at_least, with_real_locations
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession  # type: ignore[import-untyped, unused-ignore]
 
-_Result = TypeVar("_Result")
-_RECIPE = 2  # Raise this when entries are made differently, and the old ones are not used again.
-_DISK_FACTOR = 2.1  # What most entries stay under, as a multiple of the model's size.
-_DISK_SLACK = 32 << 20
+WORTH_PREPARING = 8 << 20  # A model with fewer bytes of weights has too little to share.
+TOO_SMALL = "It has under 8 MiB of weights, which is too little to be worth preparing."
 
 
-class _DamagedError(Exception):
-    """An entry failed to load, and no longer has the bytes that were proven."""
+def is_worth_preparing(model: ModelFiles) -> bool:
+    return bool(model.data) or model.weight_bytes >= WORTH_PREPARING
+
+
+def unprepared(model: ModelFiles, cause: Exception) -> WeightsError:
+    """The error for a caller who asked for a prepared model and no other."""
+    return WeightsError(f"Model {model.name!r} cannot be prepared. {cause}")
+
+
+class PreparedSession(NamedTuple):
+    session: InferenceSession
+    shared_bytes: int
+    data: Path  # The entry's data file.
 
 
 class Preparation:
     """The entry for one model, one onnxruntime, one CPU and one set of options.
 
-    With `retries`, a refusal that the cache remembers is put to the test again.
+    If the caller `insists`, a refusal that the cache remembers is put to the test again, and a
+    cache in RAM is filled whatever that costs. Every method raises CacheUnavailableError where
+    the model has to do without the cache.
     """
 
-    def __init__(self, model: InstalledModel, options: Options, *, retries: bool) -> None:
-        ort = options.ort
-        if not is_at_least(ort, 1, 21):
+    def __init__(self, model: ModelFiles, options: Options, *, insists: bool) -> None:
+        if not is_at_least(options.ort, 1, 21):
             raise CacheUnavailableError(
-                f"onnxruntime {ort.__version__} cannot save prepacked weights. "
+                f"onnxruntime {options.ort.__version__} cannot save prepacked weights. "
                 "Upgrade to 1.21 or later."
             )
-        if not options.is_transparent:
+        if not options.is_cacheable:
             raise CacheUnavailableError(
-                "These SessionOptions add initializers or save the model, which a cached model "
-                'cannot honour. Leave those out, or use mode="plain".'
+                "These SessionOptions add initializers or providers, or save the model, which a "
+                "cached model cannot honour. Leave those out to share the weights."
             )
+        area = cache.trusted_area(PREPARED)
         self._model = model
         self._options = options
-        self._retries = retries
-        identity = worker.identify(ort)
-        cpu = machine.cpu_features(), identity[-1]
-        build = identity, ort.get_available_providers()
-        self._generation = fingerprint(_RECIPE, model.fingerprint, build, cpu)
-        places = str(model.store.root), str(ort.__file__)
-        self._user = fingerprint(machine.host_name(), cpu, places, model.name)
-        key = fingerprint(self._generation, options.shaping(), options.custom_operators)
-        self.entry = Entry(cache.trusted_area(PREPARED) / key)
+        self._insists = insists
+        self.key: Key = key_for(model, options)
+        self.path = area / self.key.name
+        self._data_name = (
+            f"prepared-{self.key.name[:8]}.data"  # No file of the model has this name.
+        )
 
-    def session(self, graph: str, providers: object) -> InferenceSession:
-        return self._use([graph], lambda record: self._load(record, graph, providers))
+    def session(
+        self, graph: str, construct: Constructor, attributes: dict[str, object]
+    ) -> PreparedSession:
+        for _ in ("as found", "built again"):
+            entry = self.entry([graph])
+            if self._options.replaces_any(entry.record["prepared"][graph]["rewritten"]):
+                raise CacheUnavailableError(
+                    "These SessionOptions replace an initializer that the optimizer has merged "
+                    "into another. Leave that out to share the weights."
+                )
+            try:
+                load = partial(self._load, entry, graph, construct, attributes)
+                opened = self._model.while_unchanged(self._model.weights, load)
+            except WeightsError:
+                raise
+            except Exception as error:  # onnxruntime's errors have no common base.
+                cause = " ".join(str(error).split())[-300:]
+            else:
+                mark_used_and_prune(self.path, self.key)
+                return opened
+            entry.lease.release()
+            if not self._remove_if_damaged(entry):
+                break
+        # The entry has been validated, so the cause lies with this caller and is not remembered.
+        raise CacheUnavailableError(
+            f"Its entry does not load in this process ({cause}). Check the options and limits."
+        )
 
-    def folder(self) -> Path:
-        def lease(record: Record) -> Path:
-            cache.lease_for_life(self.entry.folder)
-            return self.entry.files(record)
-
-        return self._use(self._model.graphs, lease)
-
-    def _use(self, graphs: list[str], use: Callable[[Record], _Result]) -> _Result:
-        """Call `use` on an entry in which some of `graphs` are prepared, making it if need be."""
+    def entry(self, graphs: list[str]) -> Entry:
+        """An entry in which at least one of these graphs is prepared."""
         try:
-            record, lease = None, None
-            with suppress(FileNotFoundError):
-                lease = cache.lease(self.entry.folder)
-                record = self.entry.record()
-            is_damaged = record is None
-            if record and not self._is_worth_retrying(record, graphs):
-                with suppress(_DamagedError):
-                    return self._use_record(record, graphs, use)
-                is_damaged = True
-            del lease
-            with cache.writing(self.entry.folder):
-                latest = self.entry.record()
-                if latest is None or latest == record:  # Otherwise another process just made it.
-                    latest = self._replace(None if is_damaged else latest)
-                lease = cache.lease(self.entry.folder)  # noqa: F841 (held until this returns)
-            return self._use_record(latest, graphs, use)
+            entry = Entry.find(self.path)
+            if entry is None or self._is_worth_retrying(entry.record, graphs):
+                stale, entry = entry and entry.record, None  # A lease would keep it from going.
+                entry = self._replace(stale)
         except OSError as error:
-            raise cache.unwritable(self.entry.folder.parent, error) from None
-        except (_DamagedError, MemoryError) as error:
-            cause = "Memory ran out" if isinstance(error, MemoryError) else "Its entry was removed"
-            raise CacheUnavailableError(f"{cause} meanwhile. The next start tries again.") from None
-
-    def _use_record(
-        self, record: Record, graphs: list[str], use: Callable[[Record], _Result]
-    ) -> _Result:
-        refused = {
-            graph: record["refused"][graph] for graph in graphs if graph in record["refused"]
-        }
-        if len(refused) == len(graphs):
+            raise cache.unwritable(self.path.parent, error) from None
+        except MemoryError:
+            raise CacheUnavailableError("Memory ran out. The next start tries again.") from None
+        prepared, refused = entry.record["prepared"], entry.record["refused"]
+        if prepared.keys().isdisjoint(graphs):
             raise CacheUnavailableError(refused[graphs[0]]["reason"])
-        result = use(record)
-        self.entry.claim(self._user, self._generation)
         for graph in graphs:
             title = f"Model {self._model.name!r}: {graph}"
             if graph in refused:
                 warn_once(f"{title} is left unprepared. {refused[graph]['reason']}")
-            elif graph in record["unshared"]:
+            elif not prepared[graph]["is_shared"]:
                 warn_once(
-                    f"{title} holds {format_size(record['unshared'][graph])} that processes cannot "
-                    "share, since onnxruntime does not save the packed form of all its weights. "
-                    "Quantized convolutions are the usual cause."
+                    f"{title} mostly holds memory that processes cannot share, since onnxruntime "
+                    "does not save the packed form of all its weights. Quantized convolutions are "
+                    "the usual cause."
                 )
-        return result
+        return entry
+
+    def refuse_cache_in_memory(self) -> None:
+        """For an entry that would hold weights twice, once as they are and once packed."""
+        if not self._insists and is_in_memory(self.path.parent):
+            raise CacheUnavailableError(
+                f"The cache {cache.root()} is in RAM, where this model would take more memory than "
+                f"it saves. Set {cache.VARIABLE} to a folder on a disk."
+            )
+
+    def _load(
+        self, entry: Entry, graph: str, construct: Constructor, attributes: dict[str, object]
+    ) -> PreparedSession:
+        data = below(entry.folder, file_of(graph, self._data_name))
+        parsed = Message.parse(below(entry.folder, graph).read_bytes())
+        source = with_real_locations(parsed, Locator(self._model, graph, [data]).span)
+        if sample_of(source.spans) != entry.record["prepared"][graph]["sample"]:
+            self._model.check_hashes(self._model.data)
+            raise ValueError("its weights are not those that were prepared")
+        attributes = {**attributes, "graph_optimization_level": 0}
+        session = self._options.create(source.model, construct, source.entries, attributes)
+        if sys.platform == "win32":  # Windows cannot remove a file that is mapped.
+            session._weights_lease = entry.lease
+        return PreparedSession(session, sum(span.size for span in source.spans), data)
+
+    def _remove_if_damaged(self, entry: Entry) -> bool:
+        try:
+            if is_intact(entry.folder, entry.record["files"]):
+                return False
+            with cache.writing(self.path):  # Another process may have built it again meanwhile.
+                if not is_intact(entry.folder, entry.record["files"]):
+                    cache.discard(self.path, is_damaged=True)
+        except OSError as error:
+            raise cache.unwritable(self.path, error) from None
+        return True
 
     def _is_worth_retrying(self, record: Record, graphs: list[str]) -> bool:
         def may_pass_now(refusal: Refusal) -> bool:
-            if refusal["memory"] and (available_memory() or 0) >= refusal["memory"]:
-                return True
-            return not record["files"] and cache.age(self.entry.folder) > cache.DAY
+            has_room = refusal["memory"] and (memory.available_memory() or 0) >= refusal["memory"]
+            is_old = not record["files"] and cache.age(self.path) > cache.DAY
+            return bool(has_room or is_old or refusal["limits"] != resource_limits())
 
         refusals = [record["refused"][graph] for graph in graphs if graph in record["refused"]]
-        return (self._retries and len(refusals) == len(graphs)) or any(map(may_pass_now, refusals))
+        return (self._insists and len(refusals) == len(graphs)) or any(map(may_pass_now, refusals))
 
-    def _replace(self, sound: Record | None) -> Record:
-        """Make the entry anew. `sound` is the present one, unless that is absent or damaged."""
-        try:
-            cache.discard(self.entry.folder, is_damaged=sound is None)
-        except BlockingIOError:
-            if sound is None:
-                raise CacheUnavailableError(
-                    f"{self.entry.folder} is damaged and in use. Restart the processes that use it."
-                ) from None
-            return sound
+    def _replace(self, stale: Record | None) -> Entry:
+        """Build the entry, unless another process does so first. `stale` is the present one."""
+        if is_in_memory(self.path.parent) and self._bytes_stored_twice() > self._model.size // 8:
+            self.refuse_cache_in_memory()
+        started = time.monotonic()
+        with cache.writing(self.path):
+            latest = read_record(self.path)
+            if latest is None and time.monotonic() > started + PATIENCE:
+                # Otherwise each waiting worker would sit through the same timeout in its turn.
+                raise CacheUnavailableError("Another process has just failed to prepare it.")
+            if latest is None or latest == stale:
+                with suppress(BlockingIOError):  # A process still uses the present entry.
+                    cache.discard(self.path, is_damaged=latest is None)
+                    self._build()
+            if entry := Entry.find(self.path):
+                return entry
+        raise CacheUnavailableError(f"{self.path} is damaged and in use. Restart its processes.")
+
+    def _bytes_stored_twice(self) -> int:
+        """Inline weights are copied to the entry and float16 ones are widened, before packing."""
+        graphs = len(self._model.graphs)
+        tensors = {t[3:]: t for t in self._model.tensor_index()}.values()
+        return sum(t.size for t in tensors if t.file < graphs or t.data_type == onnx.FLOAT16)
+
+    def _build(self) -> None:
         for draft in cache.entries(PREPARED):  # What a killed process left needs to make room.
-            if draft.name.startswith(self.entry.folder.name):
+            if draft.name.startswith(self.key.name):
                 cache.discard(draft)
-        self._require_disk()
-        draft = cache.new_draft(self.entry.folder)
+        prune(self.key, is_building=True)
+        if shutil.disk_usage(self.path.parent).free < 2 * self._model.size:
+            prune(self.key, is_short_of_disk=True)
+        draft = cache.new_draft(self.path)
         try:
-            record = self._make(draft)
-            Entry(draft).write(record)
-            draft.rename(self.entry.folder)
+            write_record(draft, self._fill(draft), self.key)
+            draft.rename(self.path)
         finally:
             with suppress(OSError):
                 cache.discard(draft)
-        return record
 
-    def _make(self, draft: Path) -> Record:
+    def _fill(self, draft: Path) -> Record:
         model = self._model
         before = model.confirm(model.weights)
-        making = Making(model, self._options, draft)
+        builder = EntryBuilder(model, self._options, draft / "files", self._data_name)
         try:
-            files = making.run()
-        except (OSError, WeightsError, MemoryError):
-            raise
-        except Exception as error:  # No model may cost the app more than a fallback.
+            builder.build()
+        except Exception as error:
+            model.confirm(model.weights)
+            if isinstance(error, OSError | WeightsError | MemoryError):
+                raise
+            # No model may cost the app more than a fallback.
             raise CacheUnavailableError(
                 f"What onnxruntime saved is not usable: {error!r}."
             ) from error
         # An equal hash afterwards is not enough: another version may have been there in between.
         if model.confirm(model.weights) != before:
             raise CacheUnavailableError(str(ReplacedError(model.name)))
+        folder = fingerprint(builder.files)[:8]
+        if builder.files:
+            (draft / "files").rename(draft / folder)
         return Record(
             model=model.name,
             fingerprint=model.fingerprint,
-            generation=self._generation,
+            generation=self.key.generation,
             onnxruntime=self._options.ort.__version__,
-            options=self._options.shaping(),
-            folder=making.folder.name,
-            files=files,
-            refused=making.refused,
-            unshared=making.unshared,
-            peak_memory=making.peak_memory,
+            options=self._options.graph_settings(),
+            folder=folder,
+            files=builder.files,
+            prepared=builder.prepared,
+            refused=builder.refused,
         )
-
-    def _load(self, record: Record, graph: str, providers: object) -> InferenceSession:
-        level = self._options.ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        attributes = {**self._options.memory_saving, "graph_optimization_level": level}
-        folder = self.entry.files(record)
-        try:
-            session = self._options.create(str(below(folder, graph)), providers, {}, attributes)
-        except Exception as error:  # onnxruntime's errors have no common base.
-            if not is_intact(folder, record["files"]):
-                raise _DamagedError from error
-            # The entry has been proven, so the cause lies with this caller and is not remembered.
-            cause = " ".join(str(error).split())[-300:]
-            raise CacheUnavailableError(
-                f"Its entry does not load in this process ({cause}). Check the options and limits."
-            ) from error
-        if sys.platform == "win32":  # Windows cannot remove a file that is mapped.
-            session._weights_lease = cache.lease(self.entry.folder)
-        return session
-
-    def _require_disk(self) -> None:
-        folder = self.entry.folder.parent
-        needed = int(widened_size(self._model) * _DISK_FACTOR) + _DISK_SLACK
-        if (free := shutil.disk_usage(folder).free) < needed:
-            raise CacheUnavailableError(
-                f"Preparing needs {format_size(needed)} of disk space, and {folder} has "
-                f"{format_size(free)}. {cache.RELOCATE}"
-            )

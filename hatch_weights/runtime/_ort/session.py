@@ -1,4 +1,4 @@
-"""Choose the mode for a session or a folder, and fall back where it cannot be had."""
+"""Choose the mode of a session, open it, and fall back where that mode cannot be had."""
 
 from __future__ import annotations
 
@@ -6,147 +6,153 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._files.copies import copy_to_cache, path_of
-from .._files.installed import InstalledModel
-from .._shared.errors import (
-    CacheUnavailableError,
-    MissingDependencyError,
-    WeightsError,
-    missing_dependency,
-)
+from .._files.copies import path_of
+from .._files.model_files import ModelFiles
+from .._shared.errors import CacheUnavailableError, WeightsError
 from .._shared.log import warn_once
-from .entry import Entry
-from .options import CPU, NO_PREPACKING, Options
-from .prepared import Preparation
-from .probe import probe_model
-from .source import plain_folder, source_of
+from .low_memory import LOW_MEMORY_OPTIONS, give_back_after_runs
+from .options import CPU, NO_PREPACKING, Constructor, Options
+from .prepared import TOO_SMALL, Preparation, is_worth_preparing, unprepared
+from .process import (
+    SessionStatus,
+    import_onnxruntime,
+    is_memory_low_everywhere,
+    loader_at_work,
+    register,
+    reopen_through,
+    require_choice,
+)
+from .providers import NOT_ON_CPU, runs_on_cpu
+from .source import installed_source
 from .traits import foreign_operators, why_not_mapped
-from .worker import release_free_memory
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions  # type: ignore[import-untyped, unused-ignore]
 
-# Every default build lists the Azure provider, which takes no node of an ordinary model.
-_HARMLESS_PROVIDERS = {CPU, "AzureExecutionProvider"}
-
-
-class UnknownModeError(WeightsError, ValueError):
-    pass
-
 
 def open_session(
-    model: InstalledModel, graph: str, mode: str, given: SessionOptions | None, providers: Any
-) -> tuple[InferenceSession, Entry | None]:
-    """A session, and the cache entry that it maps, if it is a prepared one."""
-    _require_mode(mode, "auto", "prepared", "mapped", "plain")
-    ort = _onnxruntime()
-    operators = [] if given is None else foreign_operators(model)
-    options = Options(ort, given, model.entry["free_dimensions"], operators)
-    if not providers and not options.has_providers:
+    model: ModelFiles,
+    graph: str,
+    mode: str,
+    given: SessionOptions | None,
+    providers: Any,
+    memory: str,
+) -> tuple[InferenceSession, list[Path]]:
+    """A session, and the files in the cache that it maps."""
+    require_choice("mode", mode, "auto", "prepared", "mapped", "plain")
+    require_choice("memory", memory, "default", "low")
+    ort = import_onnxruntime()
+    if not providers and not getattr(given, "has_providers", bool)():
         providers = [CPU]
-    if mode == "auto" and not (model.entry["data"] and _runs_on_cpu(ort, providers)):
-        mode = "plain"
-    if mode == "prepared" and not _runs_on_cpu(ort, providers):
-        raise WeightsError(
-            f'Model {model.name!r}: mode="prepared" works only with {CPU}. '
-            'Use mode="plain" or "auto" with other providers.'
-        )
-    try:
-        if mode in ("auto", "prepared"):
-            try:
-                preparation = Preparation(model, options, retries=mode == "prepared")
-                return preparation.session(graph, providers), preparation.entry
-            except CacheUnavailableError as error:
-                if mode == "prepared":
-                    raise _unprepared(model, error) from error
-                mode = _fall_back(model, graph, error)
-        installed = partial(_open_installed, model, graph, options, providers, mode)
-        return model.while_unchanged([graph, *model.entry["data"]], installed), None
-    finally:
-        release_free_memory()
-
-
-def open_folder(model: InstalledModel, mode: str) -> tuple[Path, Entry | None]:
-    """A folder with the model's files, and the cache entry that it is in, if it is prepared."""
-    _require_mode(mode, "auto", "prepared", "plain")
-    if mode == "prepared" or (mode == "auto" and model.entry["data"]):
-        try:
-            ort = _onnxruntime()
-            # A prepared graph suits only the CPU, and the library chooses its own providers.
-            if mode == "prepared" or _HARMLESS_PROVIDERS.issuperset(ort.get_available_providers()):
-                preparation = Preparation(model, Options(ort), retries=mode == "prepared")
-                return preparation.folder(), preparation.entry
-        except (CacheUnavailableError, MissingDependencyError) as error:
-            if mode == "prepared":
-                raise (
-                    error if isinstance(error, ImportError) else _unprepared(model, error)
-                ) from None
-            warn_once(
-                f"Model {model.name!r} is given as installed, so its weights will be mostly "
-                f"private, because it cannot be prepared. {error}",
-                topic=f"folder of {model.name}",
-            )
-        finally:
-            release_free_memory()
-    return plain_folder(model), None
-
-
-def _require_mode(mode: str, *modes: str) -> None:
-    if mode not in modes:
-        raise UnknownModeError(f"There is no mode {mode!r}. Use one of {', '.join(modes)}.")
-
-
-def _onnxruntime() -> ModuleType:
-    try:
-        import onnxruntime  # type: ignore[import-untyped, unused-ignore]
-    except ImportError as error:
-        raise missing_dependency("onnxruntime", "A session or a prepared folder", error) from None
-    module: ModuleType = onnxruntime
-    return module
-
-
-def _runs_on_cpu(ort: ModuleType, providers: Any) -> bool:
-    """Whether every node will be left to the CPU's provider."""
-    if not providers:  # They are in the options, which do not say which.
-        return False
-    names = [provider if isinstance(provider, str) else provider[0] for provider in providers]
-    ahead = set(names[: [*names, CPU].index(CPU)]) - _HARMLESS_PROVIDERS
-    if ahead.isdisjoint(ort.get_available_providers()):
-        return True
-    with suppress(Exception):  # A provider can be installed and lack its libraries or its device.
-        return ahead.isdisjoint(
-            ort.InferenceSession(probe_model(), None, providers).get_providers()
-        )
-    return False
-
-
-def _unprepared(model: InstalledModel, cause: Exception) -> WeightsError:
-    return WeightsError(f"Model {model.name!r} cannot be prepared. {cause}")
-
-
-def _fall_back(model: InstalledModel, graph: str, cause: Exception) -> str:
-    drawback = why_not_mapped(model, graph)
-    mode = "plain" if drawback else "mapped"
-    effect = "which keeps its weights private" if drawback else "which is slower"
-    aside = f" Without prepacking, {drawback}." if drawback else ""
-    warn_once(
-        f'Model {model.name!r} runs in mode="{mode}", {effect}, because it cannot be prepared. '
-        f"{cause}{aside}",
-        topic=f"{model.name}/{graph}",
+    request = SessionRequest(
+        ort, model, graph, given, memory == "low" or is_memory_low_everywhere(ort)
     )
-    return mode
+    return request.open(
+        mode, lambda *arguments: ort.InferenceSession(*arguments, providers), providers
+    )
 
 
-def _open_installed(
-    model: InstalledModel, graph: str, options: Options, providers: Any, mode: str
-) -> InferenceSession:
-    if mode == "plain" and not model.entry["data"]:
-        # A session keeps the bytes that it was made from, so a path is worth extracting.
-        with suppress(CacheUnavailableError):
-            return options.create(str(path_of(model, graph)), providers, {}, {})
-    source, entries = source_of(model, graph, options.ort, partial(copy_to_cache, model))
-    if mode == "plain":
-        return options.create(source, providers, entries, {})
-    return options.create(source, providers, {**entries, NO_PREPACKING: "1"}, options.memory_saving)
+class SessionRequest(NamedTuple):
+    """What a caller wants of a session, apart from its mode and providers."""
+
+    ort: ModuleType
+    model: ModelFiles
+    graph: str
+    given: SessionOptions | None
+    is_memory_low: bool
+
+    def open(
+        self, mode: str, construct: Constructor, providers: Any
+    ) -> tuple[InferenceSession, list[Path]]:
+        model, path = self.model, self.model.where(self.graph)
+        cached: list[Path] = []
+        with loader_at_work(self.ort):
+            options = self.options()
+            row = SessionStatus(path, mode, f'mode="{mode}" was asked for.', 0)
+            if mode in ("auto", "prepared"):
+                row = self._without_preparing(row, options, providers)
+            if row.mode in ("auto", "prepared"):
+                try:
+                    session, row, cached = self.open_prepared(
+                        options, construct, insists=mode == "prepared"
+                    )
+                except CacheUnavailableError as error:
+                    if mode == "prepared":
+                        raise unprepared(model, error) from error
+                    row = row._replace(mode=self._fall_back(error), reason=str(error))
+            if row.mode != "prepared":
+                installed = partial(self._open_installed, row.mode, options, construct)
+                session = model.while_unchanged([self.graph, *model.data], installed)
+                if row.mode == "mapped":
+                    row = row._replace(shared_bytes=sum(model.files[name] for name in model.data))
+        register(self.ort, session, row)
+        reopen_through(
+            session, str(path), partial(self.open, "auto" if mode == "prepared" else mode)
+        )
+        if self.is_memory_low:
+            give_back_after_runs(self.ort, session)
+        return session, cached
+
+    def options(self) -> Options:
+        operators = [] if self.given is None else foreign_operators(self.model)
+        return Options(self.ort, self.given, self.model.free_dimensions, operators)
+
+    def open_prepared(
+        self, options: Options, construct: Constructor, *, insists: bool = False
+    ) -> tuple[InferenceSession, SessionStatus, list[Path]]:
+        """Raises CacheUnavailableError if the model cannot be prepared here."""
+        preparation = Preparation(self.model, options, insists=insists)
+        session, shared, data = preparation.session(self.graph, construct, self._attributes(True))
+        return (
+            session,
+            SessionStatus(self.model.where(self.graph), "prepared", None, shared),
+            [data],
+        )
+
+    def _without_preparing(
+        self, row: SessionStatus, options: Options, providers: Any
+    ) -> SessionStatus:
+        """The status as it is, or as `plain` if preparing would do no good."""
+        if (options.has_providers and not providers) or not runs_on_cpu(self.ort, providers):
+            if row.mode == "prepared":
+                raise WeightsError(
+                    f'Model {self.model.name!r}: mode="prepared" works only with {CPU}. '
+                    'Use mode="plain" or "auto" with other providers.'
+                )
+            return row._replace(mode="plain", reason=NOT_ON_CPU)
+        if row.mode == "auto" and not is_worth_preparing(self.model):
+            return row._replace(mode="plain", reason=TOO_SMALL)
+        return row
+
+    def _fall_back(self, cause: Exception) -> str:
+        model = self.model
+        drawback = why_not_mapped(model, self.graph) if model.data else None
+        mode = "mapped" if model.data and not drawback else "plain"
+        effect = "which keeps its weights private" if mode == "plain" else "which is slower"
+        aside = f" Without prepacking, {drawback}." if drawback else ""
+        warn_once(
+            f'Model {model.name!r} runs in mode="{mode}", {effect}, because it cannot be prepared. '
+            f"{cause}{aside}",
+            topic=str(model.where(self.graph)),
+        )
+        return mode
+
+    def _open_installed(
+        self, mode: str, options: Options, construct: Constructor
+    ) -> InferenceSession:
+        attributes = self._attributes(mode == "mapped")
+        if mode == "plain" and not self.model.data:
+            # onnxruntime holds more memory for bytes than for a path, so one is worth extracting.
+            with suppress(CacheUnavailableError):
+                return options.create(
+                    str(path_of(self.model, self.graph)), construct, {}, attributes
+                )
+        source = installed_source(self.model, self.graph, self.ort)
+        entries = {**source.entries, **({NO_PREPACKING: "1"} if mode == "mapped" else {})}
+        return options.create(source.model, construct, entries, attributes)
+
+    def _attributes(self, is_shared: bool) -> dict[str, object]:
+        """A session that shares its weights saves memory too, unless the caller has own options."""
+        return LOW_MEMORY_OPTIONS if self.is_memory_low or (is_shared and not self.given) else {}

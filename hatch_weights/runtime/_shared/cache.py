@@ -19,6 +19,7 @@ from .errors import CacheUnavailableError
 from .lock import Lease, locked, without_leases
 
 VARIABLE = "HATCH_WEIGHTS_CACHE_DIR"
+GROUP_VARIABLE = "HATCH_WEIGHTS_CACHE_GROUP"
 RELOCATE = f"Set {VARIABLE} to a writable folder of this user's, with free space."
 DAY = 24 * 60 * 60
 
@@ -62,19 +63,26 @@ def trusted_area(name: str) -> Path:
             status, above = folder.stat(), folder.parent.stat()
         except OSError as error:
             raise unwritable(folder, error) from None
-        is_open = status.st_uid not in (0, os.geteuid()) or status.st_mode & stat.S_IWOTH
+        is_ours = status.st_uid in (0, os.geteuid()) or _has_trusted_group(status)
+        is_open = not is_ours or status.st_mode & stat.S_IWOTH
         # A folder that is open to all, such as a container's volume, may hold a private area.
         # One that is open to a group is meant to be that group's cache.
         is_a_groups = not above.st_mode & stat.S_IWOTH and _shared_group_can_write(above)
         if is_open or is_a_groups or _shared_group_can_write(status):
-            raise CacheUnavailableError(f"Another user can write to the cache {folder}. {RELOCATE}")
+            trust = f" To trust all of its group, set {GROUP_VARIABLE}={above.st_gid}."
+            fix = RELOCATE if is_open else RELOCATE + trust
+            raise CacheUnavailableError(f"Another user can write to the cache {folder}. {fix}")
     return folder
 
 
 if sys.platform != "win32":
 
+    def _has_trusted_group(status: os.stat_result) -> bool:
+        """Kubernetes makes an `fsGroup` volume writable for that group again at each mount."""
+        return os.environ.get(GROUP_VARIABLE, "").strip() == str(status.st_gid)
+
     def _shared_group_can_write(status: os.stat_result) -> bool:
-        if not status.st_mode & stat.S_IWGRP:
+        if not status.st_mode & stat.S_IWGRP or _has_trusted_group(status):
             return False
         import grp
         import pwd

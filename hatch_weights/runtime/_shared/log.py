@@ -10,10 +10,13 @@ LOADER = __name__.rsplit(".", 2)[0]
 _said: set[str] = set()
 
 
-def warn_once(message: str, topic: str | None = None) -> None:
-    """Log a message, unless it or another on the same topic has been logged."""
+def warn_once(message: str, topic: str | None = None, *, is_minor: bool = False) -> None:
+    """Log a message, unless it or another on the same topic has been logged.
+
+    A minor one is logged as information, which Python does not show by default.
+    """
     if (topic or message) not in _said:
         _said.add(topic or message)
         with forks_delayed():
             import logging
-        logging.getLogger(LOADER).warning(message)
+        logging.getLogger(LOADER).log(logging.INFO if is_minor else logging.WARNING, message)

@@ -1,18 +1,26 @@
-"""How much memory a process holds privately, and how much more it may take."""
+"""How much memory a process holds privately, how much more it may take, and giving it back.
+
+The child processes are handed this module's code, so it imports nothing of the loader.
+"""
 
 from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path, PurePosixPath
 
-_CGROUP_FILES = {
-    # By controller (none in cgroup v2): the limit, the use, and the prefix of memory.stat's keys.
-    "": ("memory.max", "memory.current", ""),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-}
+# Taken now, since an upgrade may replace this file before a child process needs the code.
+CODE = sys._getframe().f_code if hasattr(sys, "_getframe") else None
+
+_CGROUP_FILES = [
+    # The controller (none in cgroup v2), a limit, the use, and the prefix of memory.stat's keys.
+    ("", "memory.max", "memory.current", ""),
+    ("", "memory.high", "memory.current", ""),  # Past this one, the kernel stalls the processes.
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+]
 
 
 def private_memory(pid: int) -> int:
@@ -51,6 +59,35 @@ def available_memory(root: Path = Path("/")) -> int | None:
         return min([*_cgroup_room(root), *([] if system is None else [system])], default=None)
 
 
+def room_under_rlimits() -> int | None:
+    """Bytes that this process's own resource limits still let it take, if it has such limits."""
+    rooms = []
+    if sys.platform != "win32":
+        import resource
+
+        used = read_figures(Path("/proc/self/status"))
+        for kind, key in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
+            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                rooms.append(limit - used.get(key, 0))
+    return min(rooms, default=None)
+
+
+def release_free_memory() -> None:
+    """Return freed memory to the system. glibc keeps it otherwise, and other C libraries do not."""
+    if trim := glibc_function("malloc_trim"):
+        trim(0)
+
+
+@cache
+def glibc_function(name: str) -> Callable[..., int] | None:
+    if sys.platform == "linux":
+        with suppress(ImportError, OSError):
+            import ctypes
+
+            return getattr(ctypes.CDLL(None), name, None)
+    return None
+
+
 def read_figures(path: Path) -> dict[str, int]:
     """Read lines such as `MemAvailable: 12 kB` or `inactive_file 4096`, in bytes."""
     figures = {}
@@ -69,11 +106,10 @@ def _cgroup_room(root: Path) -> Iterator[int]:
         return
     for line in memberships:
         _, controllers, group = line.split(":", 2)
-        for controller in _CGROUP_FILES.keys() & controllers.split(","):
-            limit_file, use_file, prefix = _CGROUP_FILES[controller]
+        for controller, limit_file, use_file, prefix in _CGROUP_FILES:
             # Every ancestor's limit applies, and in a container only the top may be visible.
             own = PurePosixPath(group.lstrip("/"))
-            for level in (own, *own.parents):
+            for level in (own, *own.parents) if controller in controllers.split(",") else ():
                 folder = root / "sys/fs/cgroup" / controller / level
                 with suppress(OSError, ValueError):  # No such level, or its limit is "max".
                     limit = int((folder / limit_file).read_bytes())

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from .wire import VARINT, Reader, decode_varint, delimited, tag, varint
+from .wire import VARINT, Reader, decode_varint, delimited, encode_fields, tag, varint
 
 # Every field that holds a message: message -> field number -> message. A test compares this
 # table with onnx's descriptors. Fields that are not listed are copied as they are.
@@ -75,13 +75,18 @@ CHILDREN = {
 }
 TENSOR_HOLDERS = {"Model", "Graph", "Node", "Attribute", "Function", "SparseTensor", "TrainingInfo"}
 
-# Fields of ModelProto, GraphProto, NodeProto, ValueInfoProto and SparseTensorProto.
-MODEL_GRAPH, MODEL_OPSET, MODEL_FUNCTION = map(tag, (7, 8, 25))
-GRAPH_NODE, GRAPH_INITIALIZER, GRAPH_INPUT, GRAPH_OUTPUT, GRAPH_SPARSE = map(
-    tag, (1, 5, 11, 12, 15)
-)
-NODE_INPUT, NODE_OUTPUT, NODE_OP_TYPE, NODE_ATTRIBUTE, NODE_DOMAIN = map(tag, (1, 2, 4, 5, 7))
-VALUE_NAME = SPARSE_VALUES = tag(1)
+# The tags of fields, each named for its message.
+MODEL_IR_VERSION, OPSET_VERSION = tag(1, VARINT), tag(2, VARINT)
+MODEL_GRAPH, MODEL_OPSET, MODEL_METADATA, MODEL_FUNCTION = map(tag, (7, 8, 14, 25))
+GRAPH_NODE, GRAPH_NAME, GRAPH_INITIALIZER, GRAPH_SPARSE = map(tag, (1, 2, 5, 15))
+GRAPH_INPUT, GRAPH_OUTPUT, GRAPH_VALUE_INFO = map(tag, (11, 12, 13))
+NODE_INPUT, NODE_OUTPUT, NODE_NAME, NODE_OP_TYPE = map(tag, (1, 2, 3, 4))
+NODE_ATTRIBUTE, NODE_DOMAIN = map(tag, (5, 7))
+ATTRIBUTE_NAME, ATTRIBUTE_TENSOR, ATTRIBUTE_GRAPH = map(tag, (1, 5, 6))
+ATTRIBUTE_INT, ATTRIBUTE_INTS, ATTRIBUTE_TYPE = (tag(number, VARINT) for number in (3, 8, 20))
+FUNCTION_NAME, FUNCTION_OUTPUT, FUNCTION_NODE, FUNCTION_OPSET = map(tag, (1, 5, 7, 9))
+FUNCTION_DOMAIN = tag(10)
+VALUE_NAME = SPARSE_VALUES = OPSET_DOMAIN = tag(1)
 
 # Fields of TensorProto.
 DIMS = tag(1, VARINT)
@@ -145,6 +150,26 @@ def external_fields(entries: Iterable[tuple[str, str]]) -> bytes:
         for key, value in entries
     )
     return b"".join(delimited(EXTERNAL_DATA, e) for e in encoded) + varint(DATA_LOCATION) + b"\1"
+
+
+def value_info(name: str, data_type: int, shape: Iterable[int | Sequence[str]]) -> bytes:
+    """A tensor's ValueInfoProto. An open dimension is given as its name and its denotation."""
+    dimensions = (
+        encode_fields((tag(1), size))
+        if isinstance(size, int)
+        else encode_fields(
+            *((t, text) for t, text in zip((tag(2), tag(3)), size, strict=True) if text)
+        )
+        for size in shape
+    )
+    encoded = encode_fields(*((tag(1), dimension) for dimension in dimensions))
+    tensor_type = encode_fields((tag(1), data_type), (tag(2), encoded))
+    return encode_fields((VALUE_NAME, name), (tag(2), delimited(tag(1), tensor_type)))
+
+
+def opset(domain: str, version: int) -> bytes:
+    """An OperatorSetIdProto."""
+    return encode_fields((OPSET_DOMAIN, domain), (OPSET_VERSION, version))
 
 
 def int64s(packed: bytes) -> Iterator[int]:

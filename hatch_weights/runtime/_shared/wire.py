@@ -50,6 +50,18 @@ def delimited(field_tag: int, value: bytes) -> bytes:
     return header(field_tag, len(value)) + value
 
 
+def encode_field(field_tag: int, value: bytes | str | int) -> bytes:
+    if isinstance(value, int):
+        return varint(field_tag & ~7 | VARINT) + varint(value)
+    text = value.encode("utf-8", "surrogateescape") if isinstance(value, str) else value
+    return delimited(field_tag & ~7 | BYTES, text)
+
+
+def encode_fields(*fields: tuple[int, bytes | str | int]) -> bytes:
+    """Encode pairs of a tag and a value."""
+    return b"".join(encode_field(*field) for field in fields)
+
+
 def decode_varint(buffer: bytes, at: int) -> tuple[int, int]:
     """The varint at an index, and the index after it."""
     value = shift = 0

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path, PurePosixPath
 from typing import IO, TypeVar
 
-from .._shared.disk import BLOCK, below, sha256_of
+from .._shared.disk import below, sha256_of
 from .._shared.errors import WeightsError, unknown_name
-from .._shared.manifest import ModelEntry, TensorEntry, fingerprint, member_of
-from .store import REINSTALL, Archive, Span, Status, Store
+from .._shared.manifest import TensorEntry, fingerprint
+from .store import Archive, Span, Status, Store
 
 _Result = TypeVar("_Result")
+_FICLONE = 0x40049409
 
 
 class ReplacedError(WeightsError):
@@ -25,25 +25,40 @@ class ReplacedError(WeightsError):
         )
 
 
-class InstalledModel:
-    def __init__(self, store: Store, name: str, entry: ModelEntry, index: str) -> None:
+class ModelFiles:
+    """The files of a model. Its two subclasses differ in where the list of them comes from."""
+
+    remedy: str  # What to do about a missing or damaged file.
+    hashes: dict[str, str]  # The SHA-256 of each file.
+    free_dimensions: list[tuple[str, str]]  # The name and denotation of each open dimension.
+
+    def __init__(
+        self, store: Store, name: str, graphs: list[str], data: list[str], sizes: dict[str, int]
+    ) -> None:
         self.store = store
         self.name = name
-        self.entry = entry
-        self.graphs = entry["graphs"]
-        self.files = entry["files"]
-        self.weights = [*entry["graphs"], *entry["data"]]
-        self.fingerprint = fingerprint({name: file["sha256"] for name, file in self.files.items()})
-        self._index = index
-        self._statuses = {name: self.require_size(name) for name in self.files}
+        self.graphs = graphs
+        self.data = data
+        self.weights = [*graphs, *data]
+        self.files = sizes  # The size of every file, by its name in the model's folder.
+        self._statuses = {name: self.require_size(name) for name in sizes}
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.hashes)
 
     @property
     def size(self) -> int:
         """Graphs plus data."""
-        return sum(self.files[name]["size"] for name in self.weights)
+        return sum(self.files[name] for name in self.weights)
+
+    @property
+    def weight_bytes(self) -> int:
+        """The size of the tensors, with those that share their bytes counted once."""
+        return sum(size for _, _, size in {tensor[3:] for tensor in self.tensor_index()})
 
     def tensor_index(self) -> list[TensorEntry]:
-        return [TensorEntry(*row) for row in json.loads(self._index)]
+        raise NotImplementedError
 
     def choose_graph(self, name: str | None) -> str:
         if name is None and len(self.graphs) > 1:
@@ -74,7 +89,7 @@ class InstalledModel:
 
     def span(self, name: str) -> Span | None:
         """Where the file's bytes lie flat, unless it is compressed."""
-        return self.store.span(self._member(name), self.files[name]["size"])
+        return self.store.span(self._member(name), self.files[name])
 
     def real_folder(self, names: list[str]) -> Path | None:
         """The folder in which these are regular files under their own names, if there is one.
@@ -119,47 +134,60 @@ class InstalledModel:
         raise ReplacedError(self.name)
 
     def require_size(self, name: str) -> Status:
-        status, expected = self.status(name), self.files[name]["size"]
+        status, expected = self.status(name), self.files[name]
         if status is None:
-            raise WeightsError(f"{self.where(name)} is missing. {REINSTALL}")
+            raise WeightsError(f"{self.where(name)} is missing. {self.remedy}")
         if status.size != expected:
             raise WeightsError(
                 f"{self.where(name)} has {status.size:,} bytes instead of {expected:,}, so it is "
-                f"cut short or damaged. {REINSTALL}"
+                f"cut short or damaged. {self.remedy}"
             )
         return status
 
-    def hashing(self, names: Iterable[str]) -> Iterator[None]:
-        """Check files by SHA-256, a block at each step, so that other work can go on between."""
+    def check_hashes(self, names: Iterable[str]) -> None:
         for name in names:
-            hasher = hashlib.sha256()
-            with self.open(name) as stream:
-                while block := stream.read(BLOCK):
-                    hasher.update(block)
-                    yield
-            self._require_hash(name, hasher.hexdigest())
+            self._require_hash(name, self._hash(name))
+
+    def check_before_preparing(self) -> None:
+        """An entry is named for the hashes, so damage in it would outlive a reinstall."""
+        self.check_hashes(self.weights)
 
     def copy(self, name: str, target: Path) -> None:
-        """Write a checked copy of a file. It is never a link, so upgrades cannot reach it."""
+        """Write a checked copy of a file. It is never a hard link, so upgrades cannot reach it."""
         target.parent.mkdir(parents=True, exist_ok=True)
         with self.open(name) as stream, target.open("wb") as copy:
-            self._require_hash(name, sha256_of(stream, copy))
+            is_cloned = not isinstance(self.store, Archive) and _reflink(stream, copy)
+            self._require_hash(name, sha256_of(stream, None if is_cloned else copy))
 
     def _member(self, name: str) -> str:
+        """The file's path from the root of the store."""
         if name not in self.files:
             raise unknown_name("file", name, self.files, f"Model {self.name!r}")
-        return member_of(self.name, self.entry, name)
+        return name
+
+    def _hash(self, name: str) -> str:
+        with self.open(name) as stream:
+            return sha256_of(stream)
 
     def _is_equal(self, name: str) -> bool:
-        with self.open(name) as stream:
-            return sha256_of(stream) == self.files[name]["sha256"]
+        return self._hash(name) == self.hashes[name]
 
     def _require_hash(self, name: str, actual: str) -> None:
-        expected = self.files[name]["sha256"]
-        if actual != expected:
+        if actual != self.hashes[name]:
             is_touched = self.status(name) != self._statuses[name]
             fault = "is damaged or was replaced while in use" if is_touched else "is damaged"
             raise WeightsError(
-                f"{self.where(name)} {fault}: its SHA-256 is {actual} instead of {expected}. "
-                f"{REINSTALL}"
+                f"{self.where(name)} {fault}: its SHA-256 is {actual} instead of "
+                f"{self.hashes[name]}. {self.remedy}"
             )
+
+
+def _reflink(source: IO[bytes], target: IO[bytes]) -> bool:
+    """Have a file system such as Btrfs or XFS share the blocks of two separate files."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError):
+            fcntl.ioctl(target, _FICLONE, source.fileno())
+            return True
+    return False

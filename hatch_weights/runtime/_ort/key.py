@@ -1,13 +1,45 @@
-"""What the system says of this machine and its processor."""
+"""The name of a prepared entry, which stands for a model, an onnxruntime, a CPU and options."""
 
 from __future__ import annotations
 
 import os
 import sys
 from contextlib import suppress
+from typing import NamedTuple
 
+from .._files.model_files import ModelFiles
+from .._files.unlisted import UnlistedModel
+from .._shared.manifest import fingerprint
+from .options import Options
+from .prepare.child import identify
+
+_RECIPE = 3  # Raise this when entries are made differently, and the old ones are not used again.
 # The x86 flags that choose onnxruntime's kernels. The others vary with the kernel and microcode.
 _X86_FEATURES = ("amx", "avx", "bmi", "f16c", "fma", "sse", "ssse")
+
+
+class Key(NamedTuple):
+    name: str
+    generation: str  # All that the name stands for, except the options.
+    install: str  # Stands for the place that the model is in, whichever version is there.
+    user: str  # The same on this host. Hosts that share a cache may have different versions.
+    file: str | None  # The path of a model that no build has seen.
+
+
+def key_for(model: ModelFiles, options: Options) -> Key:
+    ort = options.ort
+    identity = identify(ort)
+    cpu = cpu_features(), identity[-1]
+    generation = fingerprint(
+        _RECIPE, model.fingerprint, identity, ort.get_available_providers(), cpu
+    )
+    name = fingerprint(generation, options.graph_settings(), options.custom_operators)
+    if isinstance(model, UnlistedModel):
+        install = fingerprint(cpu, str(model.path), str(ort.__file__))
+        return Key(name, generation, install, install, str(model.path))
+    places = str(model.store.root), str(ort.__file__)
+    install, user = (fingerprint(host, cpu, places, model.name) for host in ("", host_name()))
+    return Key(name, generation, install, user, None)
 
 
 def cpu_features() -> list[str]:

@@ -1,0 +1,101 @@
+"""`memory="low"`: keep a session's activations small, and give them back after each run."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from .._shared.memory import glibc_function, release_free_memory
+from .providers import accelerators
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession  # type: ignore[import-untyped, unused-ignore]
+
+# From its second run on, the memory pattern takes another block for all the activations.
+LOW_MEMORY_OPTIONS: dict[str, object] = {"enable_mem_pattern": False}
+_RUN_METHODS = "run", "run_with_iobinding", "run_with_ort_values", "run_with_ortvaluevector"
+_MOST_COPIED = 16 << 20
+_M_MMAP_THRESHOLD = -3
+
+
+def unmap_large_blocks_when_freed() -> None:
+    """For the whole process. glibc otherwise learns to keep freed blocks of up to 32 MiB."""
+    if mallopt := glibc_function("mallopt"):
+        mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+
+
+def give_back_after_runs(ort: ModuleType, session: InferenceSession) -> None:
+    """Make this one session an instance of a subclass whose runs end by giving memory back."""
+    if not isinstance(session, _low_memory_base(ort)):
+        session.__class__ = _low_memory_class(ort, session.__class__)
+
+
+@cache
+def _low_memory_class(ort: ModuleType, original: Any) -> Any:
+    # A library's own subclass comes first, so that its calls of `super().run` are covered too.
+    base = _low_memory_base(ort)
+    bases = (base,) if issubclass(base, original) else (original, base)
+    names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
+    return type(original)(original.__name__, bases, names)
+
+
+@cache
+def _low_memory_base(ort: ModuleType) -> Any:
+    def wrapped(name: str) -> Callable[..., object]:
+        def run(session: Any, *arguments: object, **more: object) -> object:
+            try:
+                outputs = getattr(super(base, session), name)(*arguments, **more)
+                return _outside_the_arena(outputs) if name == "run" else outputs
+            finally:
+                outputs = None
+                _give_back(ort, session)
+
+        return run
+
+    def run_async(
+        session: Any, output_names: Any, input_feed: Any, callback: Any, *rest: Any, **more: Any
+    ) -> object:
+        def finish(*results: object) -> None:
+            try:
+                callback(*results)
+            finally:
+                if live := reference():
+                    _give_back(ort, live)
+
+        reference = weakref.ref(session)
+        return super(base, session).run_async(output_names, input_feed, finish, *rest, **more)
+
+    methods = {"run_async": run_async, **{name: wrapped(name) for name in _RUN_METHODS}}
+    base: Any = type("LowMemorySession", (ort.InferenceSession,), methods)
+    return base
+
+
+def _outside_the_arena(outputs: list[Any]) -> list[Any]:
+    """Copy small outputs. Each would keep a whole region of the arena from being freed."""
+    if sum(getattr(output, "nbytes", 0) for output in outputs) > _MOST_COPIED:
+        return outputs
+    return [each.copy() if getattr(each, "base", None) is not None else each for each in outputs]
+
+
+def _give_back(ort: ModuleType, session: Any) -> None:
+    """onnxruntime shrinks its arena only at the end of a run whose options ask for that.
+
+    The caller's run options cannot be copied and are not ours to change. So the request goes into a
+    run of its own, which is cancelled before its first node.
+    """
+    if not accelerators(session.get_providers()):
+        with suppress(Exception):  # A cancelled run always ends in an error.
+            session._sess.run([session.get_outputs()[0].name], {}, _shrinking_options(ort))
+    release_free_memory()
+
+
+@cache
+def _shrinking_options(ort: ModuleType) -> object:
+    options = ort.RunOptions()
+    options.terminate, options.log_severity_level = True, 4
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    return options

@@ -1,0 +1,121 @@
+"""Divide a graph's weights into batches for packing, and tell onnxruntime of the packed forms.
+
+Kernels such as MatMul's rearrange, or pack, their weight when a session starts. onnxruntime looks
+each result up by its hash among the packed forms that the graph lists, and maps the one that it
+finds. A form that it does not find costs private memory, and never changes an answer.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Container, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ..._files.graph import external_tensors, point_to
+from ..._files.message import Message
+from ..._files.store import Span
+from ..._shared import onnx
+from ..._shared.wire import encode_fields
+from ..names import uses_by_name, value_names
+from .datafile import DataFile
+
+BATCH = 32 << 20
+_SMALL = 64 << 10  # Weights under this size, such as biases and scales, are in every batch.
+# onnxruntime lists a form as `prepacked_N`: OpType+hash|offset;length;checksum|offset;...
+_PACKED = "prepacked_"
+# Weights that only these operators read, or only a graph's output, need no batch.
+_NEVER_PACKING = {"Add", "Conv", "DequantizeLinear", "FusedConv", "Gather", "Mul", ""}
+
+
+class Batch(NamedTuple):
+    packed: set[str]  # The large weights whose forms come from this batch.
+    present: set[str]  # Those and the other large inputs of their nodes, which a kernel may need.
+
+
+class Batches:
+    """Graphs that each have the whole model's nodes, but only some of its weights."""
+
+    def __init__(self, model: Message, data: DataFile) -> None:
+        self._data = data
+        self._forms: dict[str, str] = {}  # By their hash.
+        main = model.main_graph()
+        own = set(main.all(onnx.GRAPH_INITIALIZER))
+        self.weights = {t.name: t for t in external_tensors(main) if t.message in own}
+        self._large = {name for name, weight in self.weights.items() if weight.size >= _SMALL}
+        self._inputs = set(value_names(main, onnx.GRAPH_INPUT))
+        self.all = list(self._divide(main))
+        main.remove(weight.message for weight in self.weights.values())
+        self._rest = model.encode()
+
+    def graph(self, batch: Batch) -> Message:
+        """The large weights outside the batch become inputs, which onnxruntime does not pack."""
+        absent = self._large - batch.present
+        inputs = (
+            onnx.value_info(name, t.message.number(onnx.DATA_TYPE), t.message.numbers(onnx.DIMS))
+            for name, t in self.weights.items()
+            if name in absent and name not in self._inputs
+        )
+        fields = encode_fields(*((onnx.GRAPH_INPUT, value) for value in inputs))
+        return Message.parse(self._with(self.weights.keys() - absent, fields))
+
+    def whole_graph(self) -> bytes:
+        """The graph with all its weights, and with a list of the forms that were stored."""
+        listed = {f"{_PACKED}{n}": form for n, form in enumerate(sorted(self._forms.values()))}
+        return self._with(self.weights, _form_carrier(listed, self._data) if listed else b"")
+
+    def store_forms(self, batch: Batch, saved: Message, file: Path) -> None:
+        """Move the forms that onnxruntime saved for a batch from its file into the data file."""
+        found = {}
+        for tensor in external_tensors(saved):
+            if tensor.name in batch.packed or tensor.name not in self._large:
+                entries = tensor.message.external_data().items()
+                for key, *parts in (v.split("|") for k, v in entries if k.startswith(_PACKED)):
+                    found[key] = [tuple(map(int, part.split(";")[:2])) for part in parts]
+        for key, ranges in sorted(found.items(), key=lambda form: form[1], reverse=True):
+            # A form with an empty part, as a depthwise QLinearConv has, cannot be loaded.
+            if key not in self._forms and ranges and all(size for _, size in ranges):
+                parts = [f"{self._data.add(Span(file, at, size))};{size};0" for at, size in ranges]
+                self._forms[key] = "|".join([key, *parts])
+                os.truncate(file, min(ranges)[0])  # So that the disk never holds both copies.
+
+    def size_of(self, names: Iterable[str]) -> int:
+        return sum(self.weights[name].size for name in names)
+
+    def _with(self, names: Container[str], more: bytes) -> bytes:
+        # Protobuf joins this second `graph` field to the first. A reader that only wants the
+        # weights, as every warm start does, can then skip the nodes.
+        weights = b"".join(t.message.encode() for name, t in self.weights.items() if name in names)
+        return self._rest + encode_fields((onnx.MODEL_GRAPH, weights + more))
+
+    def _divide(self, main: Message) -> Iterator[Batch]:
+        uses = uses_by_name(main)
+        batch, has_work = Batch(set(), set()), False
+        for name, weight in self.weights.items():
+            is_half = weight.message.number(onnx.DATA_TYPE) == onnx.FLOAT16  # Its Conv packs.
+            nodes = [u.reader for u in uses[name] if is_half or u.operator not in _NEVER_PACKING]
+            if nodes and name in self._large:
+                needed = {n for node in nodes for n in node.texts(onnx.NODE_INPUT)} & self._large
+                if batch.packed and self.size_of(batch.present | needed) > BATCH:
+                    yield batch
+                    batch = Batch(set(), set())
+                batch.packed.add(name)
+                batch.present.update(needed)
+            has_work = has_work or bool(nodes)
+        if has_work:
+            yield batch
+
+
+def _form_carrier(forms: dict[str, str], data: DataFile) -> bytes:
+    """The fields of a graph that add a tensor which lists the forms.
+
+    Forms must lie in the file of the tensor that lists them, and the real weights lie elsewhere.
+    onnxruntime drops a tensor that nothing reads, so this one gets a node that is never folded.
+    """
+    name = data.path.name
+    fields = (onnx.DIMS, 16), (onnx.DATA_TYPE, onnx.FLOAT), (onnx.TENSOR_NAME, name)
+    tensor = Message.parse(encode_fields(*fields), "Tensor")
+    point_to(tensor, name, *data.append([bytes(64)])[1:], forms)
+    ends = (onnx.NODE_INPUT, name), (onnx.NODE_OUTPUT, f"{name} is unused")
+    node = encode_fields(*ends, (onnx.NODE_OP_TYPE, "RandomUniformLike"))
+    return encode_fields((onnx.GRAPH_INITIALIZER, tensor.encode()), (onnx.GRAPH_NODE, node))
