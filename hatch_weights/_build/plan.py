@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 from .._archive.metadata import Metadata
 from .._archive.reading import BaseWheel, have_same_bytes
 from .._checks import damage, licenses, rules
-from .._checks.broken_uses import broken_uses
+from .._checks.broken_uses import Converted, broken_uses
 from .._config.load import report
 from .._config.model import Config, Policy
 from .._content import Blob, Content, Memory
@@ -128,12 +129,15 @@ def _broken_uses(
 ) -> Iterator[str]:
     """Search the package for what the models that are converted in place will break."""
     kept = [each for each in placed if each.paths]
-    converted = {
-        each.members[name]: (graph.file, each.model.files[name])
-        for each in kept
-        for name, graph in each.model.resolved.graphs.items()
-        if each.model.action != "copied"
-    }
+    converted = {}
+    for each in (each for each in kept if each.model.action != "copied"):
+        files = {member: each.model.files[name] for name, member in each.members.items()}
+        for name, graph in each.model.resolved.graphs.items():
+            member = each.members[name]
+            converted[member] = Converted(graph.file, files[member], is_graph=True)
+            for location, blob in graph.data_files.items():
+                data = posixpath.join(posixpath.dirname(member), location)
+                converted[data] = Converted(blob, files.get(data), is_graph=False)
     searched = dict(remaining)
     for each in kept:
         searched.update((each.members[n], b) for n, b in each.model.resolved.companions.items())

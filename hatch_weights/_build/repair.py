@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import shutil
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -115,7 +116,8 @@ def _origins(project: Project, models: Sequence[ModelPlan], wheel: WheelFile) ->
     # A source such as src/app/m.onnx shows that the package `app` was taken from src.
     folders = (above for each in sources if each.local for above in each.file.path.parents)
     root = project.folder.root
-    sites = dict.fromkeys(f.parent for f in folders if f.name in tops and root in f.parents)
+    shown = (folder.parent for folder in folders if folder.name in tops and root in folder.parents)
+    sites = [root, root / "src", *dict.fromkeys(shown)]
     origins = {
         name: site / path
         for site in sites
@@ -123,12 +125,14 @@ def _origins(project: Project, models: Sequence[ModelPlan], wheel: WheelFile) ->
         if (site / path).is_file()
     }
     # A backend can also copy a file from anywhere, and then only its content gives it away.
-    known = set(origins.values())
+    known, unknown_by_size = set(origins.values()), defaultdict(list)
+    for name in set(installed.values()) - origins.keys():
+        unknown_by_size[wheel.members[name].size].append(name)
     for model in models:
         for fetched in model.resolved.local(model.resolved.weights):
             file = fetched.file
-            alike = [n for n in installed.values() if wheel.members[n].size == file.size > 0]
-            if alike and file.path not in known:
+            alike = sorted(unknown_by_size[file.size])
+            if alike and file.size and file.path not in known:
                 digest = file.sha256()
                 origins.update((n, file.path) for n in alike if wheel.digest(n).hex() == digest)
     return origins

@@ -45,11 +45,9 @@ def plan_sdist(
     sources = SourceFiles(models)
     moving = SourceFiles(model for model in models if not model.config.keep_path)
     in_wheels = SourceFiles(model for model in models if model.config.wheel)
-    needed = {path_key(path) for path in needs.selected if not moving.owner(path)}
+    excluded = {path_key(path) for model in models for path in model.excluded}
+    needed = {path_key(path) for path in needs.selected if not moving.owner(path)} - excluded
     needed |= {path_key(path) for path in needs.required if not in_wheels.with_weights(path)}
-    needed -= {path_key(path) for model in models for path in model.excluded} - set(
-        map(path_key, needs.required)
-    )
     spare = {path_key(path) for model in models for path in _spare_files(project, model)}
 
     added = _carried_files(project, models)
@@ -70,7 +68,8 @@ def plan_sdist(
     staying |= {name: file.path for name, file in added.items()}
     problems = list(damage.requirement_problems(needs.requirements, project.config.models))
     lost = [origins[name] for name in dropped - added.keys()]
-    problems += _missing_requirements(needs.required, lost, list(staying.values()), sources)
+    if lost:
+        problems += _missing_files(needs.required, lost, list(staying.values()), sources)
     if problems:
         raise report(problems)
     selected = set(map(path_key, needs.selected))
@@ -109,7 +108,7 @@ def _carried_files(project: Project, models: Sequence[Resolved]) -> dict[str, So
     return files
 
 
-def _missing_requirements(
+def _missing_files(
     required: Sequence[Path], lost: Sequence[Path], staying: Sequence[Path], sources: SourceFiles
 ) -> Iterator[damage.Problem]:
     """Find each file or folder that the backend asks for by name, and that would be gone."""

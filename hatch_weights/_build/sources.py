@@ -80,7 +80,7 @@ def withheld_members(
 
 def is_executable(path: Path) -> bool:
     """Whether a backend gives this file the mode 755."""
-    return bool(path.stat().st_mode & 0o100)
+    return path.is_file() and bool(path.stat().st_mode & 0o100)
 
 
 def dropped_links(

@@ -12,6 +12,7 @@ import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from functools import cache
+from typing import NamedTuple
 
 from .._content import Blob, Content, read_all
 from .._convert import formats
@@ -25,46 +26,59 @@ _ALGORITHMS = {64: "sha256", 40: "sha1", 32: "md5"}  # By the number of digits.
 _KEEP_INLINE = "To keep the model as it is, give it `externalize: never` and a `reason`."
 _ADVICE = {
     "bytes": (
-        "this reads a model as bytes, and onnxruntime then cannot find the data file that {graph} "
-        "now has. Pass the model's path instead, or use `load(NAME).session()`."
+        "this reads a model as bytes. A converted model, such as {graph}, has a data file that "
+        "onnxruntime cannot find from bytes. Pass the model's path, or use `load(NAME).session()`."
     ),
     "onnx.load": (
-        "`onnx.load` refuses a data file that has several hard links, as uv installs the one that "
-        "{graph} now has. Pass `load_external_data=False` if the weights are not needed, or "
-        "install with `--link-mode=copy`."
+        "this calls `onnx.load`. A converted model, such as {graph}, has a data file that onnx "
+        "refuses once uv has installed it as a hard link. Pass `load_external_data=False` if the "
+        "weights are not needed, or install with `--link-mode=copy`."
     ),
 }
 
 
-def broken_uses(
-    converted: Mapping[str, tuple[Blob, Content]], members: Mapping[str, Blob]
-) -> Iterator[str]:
-    """Search `members` for uses of the `converted` ones, each given before and after."""
+class Converted(NamedTuple):
+    """A graph or a data file before and after a conversion in place."""
+
+    before: Blob
+    after: Content | None  # None for a data file whose tensors have moved to another.
+    is_graph: bool
+
+
+def broken_uses(converted: Mapping[str, Converted], members: Mapping[str, Blob]) -> Iterator[str]:
+    """Search the other `members` of a wheel for uses that the conversion of some will break."""
     if not converted:
         return
+
+    @cache
+    def old_hashes(algorithm: str) -> dict[str, str]:
+        return {_digest(Content.of(c.before), algorithm): name for name, c in converted.items()}
+
     modules = {}
-    digests = cache(
-        lambda algorithm: {
-            _digest(Content.of(old), algorithm): n for n, (old, _) in converted.items()
-        }
-    )
     for name, text in _texts(members):
         if name.endswith(".py"):
             modules[name] = text
-        for number, line in enumerate(text.splitlines(), 1) if _HASH.search(text) else ():
-            for found in _HASH.findall(line):
-                algorithm = _ALGORITHMS[len(found)]
-                member = digests(algorithm).get(old := found.decode().lower())
-                if member and (new := _digest(converted[member][1], algorithm)) != old:
-                    yield (
-                        f"{name}:{number}: this is the {algorithm} hash that {member} had before "
-                        "it was converted, so a check against it will fail. Change it to "
-                        f"{new}, or use `load(NAME).verify()` instead. {_KEEP_INLINE}"
-                    )
-    by_file_name = {posixpath.basename(member): member for member in converted}
-    for read in find_reads(modules, list(by_file_name)):
-        advice = _ADVICE[read.kind].format(graph=by_file_name[read.file_name])
+        for line, old in _hashes_in(text):
+            algorithm = _ALGORITHMS[len(old)]
+            if (member := old_hashes(algorithm).get(old)) is None:
+                continue
+            after = converted[member].after
+            if (new := after and _digest(after, algorithm)) != old:
+                fix = f"Change it to {new}" if new else "Remove it, since that file is gone"
+                yield (
+                    f"{name}:{line}: this is the {algorithm} hash that {member} had before it was "
+                    f"converted, so a check against it will fail. {fix}, or use "
+                    f"`load(NAME).verify()` instead. {_KEEP_INLINE}"
+                )
+    graphs = {posixpath.basename(name): name for name, c in converted.items() if c.is_graph}
+    for read in find_reads(modules, list(graphs)):
+        advice = _ADVICE[read.kind].format(graph=graphs[read.file_name])
         yield f"{read.module}:{read.line}: {advice} {_KEEP_INLINE}"
+
+
+def _hashes_in(text: bytes) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(text.splitlines(), 1) if _HASH.search(text) else ():
+        yield from ((number, found.decode().lower()) for found in _HASH.findall(line))
 
 
 def _texts(members: Mapping[str, Blob]) -> Iterator[tuple[str, bytes]]:

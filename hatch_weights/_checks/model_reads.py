@@ -7,7 +7,9 @@ import posixpath
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from .._convert.formats import has_onnx_name
@@ -19,7 +21,8 @@ _PATH_KEYWORDS = {"path_or_bytes", "f", "s"}
 # An expression with one of these names starts from the package's own folder.
 _ANCHORS = {"__file__", "__package__", "__path__", "files", "resources", "pkgutil", "pkg_resources"}
 _WORTH_PARSING = re.compile(rb"(?i)onnx|InferenceSession|read_b|get_data|resource_string|.rb.\)")
-_MOST_STEPS = 1000  # Of following names from one expression.
+# How far names are followed from one expression, so that generated code cannot slow a build.
+_MOST_STEPS, _MOST_BRANCHES = 300, 30
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
@@ -99,6 +102,11 @@ class _Module:
             return f"{self.imports.get(node.value.id)}.{node.attr}"
         return self.imports.get(_last_name(node), "") if isinstance(node, ast.Name) else ""
 
+    def is_shared_as(self, name: str, value: ast.AST) -> bool:
+        """Whether other modules can get a value by name, as a constant or a function's result."""
+        function = self.functions[value]
+        return function is None or function.name == name
+
     def is_from_outside(self, node: ast.AST) -> bool:
         """Whether a node is a function's parameter or the command line."""
         if isinstance(node, ast.Attribute):
@@ -174,23 +182,29 @@ class _Package:
         return next((match[1] for text in strings if (match := self._mention.search(text))), None)
 
     def _may_be_given_a_model(self, module: _Module, node: ast.AST) -> bool:
-        """Whether any code that knows a model's path also knows the function around this node."""
-        naming = [m for m in self.modules if any(map(self._mention.search, m.strings))]
-        if not naming:
+        """Whether any code that knows a model's path also knows the definition around a node."""
+        users = self._users_of_a_path
+        if not users:
             return True  # The path is put together, or comes from a configuration file.
+        return module.member in users or any(module.top_names[node] in w for w in users.values())
+
+    @cached_property
+    def _users_of_a_path(self) -> dict[str, set[str]]:
+        """The words of each module that names a model, or uses a constant that names one."""
+        naming = [m for m in self.modules if any(map(self._mention.search, m.strings))]
         constants = {
             name
             for each in naming
             for (function, name), values in each.values.items()
-            if function is None and any(self._named(each, value) for value in values)
+            for value in values
+            if function is None and each.is_shared_as(name, value) and self._named(each, value)
         }
-        knowing = {each.member for each in naming}
+        members, users = {each.member for each in naming}, {}
         for member, text in self._sources.items():
             words = set(re.findall(r"\w+", text.decode(errors="replace")))
-            knows_path = member in knowing or words & constants
-            if knows_path and (member == module.member or module.top_names[node] in words):
-                return True
-        return False
+            if member in members or words & constants:
+                users[member] = words
+        return users
 
     def _follow(
         self, module: _Module, start: ast.AST, parts_of: Callable[[ast.AST], Iterator[ast.AST]]
@@ -200,19 +214,20 @@ class _Package:
         seen = {start}
         for owner, node in places:
             yield owner, node
-            for place in [*((owner, part) for part in parts_of(node)), *self._values(owner, node)]:
+            parts = [(owner, part) for part in islice(parts_of(node), _MOST_BRANCHES)]
+            for place in [*parts, *islice(self._values(owner, node), _MOST_BRANCHES)]:
                 if place[1] not in seen and len(seen) < _MOST_STEPS:
                     seen.add(place[1])
                     places.append(place)
 
-    def _values(self, module: _Module, node: ast.AST) -> list[_Place]:
+    def _values(self, module: _Module, node: ast.AST) -> Iterable[_Place]:
         name = _last_name(node)
         if isinstance(node, ast.Name):
             local = module.values.get((module.functions[node], name))
             if local or module.is_from_outside(node):
-                return [(module, value) for value in local or ()]
+                return ((module, value) for value in local or ())
         if own := module.values.get((None, name)):
-            return [(module, value) for value in own]
+            return ((module, value) for value in own)
         if isinstance(node, ast.Attribute) and _last_name(node.value) in module.imports:
             return self._globals.get(name, [])
         is_imported = isinstance(node, ast.Name) and name in module.imports

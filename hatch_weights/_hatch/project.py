@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -66,7 +67,10 @@ def wheel_needs(sdist_builder: Any) -> WheelNeeds:
     root, project = Path(sdist_builder.root), sdist_builder.metadata
     core = project.core
     names = [core.readme_path, *core.license_files, "pyproject.toml", "hatch.toml"]
-    names.append(project.hatch.config.get("version", {}).get("path"))
+    # The version, a licence's text and whatever a metadata hook adds can each come from a file.
+    tables = [project.hatch.config.get(key) for key in ("version", "metadata")]
+    tables.append(project.config.get("project", {}).get("license"))
+    names += [text for text in _strings_in(tables) if os.path.isfile(root / text)]
     required = [root / name for name in names if name]
     selected: list[Path] = []
     builder: Any = WheelBuilder(str(root), sdist_builder.plugin_manager, metadata=project)
@@ -77,6 +81,14 @@ def wheel_needs(sdist_builder: Any) -> WheelNeeds:
         selected += selected_files(builder).values()
     extras = (item for items in core.optional_dependencies.values() for item in items)
     return WheelNeeds(selected, required, [*core.dependencies, *extras])
+
+
+def _strings_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings_in(item)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
+import random
 import warnings
 import zipfile
 
 import pytest
 
 from tests.support import models
-from tests.support.apps import members, python, snapshot, unpack
+from tests.support.apps import App, members, python, snapshot, unpack
+from tests.support.builds import build
 from tests.support.zips import check_strictly, write_wheel
 
 NAME = "my_app-1.0-cp310-abi3-linux_x86_64.whl"
@@ -112,3 +114,85 @@ def test_a_damaged_or_unsafe_archive_is_refused(harm, message, command, cli, tmp
             archive.writestr(harm, "")
     assert message in cli(command, wheel, status=1)
     assert not list(tmp_path.glob("wheelhouse/*"))
+
+
+def rewritten(wheel, ending, change):
+    """The wheel with one member changed, and its RECORD left as it was."""
+    files = members(wheel)
+    with zipfile.ZipFile(wheel, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in files.items():
+            archive.writestr(name, change(data) if name.endswith(ending) else data)
+    return wheel
+
+
+EMPTY_ROW = b"sha256=47DEQpj8HBSa-_TImW-5JCeuQeRkm5NMpJWZG3hSuFU,0"
+
+
+@pytest.mark.parametrize("command", ["repair", "check"])
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (b"md5=1B2M2Y8AsgTpgAmY7PhCfg,0", "weak or unknown hash in RECORD, 'md5'"),
+        (b"sha1=2jmj7l5rSw0yVb_vlWAYkK_YBwk,0", "weak or unknown hash in RECORD, 'sha1'"),
+        (EMPTY_ROW + b"1", "has 0 bytes, and its size in RECORD is '01'"),
+        (EMPTY_ROW[:-1] + b"many", "its size in RECORD is 'many'"),
+        (b"sha256=wrong,0\nmy_app/__init__.py," + EMPTY_ROW, "does not match its hash"),
+    ],
+)
+def test_a_weak_hash_or_a_wrong_size_is_refused(row, message, command, cli, tmp_path):
+    wheel = write_wheel(tmp_path / NAME, FILES)
+    rewritten(wheel, "RECORD", lambda text: text.replace(EMPTY_ROW, row, 1))
+    assert message in cli(command, wheel, status=1)
+
+
+@pytest.mark.parametrize("command", ["repair", "check"])
+@pytest.mark.parametrize("member", ["RECORD", "METADATA"])
+def test_oversized_metadata_is_refused(member, command, cli, tmp_path):
+    wheel = rewritten(write_wheel(tmp_path / NAME, FILES), member, lambda t: t + b"\n" * (17 << 20))
+    assert f"dist-info/{member} is too large" in cli(command, wheel, status=1)
+
+
+@pytest.mark.parametrize("command", ["repair", "check"])
+def test_a_wheel_that_lost_bytes_anywhere_is_refused(command, cli, tmp_path):
+    files = {**FILES, "my_app/data/large.bin": b""}
+    whole, chance = write_wheel(tmp_path / NAME, files).read_bytes(), random.Random(0)
+    for start in range(0, len(whole) - 30, 23):
+        (tmp_path / NAME).write_bytes(whole[:start] + whole[start + chance.randint(1, 20) :])
+        assert "is damaged or is not a wheel" in cli(command, NAME, status=1)
+
+
+@pytest.mark.parametrize("keys", ["keep-path: true", "keep-path: false"])
+def test_it_never_swaps_a_wheels_model_silently(keys, cli, tmp_path):
+    app = App.bare(tmp_path / "project")
+    models.save(LARGE, app.root / "my_app/m.onnx")
+    app.write("models.yaml", f"models: {{m: {{source: my_app/m.onnx, {keys}}}}}")
+    (bare, _), (hooked, _) = build(app.root, hooks=False, folder="bare"), build(app.root)
+    models.save(models.mlp(200, 200, seed=1), app.root / "my_app/m.onnx")
+    assert "my_app/m.onnx in the wheel differs from" in cli("repair", bare, cwd=app.root, status=1)
+    assert "had the model 'm' with other files" in cli("repair", hooked, cwd=app.root)
+    app.write("models.yaml", "models: {}")
+    assert "so it would be lost" in cli("repair", hooked, cwd=app.root, status=1)
+
+
+@pytest.mark.parametrize(
+    ("file", "text"), [("setup.cfg", "[metadata]\nname = My.App\n"), ("setup.py", "setup()")]
+)
+def test_models_go_only_into_the_projects_own_wheel(file, text, cli, tmp_path):
+    app = App(tmp_path / "project")
+    app.write(file, text), app.write("src/my_app/__init__.py", "")
+    app.write("models.yaml", "models: {m: m.onnx}"), app.write("tests/__init__.py", "")
+    models.save(LARGE, app.root / "m.onnx")
+    own = write_wheel(tmp_path / NAME, {"my_app/__init__.py": b""})
+    other = tmp_path / "dep-1.0-py3-none-any.whl"
+    write_wheel(other, dict.fromkeys(["dep/__init__.py", "tests/__init__.py"], b""))
+    cli("repair", own, other, cwd=app.root)
+    assert (app.root / "wheelhouse" / other.name).read_bytes() == other.read_bytes()
+    assert "my_app/_weights/m/m.onnx" in members(app.root / "wheelhouse" / NAME)
+    cli("check", "wheelhouse/*.whl", cwd=app.root)
+
+
+def test_the_packages_own_copy_of_a_listed_model_stays(cli, app):
+    copy = models.save((app.root / "models/small.onnx").read_bytes(), app.root / "my_app/own.onnx")
+    bare, _ = build(app.root, hooks=False, folder="bare")
+    cli("repair", bare, cwd=app.root)
+    assert members(app.root / "wheelhouse" / bare.name)["my_app/own.onnx"] == copy.read_bytes()

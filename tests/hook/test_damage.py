@@ -1,0 +1,188 @@
+"""Each known way to damage a package is refused or avoided, with a message that says why."""
+
+import os
+
+import pytest
+
+from tests.support import models, needs
+from tests.support.apps import App, members
+from tests.support.builds import Refusal, build, files_of, wheel_from_sdist
+
+LARGE, SMALL = models.mlp(60, 60).SerializeToString(), models.mlp(4, 4).SerializeToString()
+WHEEL = "[tool.hatch.build.targets.wheel."
+
+
+@pytest.fixture
+def app(tmp_path):
+    return App.bare(tmp_path / "project")
+
+
+def listing(app, keys, **files):
+    app.write("models.yaml", f"policy: {{threshold: 10kB}}\nmodels:\n  m: {{{keys}}}\n")
+    for name, content in files.items():
+        models.save(content, app.root / name)
+
+
+def refusal(app, target="wheel"):
+    with pytest.raises(Refusal) as caught:
+        build(app.root, target)
+    assert "models.yaml:3: models.m" in str(caught.value) or "in the way" in str(caught.value)
+    return str(caught.value)
+
+
+def assert_sdist_builds_the_same(app):
+    wheel, _ = build(app.root)
+    assert wheel_from_sdist(app.root, app.root.parent / "sdist").read_bytes() == wheel.read_bytes()
+    return files_of(wheel)
+
+
+@pytest.mark.parametrize("ignored", ["", "*.data\n*.bin\n"])
+@pytest.mark.parametrize(
+    ("keys", "location", "fate"),
+    [
+        ("keep-path: true", "a.onnx.data", "overwritten"),
+        ("keep-path: true", "w.bin", "removed"),
+        ("", "w.bin", "removed"),
+    ],
+)
+def test_a_neighbour_never_loses_its_weights(keys, location, fate, ignored, app):
+    source = models.save_external(models.mlp(60, 60), app.root / "my_app/a.onnx", location)
+    listing(app, f"source: my_app/a.onnx, {keys}", **{"my_app/b.pb": source.read_bytes()})
+    app.write(".gitignore", ignored)
+    if ignored and fate == "removed":  # The backend's own wheel lacks the data too.
+        assert "my_app/w.bin is missing from the wheel" in build(app.root)[1]
+    else:
+        assert f"my_app/b.pb reads its weights from my_app/{location}, which would be {fate}" in (
+            refusal(app)
+        )
+
+
+def test_a_neighbour_may_share_data_that_is_only_copied(app):
+    source = models.save_external(models.mlp(8, 8), app.root / "my_app/a.onnx")
+    listing(app, "source: my_app/a.onnx, keep-path: true", **{"my_app/b.onnx": source.read_bytes()})
+    assert {"my_app/b.onnx", "my_app/weights.bin"} <= assert_sdist_builds_the_same(app).keys()
+
+
+@pytest.mark.parametrize(
+    ("own", "name"),
+    [
+        ("utils.py", "utils.py"),
+        ("utils.py", "utils/__init__.py"),
+        ("Vocab.txt", "vocab.txt"),
+        ("vocab/a.txt", "vocab"),
+        ("vocab", "vocab/a.txt"),
+    ],
+)
+def test_a_companion_never_takes_the_place_of_the_apps_file(own, name, app):
+    files = {"my_app/m.onnx": SMALL, f"my_app/{own}": b"own", "other": b"other"}
+    listing(
+        app,
+        f"source: my_app/m.onnx, keep-path: true, files: {{source: other, name: {name}}}",
+        **files,
+    )
+    assert f"from other, would take the place of my_app/{own}" in refusal(app)
+
+
+@pytest.mark.parametrize("name", ["_Weights/a.txt", "_weights.abi3.so"])
+def test_the_loader_hides_nothing(name, app):
+    listing(app, "source: m.onnx", **{"m.onnx": SMALL, f"my_app/{name}": b""})
+    assert f"my_app/{name} is in the way" in refusal(app)
+
+
+@pytest.mark.parametrize("target", ["wheel", "sdist"])
+@pytest.mark.parametrize("required", ["numpy", "tqdm>=4", "tqdm==4.1", "tqdm[slack]"])
+def test_a_pin_never_replaces_another_requirement(required, target, app):
+    listing(
+        app, f"source: m.onnx, wheel: {required[:4].replace('nump', 'numpy')}", **{"m.onnx": SMALL}
+    )
+    app.edit("pyproject.toml", '"numpy"', f'"{required}"')
+    assert f"the app requires `{required}`" in refusal(app, target)
+
+
+@needs.modes
+@pytest.mark.parametrize("keys", ["keep-path: true", "keep-path: false"])
+def test_an_executable_in_a_models_folder_keeps_its_mode(keys, app):
+    listing(app, f"source: my_app/d, {keys}", **{"my_app/d/m.onnx": LARGE})
+    app.write("my_app/d/tool.py", "#!/bin/sh\n").chmod(0o755)
+    assert assert_sdist_builds_the_same(app)["my_app/d/tool.py"] == (b"#!/bin/sh\n", 0o100755)
+
+
+@pytest.mark.parametrize("folder", ["f", "my_app/f"])
+@pytest.mark.parametrize("keys", ["wheel: my-app-m", "include: '*.onnx'", ""])
+def test_the_files_that_the_metadata_needs_stay(keys, folder, app):
+    names = [f"{folder}/{name}" for name in ("TERMS", "about.md", "table.txt")]
+    listing(
+        app,
+        f"source: {folder}, {keys}",
+        **{f"{folder}/a.onnx": LARGE, **dict.fromkeys(names, b"x")},
+    )
+    app.edit("pyproject.toml", '"README.md"', f'"{names[1]}"\nlicense-files = ["{names[0]}"]')
+    app.append("pyproject.toml", f'{WHEEL}shared-data]\n"{names[2]}" = "share/table.txt"\n')
+    assert assert_sdist_builds_the_same(app).keys() >= {
+        f"my_app-1.0.dist-info/licenses/{names[0]}",
+        "my_app-1.0.data/data/share/table.txt",
+    }
+
+
+def test_so_do_the_files_of_the_version_and_of_a_licences_text(app):
+    files = {"f/a.onnx": LARGE, "f/terms": b"Free.", "f/release": b"VERSION = '1.0'"}
+    listing(app, "source: f, wheel: my-app-m", **files)
+    app.edit("pyproject.toml", 'version = "1.0"', 'dynamic = ["version"]\nlicense.file = "f/terms"')
+    app.append("pyproject.toml", '[tool.hatch.version]\npath = "f/release"\n')
+    assert (
+        b"License: Free." in assert_sdist_builds_the_same(app)["my_app-1.0.dist-info/METADATA"][0]
+    )
+
+
+@pytest.mark.parametrize("forced", ["f", "f/a.onnx"])
+def test_an_sdist_that_could_not_build_a_wheel_is_refused(forced, app):
+    listing(app, "source: f, wheel: my-app-m", **{"f/a.onnx": LARGE})
+    app.append("pyproject.toml", f'{WHEEL}force-include]\n"{forced}" = "my_app/x"\n')
+    assert "no wheel could be built from the sdist" in refusal(app, "sdist")
+
+
+@pytest.mark.parametrize("link", [pytest.param(os.symlink, marks=needs.symlinks), os.link])
+def test_a_second_name_for_a_model_stays_or_draws_a_warning(link, app, cli):
+    models.save(SMALL, app.root / "my_app/v5.onnx")
+    link(app.root / "my_app/v5.onnx", app.root / "my_app/latest.onnx")
+    cli("init", app.root, "--requirement", "hatch-weights")
+    assert (app.root / "models.yaml").read_text().count("keep-path") == 2
+    assert {"my_app/v5.onnx", "my_app/latest.onnx"} <= members(build(app.root)[0]).keys()
+    listing(app, "source: my_app/latest.onnx, keep-path: true")
+    assert assert_sdist_builds_the_same(app)["my_app/v5.onnx"][0] == SMALL
+    listing(app, "source: my_app/v5.onnx")
+    assert "my_app/latest.onnx is another name for a file of this model" in build(app.root)[1]
+
+
+@pytest.mark.parametrize("keys", ["source: .", "source: m.onnx, files: '**/*'"])
+def test_the_whole_project_as_a_model_takes_no_build_output_and_moves_nothing(keys, app):
+    others = ("my_app/table.txt", "env/pyvenv.cfg", "env/lib/a.txt", "out/a-1-py3-none-any.whl")
+    listing(app, keys, **{"m.onnx": LARGE, **dict.fromkeys(others, b"x")})
+    first = build(app.root)[0].read_bytes()
+    files = assert_sdist_builds_the_same(app)
+    assert build(app.root)[0].read_bytes() == first
+    assert "my_app/table.txt" in files
+    assert not [name for name in files if "/m/env/" in name or name.endswith((".whl", ".gz"))]
+
+
+@needs.symlinks
+@pytest.mark.parametrize("keys", ["source: f", "source: f/a.onnx, files: 'f/**/*.txt'"])
+def test_links_that_lead_in_circles_are_not_followed(keys, app):
+    listing(app, keys, **{"f/a.onnx": SMALL, **{f"f/{n}/b.txt": b"x" for n in range(9)}})
+    for name, target in {"latest": ".", "current": ".", "up": ".."}.items():
+        (app.root / "f" / name).symlink_to(target)
+    for first in range(9):
+        for second in range(9):
+            (app.root / f"f/{first}/to{second}").symlink_to(f"../{second}")
+    shipped = [name for name in members(build(app.root)[0]) if name.endswith("b.txt")]
+    assert "my_app/_weights/m/0/to1/b.txt" in shipped
+    assert len(shipped) < 1000
+
+
+def test_a_leftover_data_file_is_named_as_the_folders_own(app):
+    listing(app, "source: f", **{"f/a.onnx": LARGE, "f/a.onnx.data": b"old"})
+    said = refusal(app)
+    assert "f/a.onnx.data would clash with the model's own 'a.onnx.data'" in said
+    assert "`exclude`" in said
+    listing(app, "source: f, exclude: a.onnx.data")
+    assert members(build(app.root)[0])["my_app/_weights/m/a.onnx.data"] != b"old"
