@@ -17,6 +17,8 @@ ALIGNMENTS = [1 << power for power in range(6, 31)]
 
 @dataclass(frozen=True)
 class Settings:
+    """Which tensors go to data files, and how those files are laid out."""
+
     min_tensor_size: int = 1024
     alignment: int = PAGE
     shard_size: int | None = None

@@ -29,6 +29,7 @@ class Blob(Protocol):
 
 
 def read_all(blob: Blob) -> bytes:
+    """All the bytes of a small blob."""
     with blob.open() as stream:
         return stream.read()
 
@@ -87,6 +88,8 @@ class SourceFile:
 
 @dataclass(frozen=True, eq=False)
 class Memory:
+    """A blob whose bytes are in memory."""
+
     name: str
     data: bytes
 
@@ -109,6 +112,8 @@ class Extent:
 
 @dataclass(frozen=True, slots=True)
 class Zeros:
+    """Padding of so many zero bytes."""
+
     size: int
 
 
@@ -126,6 +131,7 @@ Piece = bytes | Extent | Zeros | Computed
 
 
 def size_of(piece: Piece) -> int:
+    """The number of bytes that a piece stands for."""
     return len(piece) if isinstance(piece, bytes) else piece.size
 
 

@@ -27,6 +27,7 @@ def unsafe(name: str, reserve: int = 0) -> str | None:
 
 
 def unsafe_path(path: str) -> str | None:
+    """Why a relative path is not portable, if it is not."""
     return next(filter(None, map(unsafe, path.split("/"))), None)
 
 

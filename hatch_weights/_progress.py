@@ -19,6 +19,8 @@ _LINES = 4
 
 
 class Progress:
+    """Counts the bytes of one job, and shows them only if the job is long."""
+
     def __init__(self, label: str, total: int, *, quiet: bool = False) -> None:
         self._label = label
         self._total = total

@@ -37,6 +37,7 @@ def _without_login(url: str) -> str:
 
 
 def is_loopback(url: str) -> bool:
+    """Whether a URL names this machine."""
     import ipaddress
 
     host = urlsplit(url).hostname or ""

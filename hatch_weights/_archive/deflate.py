@@ -45,10 +45,12 @@ def in_order(
 
 
 def crc32(data: bytes, running: int) -> int:
+    """Continue a CRC-32 with the fastest implementation that is installed."""
     return int(_fastest.crc32(data, running))
 
 
 def is_worth_deflating(content: Content, compression: Compression) -> bool:
+    """Whether to compress a file. With `auto`, a sample of it has to shrink by a sixth."""
     if compression != "auto":
         return compression == "deflate"
     sample = content.sample(_SAMPLES, _SAMPLE_SIZE)

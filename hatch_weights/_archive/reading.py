@@ -216,6 +216,8 @@ class _Unpacking:
 
 
 class _MemberStream(io.RawIOBase):
+    """A seekable stream over one member."""
+
     def __init__(self, member: Member) -> None:
         self._member = member
         self._position = 0

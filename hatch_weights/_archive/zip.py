@@ -30,6 +30,8 @@ DateTime = tuple[int, int, int, int, int, int]
 
 @dataclass
 class Member:
+    """What the zip headers say of one member."""
+
     name: str
     date_time: DateTime
     method: int
@@ -57,6 +59,8 @@ class Member:
 
 
 class ZipWriter:
+    """Writes members that are compressed already, and then the central directory."""
+
     def __init__(self, output: IO[bytes]) -> None:
         self._output = output
         self._members: list[Member] = []

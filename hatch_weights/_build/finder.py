@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class WeightsFinder:
+    """An import hook that finds the app's `_weights` in the editable install's own folder."""
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         package, _, module = name.rpartition(".")
         if module != "_weights":
@@ -32,5 +34,6 @@ class WeightsFinder:
 
 
 def install() -> None:
+    """Add the import hook, once. The install's .pth file calls this."""
     if not any(isinstance(finder, WeightsFinder) for finder in sys.meta_path):
         sys.meta_path.insert(0, WeightsFinder())

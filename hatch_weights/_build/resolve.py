@@ -89,6 +89,8 @@ def resolve_in(
 
 
 class _Resolver:
+    """Collects the files of one model, and notes each problem instead of stopping at it."""
+
     def __init__(
         self, root: _paths.ProjectFolder, folder: str, config: ModelConfig, problems: Problems
     ) -> None:

@@ -11,6 +11,7 @@ from .printing import Outcome
 
 
 def run(arguments: Namespace) -> Outcome:
+    """Convert one file or a whole folder."""
     settings = Settings(arguments.min_tensor_size, arguments.alignment, arguments.shard_size)
     if arguments.source.is_dir():
         from .._build.standalone import convert_folder

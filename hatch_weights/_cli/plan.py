@@ -8,14 +8,20 @@ from .._build.placing import PlacedModel, planned_files
 from .._build.plan import plan_wheel
 from .._build.wheel import plan_project
 from .._checks import rules
-from .._hatch.project import BACKEND, TABLE, Pyproject
+from .._hatch.project import BACKEND, TABLE
+from .._hatch.workspace import apps_at
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.units import format_size
 from .printing import Outcome
 
 
 def run(arguments: Namespace) -> Outcome:
-    pyproject = Pyproject.at(arguments.project.resolve())
+    """Show what a wheel build would do, without writing anything."""
+    root = arguments.project.resolve()
+    pyproject, *others = apps_at(root)
+    if others and pyproject.root != root:
+        folders = ", ".join(str(app.root) for app in (pyproject, *others))
+        raise WeightsError(f"Several members of this workspace have models. Name one: {folders}.")
     project = pyproject.project()
     plan = plan_wheel(plan_project(project), project.config, pyproject.base_wheel(), project)
     warnings = list(plan.warnings)

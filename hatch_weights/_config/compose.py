@@ -17,6 +17,8 @@ _KEYWORDS = {"y", "n", "yes", "no", "on", "off", "true", "false", "null"}
 
 
 class Proposal(NamedTuple):
+    """An entry of models.yaml that has no name yet."""
+
     source: str
     keep_path: bool = False
     files: tuple[str, ...] = ()  # Each is named after the graph: its name with a suffix.
@@ -51,6 +53,7 @@ def models_section(models: Iterable[Proposal | str]) -> str:
 
 
 def model_names(sources: Iterable[str]) -> Iterator[str]:
+    """A valid and distinct model name for each source, made from its path."""
     taken: set[str] = set()
     for source in sources:
         name = next(name for name in _names_for(source) if folded(name) not in taken)

@@ -32,6 +32,8 @@ _VALID_ESCAPES = re.compile(
 
 @dataclass(frozen=True)
 class Scalar:
+    """A single YAML value, as text."""
+
     line: int
     text: str
     is_null: bool = False
@@ -41,12 +43,16 @@ class Scalar:
 
 @dataclass(frozen=True)
 class List:
+    """A YAML sequence."""
+
     line: int
     items: list[Node]
 
 
 @dataclass(frozen=True)
 class Map:
+    """A YAML mapping, with its merges applied."""
+
     line: int
     entries: dict[str, tuple[int, Node]]  # Each value with the line of its key.
     repeated: list[tuple[str, int, int]] = field(default_factory=list)  # Key, line, first line.
@@ -57,6 +63,7 @@ Node = Scalar | List | Map
 
 
 def decode(raw: bytes, file: str) -> str:
+    """The text of a YAML file in any of the encodings that YAML allows."""
     if len(raw) > MAX_BYTES:
         raise WeightsError(
             f"{file}:1: the file is larger than the limit of {MAX_BYTES // 1024} KiB. "
@@ -80,6 +87,7 @@ def decode(raw: bytes, file: str) -> str:
 
 
 def parse(text: str, file: str) -> Node:
+    """The tree of a YAML document. `file` is what errors call it."""
     try:
         composer = Composer(text, file)
         root = composer.get_single_node()

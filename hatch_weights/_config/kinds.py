@@ -17,17 +17,23 @@ Schema = dict[str, Any]
 
 
 class Found(NamedTuple):
+    """A value that has been read, with its place in the file."""
+
     value: Any  # None when it was wrong, which has then been reported.
     where: Where
 
 
 class Kind(Protocol):
+    """One kind of value that a key can have."""
+
     def read(self, node: Node, where: Where, problems: Problems) -> Any: ...
     def schema(self) -> Schema: ...
 
 
 @dataclass(frozen=True)
 class Text:
+    """A single value, which `convert` reads or refuses with ValueError."""
+
     convert: Callable[[str], object] = str.strip
     describe: Schema = field(default_factory=lambda: {"type": "string"})
     is_path: bool = False
@@ -55,6 +61,8 @@ class Text:
 
 
 def choice(options: Sequence[str], aliases: Mapping[str, str] | None = None) -> Text:
+    """One of a few words. An alias is refused with a hint at the word that it means."""
+
     def convert(text: str) -> str:
         word = text.strip().lower()
         if word not in options:
@@ -67,6 +75,8 @@ def choice(options: Sequence[str], aliases: Mapping[str, str] | None = None) -> 
 
 @dataclass(frozen=True)
 class Key:
+    """One key of a table, with the description that the JSON Schema shows."""
+
     name: str
     kind: Kind
     description: str

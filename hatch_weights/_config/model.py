@@ -15,6 +15,8 @@ Externalize = Literal["auto", "always", "never"]
 
 @dataclass(frozen=True)
 class Where:
+    """A place in models.yaml, with which a message begins."""
+
     file: str
     line: int  # 0 for what no file lists.
     key: str = ""
@@ -30,6 +32,8 @@ class Where:
 
 @dataclass(frozen=True)
 class Source:
+    """Where a model or a companion comes from."""
+
     kind: Literal["path", "url", "hf"]
     address: str = field(repr=False)  # A URL may hold credentials.
     where: Where
@@ -43,6 +47,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Policy:
+    """The `policy` table: the rules for every model."""
+
     threshold: int = 100_000_000
     alignment: int = 4096
     min_tensor_size: int = 1024
@@ -67,6 +73,8 @@ class ArrayFile:
 
 @dataclass(frozen=True)
 class Test:
+    """A model's `test` table."""
+
     where: Where
     inputs: tuple[ArrayFile, ...] = ()
     outputs: tuple[ArrayFile, ...] = ()
@@ -77,6 +85,8 @@ class Test:
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """One entry under `models`."""
+
     name: str
     where: Where
     source: Source

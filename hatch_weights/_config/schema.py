@@ -163,6 +163,7 @@ DOCUMENT = Table(
 
 
 def json_schema() -> str:
+    """The text of models.schema.json."""
     header = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "models.yaml"}
     return json.dumps({**header, **DOCUMENT.schema()}, indent=2)
 

@@ -32,6 +32,7 @@ _RESERVED_NAMES = {manifest.NAME, "editable.json", "py.typed"}
 
 
 def size(text: str, *, always_binary: bool = False) -> int:
+    """A number of bytes, from text such as 100MB or 1.5MiB."""
     match = _SIZE.fullmatch(" ".join(text.split()))
     if not match or not (match["whole"] or match["fraction"]):
         raise ValueError(
@@ -50,12 +51,14 @@ def size(text: str, *, always_binary: bool = False) -> int:
 
 
 def positive_size(text: str) -> int:
+    """A size that is a limit, and so cannot be zero."""
     if not (count := size(text)):
         raise ValueError(f"{text!r} is zero. Give a larger size, or null for no limit.")
     return count
 
 
 def alignment(text: str) -> int:
+    """A size that is a power of two."""
     count = size(text, always_binary=True)  # Nobody who writes 4K here means 4000.
     if count not in ALIGNMENTS:
         raise ValueError(f"{text!r} is not a power of two from 64 to 1GiB. The usual is 4KiB.")
@@ -63,6 +66,7 @@ def alignment(text: str) -> int:
 
 
 def sha256(text: str) -> str:
+    """A SHA-256 hash in lower case, without any `sha256:` in front."""
     digest = text.strip().lower().removeprefix("sha256:")
     if not re.fullmatch(r"[0-9a-f]{64}", digest):
         raise ValueError(
@@ -73,6 +77,7 @@ def sha256(text: str) -> str:
 
 
 def package(text: str) -> str:
+    """The dotted name of a Python package."""
     dotted = re.sub(r"[/\\]", ".", text.strip())
     if not all(part.isidentifier() and not keyword.iskeyword(part) for part in dotted.split(".")):
         raise ValueError(f"{text!r} is not a package name. Write it as it is imported: my_app.")
@@ -80,6 +85,7 @@ def package(text: str) -> str:
 
 
 def project(text: str) -> str:
+    """The normalized name of a project or an extra."""
     if not re.fullmatch(r"(?ai)[a-z0-9]([\w.-]{0,98}[a-z0-9])?", text.strip()):
         raise ValueError(
             f"{text[:80]!r} is not a name that an index takes. Use letters, digits and hyphens."
@@ -99,18 +105,21 @@ def license_identifier(text: str) -> str:
 
 
 def switch(text: str) -> bool:
+    """A YAML boolean."""
     if (word := text.strip().lower()) not in SWITCHES:
         raise ValueError(f"{text[:40]!r} is neither true nor false. Write one of those.")
     return SWITCHES[word]
 
 
 def tolerance(text: str) -> float:
+    """A number from 0 up."""
     if not re.fullmatch(r"(?i)(\d+\.?\d*|\.\d+)(e[-+]?\d{1,2})?", text.strip()):
         raise ValueError(f"{text[:40]!r} is not a number from 0 up. Write it like 0.001 or 1e-3.")
     return float(text)
 
 
 def pattern(text: str) -> str:
+    """An `include` or `exclude` pattern, with forward slashes."""
     plain = text.strip().replace("\\", "/").removeprefix("./")
     if not plain or plain.startswith("/") or ".." in plain.split("/"):
         raise ValueError(f"{text[:80]!r} is not a pattern inside the folder. Write it like *.json.")
@@ -118,6 +127,7 @@ def pattern(text: str) -> str:
 
 
 def model_name(name: str) -> str:
+    """A model's name, which becomes the name of a folder beside the loader's files."""
     problem = _names.unsafe(name, reserve=len(".onnx.data.9999"))
     if not problem and (name.startswith(("_", ".")) or name.casefold() in _RESERVED_NAMES):
         problem = "the loader keeps such names for its own files"
@@ -127,6 +137,7 @@ def model_name(name: str) -> str:
 
 
 def file_name(text: str) -> str:
+    """A portable relative path inside a model's folder."""
     name = text.replace("\\", "/")
     if problem := _names.unsafe_path(name):
         raise ValueError(f"{text[:80]!r} is unsafe as a file name: {problem}. Choose another.")
@@ -141,6 +152,8 @@ def as_written(scalar: Scalar) -> str:
 
 
 class HubAddress(NamedTuple):
+    """The parts of an hf:// address."""
+
     kind: str
     repo: str
     revision: str | None
@@ -156,6 +169,7 @@ class HubAddress(NamedTuple):
 
 
 def hub_address(address: str) -> HubAddress:
+    """Split an hf:// address into its parts."""
     match = _HUB.fullmatch(address)
     if not match or ".." in (match["path"] or "").split("/"):
         raise ValueError(
@@ -167,6 +181,7 @@ def hub_address(address: str) -> HubAddress:
 
 
 def local_path(text: str) -> str:
+    """An address that has to be a path."""
     kind, path = address(text)
     if kind != "path":
         raise ValueError("this has to be a local file. Give its path, relative to this file.")
@@ -174,6 +189,7 @@ def local_path(text: str) -> str:
 
 
 def address(text: str) -> tuple[Literal["path", "url", "hf"], str]:
+    """The kind of a source's address, and the address in its normal form."""
     text = text.strip()
     scheme = re.match(r"([A-Za-z][\w+.-]+)://", text)
     if not scheme:

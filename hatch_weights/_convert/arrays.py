@@ -16,10 +16,12 @@ _CODES = {kind.name: code for code, kind in DATA_TYPES.items()}
 
 
 def data_type_of(array: NDArray[Any]) -> int | None:
+    """The ONNX data type of an array, or None if ONNX has none for it."""
     return STRING if array.dtype.kind in "OSTU" else _CODES.get(array.dtype.name)
 
 
 def raw_size(array: NDArray[Any], data_type: int) -> int:
+    """The bytes that an array takes in a data file, where small types are packed."""
     return -(-array.size * DATA_TYPES[data_type].bits // 8)
 
 

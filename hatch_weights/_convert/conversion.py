@@ -20,6 +20,8 @@ _LARGEST_GRAPH = (1 << 31) - 1  # Protobuf's limit for one message.
 
 @dataclass(frozen=True)
 class Conversion:
+    """The planned graphs and data files, and the place of each tensor that moves."""
+
     graphs: Mapping[str, Content]
     data: Mapping[str, Content]
     places: Mapping[Tensor, Reference]

@@ -30,6 +30,8 @@ def beside(model: SourceFile) -> Callable[[str], SourceFile]:
 
 
 class DataFiles:
+    """The data files of one graph, each opened and checked when a tensor first names it."""
+
     def __init__(self, model: str, find: Finder) -> None:
         self._model = model
         self._find = find

@@ -43,6 +43,7 @@ def externalize(
 
 
 def convert(source: Path, destination: Path, settings: Settings, *, quiet: bool) -> Report:
+    """Do what `externalize` does, with a progress display unless it is `quiet`."""
     file = SourceFile.at(source)
     model = scan(file, beside(file))
     conversion = plan_conversion({destination.name: model}, destination.name, settings)
@@ -53,6 +54,7 @@ def convert(source: Path, destination: Path, settings: Settings, *, quiet: bool)
 
 
 def write_files(folder: Path, files: Mapping[str, Content], label: str, *, quiet: bool) -> None:
+    """Write planned files below a folder. `label` names the progress display."""
     with Progress(label, sum(content.size for content in files.values()), quiet=quiet) as progress:
         for name, content in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -21,25 +21,30 @@ _SIGNATURES = (
 
 
 def has_onnx_name(name: str) -> bool:
+    """Whether a name ends in .onnx, in any case."""
     return name.lower().endswith(".onnx")
 
 
 def is_ort(head: bytes) -> bool:
+    """Whether a file begins as one in onnxruntime's own .ort format does."""
     return head.startswith(b"ORTM", 4)
 
 
 def head_of(blob: Blob) -> bytes:
+    """The first bytes of a file, which are enough to recognize it."""
     with blob.open() as stream:
         return stream.read(512)
 
 
 def lfs_pointer(head: bytes) -> str | None:
+    """The rest of a sentence that says so, if a file is a Git LFS pointer."""
     if head.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer, not the file itself. Run `git lfs pull`, then try again."
     return None
 
 
 def web_page(head: bytes) -> str | None:
+    """The rest of a sentence that says so, if a file is an HTML or XML page."""
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if re.match(rb"<(!doctype|\?xml|!--|(html|head|body|meta|title|script|form|div|h1)\b)", text):
         return (

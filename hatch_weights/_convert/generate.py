@@ -82,6 +82,8 @@ def _next(source: Any) -> tuple[str, ArrayLike] | None:
 
 
 class _ModelWriter:
+    """Writes a model's tensors to data files one at a time, and then its graph."""
+
     def __init__(
         self, model: onnx.ModelProto, destination: Path, folder: Path, settings: Settings
     ) -> None:

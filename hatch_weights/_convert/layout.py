@@ -12,6 +12,7 @@ from .structure import Reference
 
 
 def shard_name(graph_name: str, index: int) -> str:
+    """The name of one of a graph's data files, counted from 0."""
     return f"{graph_name}.data.{index}" if index else f"{graph_name}.data"
 
 

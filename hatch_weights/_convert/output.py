@@ -43,6 +43,7 @@ def staged(destination: Path) -> Iterator[Path]:
 
 
 def refuse_overwriting(sources: Iterable[Blob], destination: Path, names: Iterable[str]) -> None:
+    """Raise WeightsError if writing these names would replace a file of the source model."""
     by_identity = {file.identity: file for file in sources if isinstance(file, SourceFile)}
     for path in {*_present(destination), *map(destination.with_name, names)}:
         if source := by_identity.get(identity_of(path)):

@@ -27,10 +27,13 @@ MOVABLE = "weights that could be external"
 
 
 def attributes_of(op_type: str) -> str:
+    """The reason that is reported for values in the attributes of one operator."""
     return f"attributes of {op_type} nodes"
 
 
 class Placement:
+    """Decides for each tensor of a model whether it has to stay in the graph."""
+
     def __init__(
         self, model: ScannedModel, min_tensor_size: int, *, nested_inline: bool = False
     ) -> None:
@@ -72,6 +75,8 @@ def itemize(values: Counter[str], graph_size: int) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class Survey:
+    """How the bytes of a model on disk divide into external, padding and inline."""
+
     external_bytes: int
     padding_bytes: int  # Whatever is in a data file and belongs to no tensor.
     inline_reasons: dict[str, int]
@@ -94,6 +99,7 @@ def survey(model: ScannedModel, min_tensor_size: int) -> Survey:
 
 
 def misaligned(model: ScannedModel, alignment: int = PAGE) -> list[Tensor]:
+    """The external tensors that do not start at a multiple of `alignment`."""
     return [t for t in model.tensors if t.reference and t.size and t.reference.offset % alignment]
 
 

@@ -12,6 +12,7 @@ from .structure import Frame, Reference, ScannedModel, Tensor
 
 
 def reference_fields(reference: Reference, size: int) -> bytes:
+    """The encoded fields that point a tensor at its place in a data file."""
     # onnxruntime refuses keys that it does not know, so there are only these three.
     values = reference.location, str(reference.offset), str(size)
     return external_fields(zip(("location", "offset", "length"), values, strict=True))

@@ -114,6 +114,8 @@ class _InlineReasons:
 
 
 class _Scanner:
+    """One walk over a model's file, which collects its graphs and tensors."""
+
     def __init__(self, file: Blob, reader: Reader, find: Finder) -> None:
         self._file = file
         self._reader = reader

@@ -74,6 +74,8 @@ class _Fields:
 
 
 class TensorScanner:
+    """Reads and checks a TensorProto, and notes where its values lie."""
+
     def __init__(self, file: Blob, reader: Reader, data_files: DataFiles) -> None:
         self._file = file
         self._reader = reader

@@ -54,6 +54,8 @@ _Lead = tuple[Graph, str, int]
 
 
 class ShapeInputs:
+    """The tensors of a model that shape inference may read."""
+
     def __init__(self, model: ScannedModel) -> None:
         self._functions = model.functions
         self._producers: dict[Graph, dict[str, Node | None]] = {}

@@ -36,6 +36,8 @@ class Reference:
 
 @dataclass(slots=True, eq=False)
 class Tensor:
+    """A tensor's type and shape, and where its values and fields lie."""
+
     name: str  # The name that nodes use: for a Constant, its output.
     data_type: int
     dims: tuple[int, ...]
@@ -61,6 +63,8 @@ class Tensor:
 
 @dataclass(slots=True, eq=False)
 class Node:
+    """An operator with the names of its inputs and outputs."""
+
     name: str = ""
     op_type: str = ""
     domain: str = ""
@@ -83,6 +87,8 @@ class Graph:
 
 @dataclass(frozen=True)
 class ScannedModel:
+    """The structure of one graph file, without its weights."""
+
     file: Blob
     data_files: Mapping[str, Blob]  # By location.
     graphs: list[Graph]  # The main graph comes first.

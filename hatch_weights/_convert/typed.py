@@ -50,6 +50,7 @@ def count_values(reader: Reader, number: int, start: int, end: int, *, run: bool
 
 
 def expected_values(kind: DataType, elements: int) -> int:
+    """How many values a typed field such as `float_data` has for so many elements."""
     if width := WIDTHS.get(WIRE_TYPES[kind.field]):
         return elements * kind.bits // (8 * width)  # A complex number takes two.
     # Two- and four-bit types come packed into bytes. Six-bit types come one to a value.

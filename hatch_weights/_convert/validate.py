@@ -13,6 +13,7 @@ _SHORT = 256
 
 
 def validate(reader: Reader, message: str, start: int, end: int, depth: int) -> None:
+    """Raise WireError unless a range of the file is a well-formed message of this type."""
     if depth > MAX_DEPTH:
         raise TooDeepError
     children = CHILDREN.get(message, _NONE)

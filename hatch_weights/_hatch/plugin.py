@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class WeightsBuildHook(BuildHookInterface):  # type: ignore[type-arg]
+    """The hook that [tool.hatch.build.hooks.weights] turns on."""
+
     PLUGIN_NAME = "weights"
 
     _build: HookedBuild | None = None

@@ -36,6 +36,7 @@ _KEYS = (
 
 
 def config_file(settings: Mapping[str, Any]) -> str:
+    """Check the hook's settings, and return the path of models.yaml from the project's root."""
     for key in settings:
         if key not in _KEYS:
             hint = suggestion(key, _KEYS) or " The settings are in models.yaml."
@@ -47,6 +48,7 @@ def config_file(settings: Mapping[str, Any]) -> str:
 
 
 def read_project(root: Path, settings: Mapping[str, Any], name: str | None) -> Project:
+    """Load the models.yaml that the hook's settings name."""
     folder = _paths.ProjectFolder(root)
     return Project(folder, load_config(folder, config_file(settings)), name and project_name(name))
 
