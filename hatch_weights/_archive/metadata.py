@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from email.parser import HeaderParser
 
+from .._config.names import project_name
 from .._content import Blob, read_all
-from .._names import project_name
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.manifest import WheelPin
 

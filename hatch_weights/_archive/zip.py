@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import IO
 
-from .._alignment import LARGE_ALIGNMENT, LARGE_TENSOR, PAGE
+from .._config.alignment import LARGE_ALIGNMENT, LARGE_TENSOR, PAGE
 
 STORED, DEFLATED = 0, 8
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from .. import _urls
-from .._config import document
+from .._config import document, urls
 from .._config.model import ConfigFile
 from .._content import Blob, read_all
 from ..runtime._shared.errors import WeightsError
@@ -22,15 +21,15 @@ def public_config(config: ConfigFile) -> bytes:
 
     def public(value: str) -> str:
         if value.strip() in prose:
-            return _urls.without_logins(value)
-        return _urls.public(value) if _IS_URL.match(value) else _urls.redact(value)
+            return urls.without_logins(value)
+        return urls.public(value) if _IS_URL.match(value) else urls.redact(value)
 
     text = config.text
     values = list(document.scalars(document.parse(text, config.file)))
     for value in sorted({scalar.text for scalar in values}, key=len, reverse=True):
         if public(value) != value:
             text = text.replace(value, public(value))
-    text = _COMMENT.sub(lambda comment: _urls.redact(comment[0]), text)
+    text = _COMMENT.sub(lambda comment: urls.redact(comment[0]), text)
     after = document.scalars(document.parse(text, config.file))
     for old, new in zip(values, after, strict=False):
         if new.text != public(old.text):

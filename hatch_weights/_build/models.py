@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from .. import _names, _paths, _urls
 from .._archive.deflate import is_worth_deflating
 from .._checks import rules
+from .._config import urls
 from .._config.load import report
 from .._config.model import ModelConfig, Policy
+from .._config.names import folded, unsafe_path
+from .._config.paths import is_anchored
 from .._content import Content
 from .._convert.conversion import plan_conversion
 from .._convert.structure import Reference, Tensor
@@ -95,9 +97,9 @@ class ModelPlan:
             paths=dict(paths),
             wheel=None,
             origin=self._origin(),
-            license=config.license and _urls.without_logins(config.license),
+            license=config.license and urls.without_logins(config.license),
             externalize=config.externalize,
-            reason=config.reason and _urls.without_logins(config.reason),
+            reason=config.reason and urls.without_logins(config.reason),
             test=test,
             free_dimensions=list(
                 dict.fromkeys(d for g in scans.values() for d in g.free_dimensions)
@@ -107,8 +109,8 @@ class ModelPlan:
 
     def _origin(self) -> Origin:
         source, resolved = self.config.source, self.resolved
-        is_anchored = source.kind == "path" and _paths.is_anchored(source.address)
-        shown = posixpath.basename(source.address.rstrip("/")) if is_anchored else source.public
+        is_absolute = source.kind == "path" and is_anchored(source.address)
+        shown = posixpath.basename(source.address.rstrip("/")) if is_absolute else source.public
         graph = None if resolved.is_folder else resolved.fetched.get(resolved.weights[0])
         return Origin(source=shown, sha256=graph.sha256 if graph else None)
 
@@ -185,9 +187,9 @@ def plan_model(resolved: Resolved, policy: Policy) -> ModelPlan:
 def _require_distinct(names: list[str], resolved: Resolved) -> None:
     seen: dict[str, str] = {}
     for name in names:
-        if problem := _names.unsafe_path(name):
+        if problem := unsafe_path(name):
             raise WeightsError(f"{name!r} is unsafe as a file name: {problem}. Rename it.")
-        if (key := _names.folded(name)) in seen:
+        if (key := folded(name)) in seen:
             raise _clash(seen[key], name, resolved)
         seen[key] = name
     for key, name in seen.items():

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from .._archive.reading import installed_path
-from .._names import project_name
+from .._config.names import project_name
 from .project import Project
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._archive import metadata
-from .._names import project_name
+from .._config.names import project_name
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.manifest import WheelPin
 from .project import Project

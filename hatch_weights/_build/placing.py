@@ -11,8 +11,8 @@ from .._archive.reading import BaseWheel, have_same_bytes, installed_path
 from .._checks.gate import manifests_among, members_of
 from .._config.load import report
 from .._config.model import Where
+from .._config.names import folded
 from .._content import Blob, Content, SourceFile
-from .._names import folded
 from ..runtime._shared import manifest
 from ..runtime._shared.errors import WeightsError
 from .models import ModelPlan

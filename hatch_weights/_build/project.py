@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from .. import _paths
+from .._config import paths
 from .._config.model import ConfigFile, ModelConfig
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.manifest import ModelEntry
@@ -23,7 +23,7 @@ MOVED_FILES = "_moved_files"
 class Project:
     """A project's folder with its models.yaml."""
 
-    folder: _paths.ProjectFolder
+    folder: paths.ProjectFolder
     config: ConfigFile
     name: str | None  # Normalized. A setup.py does not tell it.
 
@@ -40,7 +40,7 @@ class Project:
 
     @cached_property
     def _pins(self) -> dict[str, Any]:
-        path = self.folder.root / _paths.PINS
+        path = self.folder.root / paths.PINS
         if not (self.folder.is_sdist and path.is_file()):
             return {}
         try:
@@ -54,7 +54,7 @@ class Project:
 
     def path_of(self, address: str) -> str:
         """A path that models.yaml gives, from the project's root."""
-        return _paths.join(posixpath.dirname(self.config.file), address)
+        return paths.join(posixpath.dirname(self.config.file), address)
 
     def locate(self, address: str) -> Path:
         return self.folder.locate(self.path_of(address))

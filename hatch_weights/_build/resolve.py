@@ -8,10 +8,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from .. import _names, _paths
 from .._config.kinds import Problems
 from .._config.load import report
 from .._config.model import ModelConfig, Source, Where
+from .._config.names import unsafe_path
+from .._config.paths import ProjectFolder, join
 from .._content import Blob, SourceFile
 from .._convert import formats
 from .._convert.external import beside
@@ -77,9 +78,7 @@ def resolve(project: Project, models: Iterable[ModelConfig]) -> list[Resolved]:
     return resolve_in(project.folder, posixpath.dirname(project.config.file), models)
 
 
-def resolve_in(
-    root: _paths.ProjectFolder, folder: str, models: Iterable[ModelConfig]
-) -> list[Resolved]:
+def resolve_in(root: ProjectFolder, folder: str, models: Iterable[ModelConfig]) -> list[Resolved]:
     """Fetch and scan models whose relative paths start at `folder`, which is given from `root`."""
     problems: Problems = []
     found = [_Resolver(root, folder, model, problems).resolve() for model in models]
@@ -92,7 +91,7 @@ class _Resolver:
     """Collects the files of one model, and notes each problem instead of stopping at it."""
 
     def __init__(
-        self, root: _paths.ProjectFolder, folder: str, config: ModelConfig, problems: Problems
+        self, root: ProjectFolder, folder: str, config: ModelConfig, problems: Problems
     ) -> None:
         self._root = root
         self._config = config
@@ -197,7 +196,7 @@ class _Resolver:
 
     def _add_file(self, name: str, fetched: Fetched) -> None:
         file = fetched.file
-        if problem := _names.unsafe_path(name):
+        if problem := unsafe_path(name):
             raise WeightsError(
                 f"{file.name} would ship as {name!r}, which is unsafe as a file name: "
                 f"{problem}. Rename it, or give it a `name`."
@@ -230,7 +229,7 @@ class _Resolver:
         """Where these files of a local folder are, apart from those that a chosen graph needs."""
         if folder.path is None:
             return ()
-        paths = [_paths.join(folder.path, name) for name in sorted(names - self._data.keys())]
+        paths = [join(folder.path, name) for name in sorted(names - self._data.keys())]
         return tuple(map(self._root.locate, paths))
 
     def _check_data_hashes(self) -> None:

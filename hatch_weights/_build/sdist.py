@@ -9,8 +9,8 @@ from pathlib import Path
 from .._archive.metadata import with_pins
 from .._archive.publish import Draft, writing
 from .._checks import rules
+from .._config.paths import PINS, archive_name
 from .._content import Blob, Content, Memory, SourceFile, read_all
-from .._paths import PINS, archive_name
 from .._progress import Progress
 from ..runtime._shared.manifest import ModelEntry
 from ..runtime._shared.units import format_size

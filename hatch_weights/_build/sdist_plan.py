@@ -9,8 +9,8 @@ from pathlib import Path
 
 from .._checks import damage
 from .._config.load import report
+from .._config.paths import archive_name
 from .._content import SourceFile, identity_of
-from .._paths import archive_name
 from ..runtime._shared.errors import WeightsError
 from .project import Project
 from .resolve import Resolved

@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from .._alignment import Settings
 from .._archive.partial import replacing
 from .._archive.publish import writing
+from .._config.alignment import Settings
 from .._config.load import report
 from .._config.model import ModelConfig, Policy, Source, Where
+from .._config.paths import ProjectFolder
 from .._convert.externalize import write_files
 from .._convert.structure import ScannedModel
-from .._paths import ProjectFolder
 from ..runtime._shared.disk import flush
 from ..runtime._shared.errors import WeightsError
 from .models import ModelPlan, plan_model

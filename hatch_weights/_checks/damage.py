@@ -18,9 +18,9 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from .._archive.reading import BaseWheel, WheelFile, have_same_bytes, installed_path
 from .._config.model import Config, ModelConfig, Where
+from .._config.names import folded, project_name
 from .._content import Blob, Content, SourceFile
 from .._convert.scan import scan_if_model
-from .._names import folded, project_name
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.manifest import Manifest, ModelEntry
 from .rules import LOADER_NEEDS

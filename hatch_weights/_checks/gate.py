@@ -10,10 +10,10 @@ from pathlib import Path
 from .._archive.metadata import Metadata
 from .._archive.reading import REBUILD, WheelFile, installed_path
 from .._config.model import Config, Policy
+from .._config.names import project_name
 from .._content import Blob, read_all
 from .._convert.scan import scan
 from .._convert.structure import ScannedModel
-from .._names import project_name
 from ..runtime._shared import manifest
 from ..runtime._shared.errors import WeightsError
 from . import integrity, licenses, rules

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from .._archive.sbom import SbomFacts
 from .._config.load import report
 from .._config.model import ModelConfig
+from .._config.urls import without_logins
 from .._content import Blob
-from .._urls import without_logins
 from ..runtime._shared.manifest import ModelEntry
 
 Allowed = Sequence[str] | None  # None if there is no policy.

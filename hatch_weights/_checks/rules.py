@@ -11,17 +11,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .._alignment import PAGE, Settings
 from .._archive.metadata import Metadata
+from .._config.alignment import PAGE, Settings
 from .._config.compose import models_section
 from .._config.model import Config
+from .._config.names import project_name
 from .._content import Blob
 from .._convert import formats
 from .._convert.external import Finder
 from .._convert.placement import Placement
 from .._convert.scan import scan_if_model
 from .._convert.structure import Reference, ScannedModel, Tensor
-from .._names import project_name
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.units import format_size
 

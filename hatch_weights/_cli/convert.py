@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 from dataclasses import asdict
 
-from .._alignment import Settings
+from .._config.alignment import Settings
 from .._convert.externalize import convert
 from .printing import Outcome
 

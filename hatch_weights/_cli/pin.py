@@ -6,10 +6,10 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
+from .._config.names import project_name
+from .._config.paths import ProjectFolder
 from .._hatch.project import Pyproject, config_file
 from .._hatch.workspace import apps_at
-from .._names import project_name
-from .._paths import ProjectFolder
 from .._pin.changes import PinPlan, rewrite_together
 from .._pin.requirements import pin_model_wheels
 from .._pin.sources import SourcePinner

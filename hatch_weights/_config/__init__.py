@@ -1,1 +1,1 @@
-"""models.yaml: from text to frozen values, with every error at once."""
+"""models.yaml, read into frozen values, and the names, paths, URLs and settings that it holds."""

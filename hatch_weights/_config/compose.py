@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import count
 from typing import NamedTuple
 
-from .._names import folded
+from .names import folded
 from .values import model_name
 
 _KEYWORDS = {"y", "n", "yes", "no", "on", "off", "true", "false", "null"}

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from .._content import identity_of
 from .._convert.formats import has_onnx_name
-from .._paths import is_environment
 from .compose import Proposal
+from .paths import is_environment
 
 _SKIPPED = {"__pycache__", "build", "dist", "node_modules", "site-packages", "wheelhouse"}
 _NOT_SHIPPED = {"bench", "benchmarks", "docs", "example", "examples", "scripts", "test", "tests"}

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from .. import _names
 from ..runtime._shared.errors import suggestion
+from . import names
 from .document import List, Map, Node, Scalar
 from .model import Where
 from .values import SWITCHES, as_written
@@ -148,7 +148,7 @@ class Named:
         seen: dict[str, str] = {}
         for name, (line, value) in table.entries.items():
             here = where.below(name, line)
-            other = seen.setdefault(_names.folded(name), name)
+            other = seen.setdefault(names.folded(name), name)
             if other != name:
                 clash = f"{name!r} and {other!r} are the same file where case is ignored."
                 problems.append((here, f"{clash} Rename one."))

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from .. import _urls
-from .._paths import ProjectFolder
 from ..runtime._shared.errors import WeightsError
-from . import document
+from . import document, urls
 from .kinds import Found, Problems
 from .model import ArrayFile, ConfigFile, ModelConfig, Policy, Source, Test, Where
+from .paths import ProjectFolder
 from .schema import DOCUMENT
 
 DEFAULT_FILE = "models.yaml"
@@ -54,7 +53,7 @@ def report(problems: Iterable[tuple[Where, str]]) -> WeightsError:
     lines = list(dict.fromkeys(f"{where}: {message}" for where, message in ordered))
     if len(lines) > _MOST_PROBLEMS:
         lines[_MOST_PROBLEMS:] = [f"... and {len(lines) - _MOST_PROBLEMS} more."]
-    return WeightsError(_urls.redact("\n".join(lines)))
+    return WeightsError(urls.redact("\n".join(lines)))
 
 
 def _arguments(table: Mapping[str, Found]) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from .. import _urls
-from .._alignment import Settings
+from . import urls
+from .alignment import Settings
 
 Compression = Literal["auto", "store", "deflate"]
 Externalize = Literal["auto", "always", "never"]
@@ -42,7 +42,7 @@ class Source:
 
     @property
     def public(self) -> str:
-        return _urls.public(self.address) if self.kind == "url" else self.address
+        return urls.public(self.address) if self.kind == "url" else self.address
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from contextlib import suppress
 from typing import Literal, NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from .. import _names, _urls
-from .._alignment import ALIGNMENTS
 from ..runtime._shared import manifest
 from ..runtime._shared.errors import WeightsError
+from . import names, urls
+from .alignment import ALIGNMENTS
 from .document import Scalar
 
 _SIZE = re.compile(
@@ -90,7 +90,7 @@ def project(text: str) -> str:
         raise ValueError(
             f"{text[:80]!r} is not a name that an index takes. Use letters, digits and hyphens."
         )
-    return _names.project_name(text)
+    return names.project_name(text)
 
 
 def license_identifier(text: str) -> str:
@@ -128,7 +128,7 @@ def pattern(text: str) -> str:
 
 def model_name(name: str) -> str:
     """A model's name, which becomes the name of a folder beside the loader's files."""
-    problem = _names.unsafe(name, reserve=len(".onnx.data.9999"))
+    problem = names.unsafe(name, reserve=len(".onnx.data.9999"))
     if not problem and (name.startswith(("_", ".")) or name.casefold() in _RESERVED_NAMES):
         problem = "the loader keeps such names for its own files"
     if problem:
@@ -139,7 +139,7 @@ def model_name(name: str) -> str:
 def file_name(text: str) -> str:
     """A portable relative path inside a model's folder."""
     name = text.replace("\\", "/")
-    if problem := _names.unsafe_path(name):
+    if problem := names.unsafe_path(name):
         raise ValueError(f"{text[:80]!r} is unsafe as a file name: {problem}. Choose another.")
     return name
 
@@ -210,7 +210,7 @@ def address(text: str) -> tuple[Literal["path", "url", "hf"], str]:
         is_valid = False
     if not is_valid:
         raise ValueError("this is not a valid URL. Percent-encode any special characters in it.")
-    if parts.scheme == "http" and not _urls.is_loopback(text):
+    if parts.scheme == "http" and not urls.is_loopback(text):
         raise ValueError("plain http is allowed only for loopback addresses. Use https://.")
     return "url", text
 

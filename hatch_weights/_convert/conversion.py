@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from .._alignment import Settings
+from .._config.alignment import Settings
 from .._content import Content, Piece, Zeros
 from ..runtime._shared.errors import WeightsError
 from .layout import Allocator, first_copies, shard_name

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from .._alignment import Settings
+from .._config.alignment import Settings
 from .._content import Content, SourceFile
 from .._progress import Progress
 from .conversion import plan_conversion

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._alignment import Settings
+from .._config.alignment import Settings
 from .._content import Memory, PieceReader
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.onnx import STRING

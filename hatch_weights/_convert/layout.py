@@ -6,7 +6,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
-from .._alignment import LARGE_ALIGNMENT, LARGE_TENSOR, Settings
+from .._config.alignment import LARGE_ALIGNMENT, LARGE_TENSOR, Settings
 from .._content import Piece, PieceReader, size_of
 from .structure import Reference
 

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from .._alignment import PAGE
+from .._config.alignment import PAGE
 from .._content import Extent
 from .shapes import ShapeInputs
 from .structure import Graph, ScannedModel, Tensor

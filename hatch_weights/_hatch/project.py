@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .. import _paths
 from .._archive import metadata
 from .._archive.reading import BaseWheel
 from .._build.project import Project
 from .._build.sdist_plan import WheelNeeds
+from .._config import paths
 from .._config.load import DEFAULT_FILE, load_config
+from .._config.names import project_name
 from .._content import Blob, Memory, SourceFile
 from .._measure.build_step import is_tested
-from .._names import project_name
 from .._sources import hub
 from ..runtime._shared.errors import WeightsError, suggestion
 from .interception import selected_files, shared_files
@@ -44,12 +44,12 @@ def config_file(settings: Mapping[str, Any]) -> str:
     file = settings.get("config", DEFAULT_FILE)
     if not isinstance(file, str) or not file:
         raise WeightsError(f"pyproject.toml: {TABLE}: config must be the path of a YAML file.")
-    return _paths.join("", file.replace("\\", "/"))
+    return paths.join("", file.replace("\\", "/"))
 
 
 def read_project(root: Path, settings: Mapping[str, Any], name: str | None) -> Project:
     """Load the models.yaml that the hook's settings name."""
-    folder = _paths.ProjectFolder(root)
+    folder = paths.ProjectFolder(root)
     return Project(folder, load_config(folder, config_file(settings)), name and project_name(name))
 
 

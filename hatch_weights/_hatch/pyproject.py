@@ -10,8 +10,8 @@ from typing import Any
 
 import tomlkit
 
-from .. import _urls
-from .._names import project_name
+from .._config import urls
+from .._config.names import project_name
 from ..runtime._shared.errors import WeightsError
 from .project import BACKEND, Pyproject
 
@@ -25,7 +25,7 @@ def own_requirement() -> str:
         return _NAME
     url = origin["url"]
     if not url.startswith(("file:", "ssh://git@")):
-        url = _urls.public(url)
+        url = urls.public(url)
     if vcs := origin.get("vcs_info"):
         url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
     if subdirectory := origin.get("subdirectory"):

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._alignment import Settings
 from .._archive import metadata
 from .._archive.reading import WheelFile
 from .._archive.wheel import WheelWriter
 from .._build.models import ModelPlan
 from .._build.standalone import MODEL, plan_path
 from .._build.wheel import build_wheel
+from .._config.alignment import Settings
 from .._config.model import Config
 from .._convert.structure import ScannedModel
 from .._progress import Progress

@@ -12,7 +12,6 @@ from typing import Any
 
 import tomlkit
 
-from .. import _paths
 from .._archive.metadata import exact_version
 from .._build import pins as declared
 from .._build.project import Project
@@ -20,6 +19,7 @@ from .._build.resolve import Resolved, resolve
 from .._build.sdist import pinned_entries
 from .._checks.damage import requirement_problems
 from .._config.load import report
+from .._config.paths import is_anchored
 from .._hatch.project import BACKEND, Pyproject
 from .._hatch.workspace import uses_uv
 from ..runtime._shared.errors import WeightsError
@@ -122,7 +122,7 @@ def _add_cache_keys(document: Any, paths: Iterator[str]) -> list[Change]:
     added = [
         path
         for path in dict.fromkeys(paths)
-        if not _paths.is_anchored(path) and path not in keys and {"file": path} not in keys
+        if not is_anchored(path) and path not in keys and {"file": path} not in keys
     ]
     for key in (*(_UV_DEFAULT_CACHE_KEYS if is_new else ()), *({"file": path} for path in added)):
         item = tomlkit.inline_table()

@@ -14,8 +14,8 @@ from .._build.resolve import Resolved, resolve
 from .._config import document
 from .._config.load import parse_config, report
 from .._config.model import ConfigFile, ModelConfig, Source, Where
+from .._config.paths import ProjectFolder
 from .._config.values import HubAddress, hub_address
-from .._paths import ProjectFolder
 from .._sources import hub
 from .._sources.fetcher import download_and_hash
 from ..runtime._shared.errors import WeightsError

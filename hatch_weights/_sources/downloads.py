@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from .. import _urls
 from .._archive.partial import replacing
+from .._config import urls
 from ..runtime._shared import cache
 from ..runtime._shared.disk import sha256_of
 from ..runtime._shared.errors import CacheUnavailableError
@@ -38,7 +38,7 @@ def fetch(url: str, expected: str | None, *, remember_as: str | None = None) -> 
 
     if found := cached():
         return found
-    entry = folder / (expected or fingerprint(_urls.public(url), remember_as))
+    entry = folder / (expected or fingerprint(urls.public(url), remember_as))
     try:
         with cache.writing(entry):
             if found := cached():

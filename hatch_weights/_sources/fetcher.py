@@ -10,8 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
-from .. import _paths
-from .._config import values
+from .._config import paths, values
 from .._config.model import ModelConfig, Source
 from .._content import SourceFile
 from .._convert import formats
@@ -35,7 +34,7 @@ class Fetched:
 class Fetcher:
     """Fetches the files of one model, and holds each to the hash that models.yaml gives it."""
 
-    def __init__(self, project: _paths.ProjectFolder, folder: str, model: ModelConfig) -> None:
+    def __init__(self, project: paths.ProjectFolder, folder: str, model: ModelConfig) -> None:
         self._project = project
         self._folder = folder  # Of models.yaml.
         self._model = model
@@ -46,7 +45,7 @@ class Fetcher:
 
     def path_of(self, address: str) -> str:
         """A local address as a path from the project's root."""
-        return _paths.join(self._folder, address)
+        return paths.join(self._folder, address)
 
     def one(self, source: Source, *, is_graph: bool = False) -> Fetched:
         """Fetch a source that is a single file. A remote one must have a sha256 or a commit."""
@@ -93,7 +92,7 @@ class Fetcher:
         expected = self._model.data_sha256.get(name)
         if graph.remote is None:
             file = beside(graph.file)(location)
-            path = _paths.join(posixpath.dirname(str(graph.local)), location)
+            path = paths.join(posixpath.dirname(str(graph.local)), location)
             fetched = Fetched(file, file.sha256() if expected else None, path)
         else:
             data = replace(graph.remote, address=_sibling(graph.remote, location))
@@ -132,7 +131,7 @@ class Fetcher:
         if not (names := self.match(base, pattern)):
             raise WeightsError(f"{path} matches no files. Correct the path, or remove it.")
         return [
-            (posixpath.normpath(posixpath.join(prefix, name)), self.local(_paths.join(base, name)))
+            (posixpath.normpath(posixpath.join(prefix, name)), self.local(paths.join(base, name)))
             for name in names
         ]
 

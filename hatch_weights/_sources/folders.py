@@ -11,8 +11,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from .. import _paths
-from .._config import values
+from .._config import paths, values
 from .._config.model import ModelConfig
 from .._convert.formats import has_onnx_name
 from ..runtime._shared.errors import WeightsError
@@ -23,7 +22,7 @@ _MOST_LISTED = 30
 # What configures a build or comes out of one, at the project's root.
 _BUILD_FILES = {
     *("pyproject.toml", "hatch.toml", "setup.py", "setup.cfg", "uv.lock"),
-    *("build", "dist", "wheelhouse", "PKG-INFO", _paths.OUTSIDE, _paths.PINS),
+    *("build", "dist", "wheelhouse", "PKG-INFO", paths.OUTSIDE, paths.PINS),
 }
 
 
@@ -41,7 +40,7 @@ class Folder:
 
 
 def open_folder(
-    project: _paths.ProjectFolder, fetcher: Fetcher, model: ModelConfig
+    project: paths.ProjectFolder, fetcher: Fetcher, model: ModelConfig
 ) -> Folder | None:
     """The model's folder, or None if its source is one file."""
     source, has_patterns = model.source, bool(model.include or model.exclude)
@@ -81,7 +80,7 @@ def open_folder(
 
     def fetch(name: str) -> Fetched:
         if path is not None:
-            return fetcher.local(_paths.join(path, name))
+            return fetcher.local(paths.join(path, name))
         return fetcher.one(replace(source, address=f"{source.address.rstrip('/')}/{name}"))
 
     names = sorted(set(names))
@@ -101,21 +100,21 @@ def open_folder(
     return Folder(fetch, path, chosen, excluded, others, warnings, holds_project)
 
 
-def searches_whole_project(project: _paths.ProjectFolder, path: str) -> bool:
+def searches_whole_project(project: paths.ProjectFolder, path: str) -> bool:
     """Whether a folder or a glob starts at the project's root or above it."""
     while glob.has_magic(path) and not project.locate(path).exists():
         path = posixpath.dirname(path) or "."
     return project.lies_in(path)
 
 
-def is_build_file(project: _paths.ProjectFolder, file: Path) -> bool:
+def is_build_file(project: paths.ProjectFolder, file: Path) -> bool:
     """Whether a file is a build's configuration, environment or output, and so no model's."""
     root, file = Path(os.path.abspath(project.root)), Path(os.path.abspath(file))
     if not file.is_relative_to(root):
         return False
     top = file.relative_to(root).parts[0]
     is_artifact = file.suffix == ".whl" or re.fullmatch(r"[\w.]+-\d[\w.!+]*\.tar\.gz", file.name)
-    return top in _BUILD_FILES or bool(is_artifact) or _paths.is_environment(root / top)
+    return top in _BUILD_FILES or bool(is_artifact) or paths.is_environment(root / top)
 
 
 def is_named_as_data_of(name: str, graphs: Iterable[str]) -> bool:

@@ -19,7 +19,7 @@ from email.utils import mktime_tz, parsedate_tz
 from pathlib import Path
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
-from .. import _urls
+from .._config import urls
 from .._config.values import seconds_from
 from .._progress import Progress
 from ..runtime._shared.disk import BLOCK
@@ -160,7 +160,7 @@ def _redirect(first: str, current: str, location: str) -> str:
     with suppress(ValueError):
         url = urljoin(current, quote(location, _URL_SAFE, "latin-1"))
         scheme = urlsplit(url).scheme
-        if scheme == "https" or (scheme == "http" and all(map(_urls.is_loopback, (current, url)))):
+        if scheme == "https" or (scheme == "http" and all(map(urls.is_loopback, (current, url)))):
             return url
     raise _failed(first, "it redirects to an address that is not https", "Use an https link.")
 
@@ -219,8 +219,8 @@ def _describe(error: Exception) -> str:
         return "the connection timed out"
     if isinstance(reason, http.client.HTTPException):  # Its text is whatever the server sent.
         return "the connection was cut off"
-    return _urls.redact(str(reason))
+    return urls.redact(str(reason))
 
 
 def _failed(url: str, cause: str, fix: str) -> WeightsError:
-    return WeightsError(f"{_urls.public(url)} could not be downloaded: {cause}. {fix}")
+    return WeightsError(f"{urls.public(url)} could not be downloaded: {cause}. {fix}")

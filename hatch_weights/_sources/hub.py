@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from .. import _urls
+from .._config import urls
 from .._config.values import HubAddress, hub_address
 from ..runtime._shared import cache
 from ..runtime._shared.disk import BLOCK
@@ -256,7 +256,7 @@ def _explained(address: str, action: str = "downloaded") -> Iterator[None]:
             f"is off. Run `pip install '{REQUIREMENT}'`."
         ) from None
     except Exception as error:  # Its errors come from whichever HTTP library it uses.
-        cause = _urls.redact(" ".join(str(error).split())[:300])
+        cause = urls.redact(" ".join(str(error).split())[:300])
         response = _response_behind(error)
         status = "" if response is None else f"HTTP {response.status_code}, "
         raise WeightsError(

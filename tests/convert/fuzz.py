@@ -33,8 +33,8 @@ def seeds():
 def exercise(data):
     """Convert some bytes in memory. Returns the new graph, or None if they were refused."""
     from hatch_weights import WeightsError
-    from hatch_weights._alignment import Settings
     from hatch_weights._build.index import tensor_index
+    from hatch_weights._config.alignment import Settings
     from hatch_weights._content import Memory
     from hatch_weights._convert.conversion import plan_conversion
     from hatch_weights._convert.placement import survey

@@ -10,7 +10,8 @@ from email.utils import formatdate
 
 import pytest
 
-from hatch_weights import WeightsError, _urls
+from hatch_weights import WeightsError
+from hatch_weights._config import urls
 from hatch_weights._sources import http
 from hatch_weights._sources.downloads import fetch
 from tests.support.server import Server
@@ -145,8 +146,8 @@ def test_https_checks_the_certificate(url, tmp_path, monkeypatch):
     ],
 )
 def test_public_urls(given, public):
-    assert _urls.public(given) == public
-    assert _urls.redact(f"at {given}.") == f"at {public}."
+    assert urls.public(given) == public
+    assert urls.redact(f"at {given}.") == f"at {public}."
 
 
 def test_retry_after_may_be_a_date(url, server, monkeypatch):

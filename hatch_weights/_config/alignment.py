@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from dataclasses import dataclass
 
-from .runtime._shared.errors import WeightsError
+from ..runtime._shared.errors import WeightsError
 
 PAGE = 4096
 # onnxruntime before 1.23 maps only at multiples of 64 KiB on Windows, and copies otherwise.
