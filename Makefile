@@ -40,6 +40,10 @@ demo: setup
 test: setup
 	$(PYTEST)
 
+.PHONY: test-fast
+test-fast: setup
+	$(PYTEST) -m fast
+
 test-ort: setup
 	@set -e; for version in $(ORT_VERSIONS); do \
 		$(INSTALL) --upgrade --no-deps --target .venv/ort/$$version "onnxruntime==$$version.*"; \
