@@ -155,10 +155,19 @@ def _private_sizes(pids: Collection[int], parents: dict[int, int]) -> dict[int, 
         borrowing = {pid for pid in forks if _read(pid, "statm") == _read(parents[pid], "statm")}
         pids = [pid for pid in pids if pid not in borrowing]
         if forks - borrowing:
-            # A fork shares pages with its parent. This figure counts them once, but is slower.
-            rollups = {pid: read_figures(Path(f"/proc/{pid}/smaps_rollup")) for pid in pids}
-            return {pid: rollups[pid].get("Pss_Anon") or private_memory(pid) for pid in pids}
+            return _proportional_sizes(pids)
     return {pid: private_memory(pid) for pid in pids}
+
+
+def _proportional_sizes(pids: Collection[int]) -> dict[int, int]:
+    """Count once the pages that a fork shares with its parent. This is slower than RssAnon."""
+    rollups = {pid: read_figures(Path(f"/proc/{pid}/smaps_rollup")) for pid in pids}
+    # When a process exits meanwhile, its share passes to those that are read after it. Capping
+    # each share at the process's present size keeps that share from counting twice.
+    return {
+        pid: min(private_memory(pid), rollup.get("Pss_Anon", sys.maxsize))
+        for pid, rollup in rollups.items()
+    }
 
 
 def _stat_field(pid: int, number: int) -> int:
