@@ -69,3 +69,11 @@ def test_the_public_surface():
     assert set(dir(runtime.Model)) >= set(members.split())
     defaults = {"mode": "auto", "options": None, "providers": None}
     assert parameters(runtime.Model.session) >= defaults.items()
+
+
+def test_the_public_surface_of_0_3():
+    def default(function, name):
+        return inspect.signature(function).parameters[name].default
+
+    assert set(runtime.__all__) >= {"open_model", "share", "status"}
+    assert default(runtime.share, "memory") == default(runtime.Model.session, "memory") == "default"
