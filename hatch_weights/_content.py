@@ -87,7 +87,7 @@ class SourceFile:
 
 
 @dataclass(frozen=True, eq=False)
-class Memory:
+class MemoryBlob:
     """A blob whose bytes are in memory."""
 
     name: str
@@ -211,7 +211,7 @@ class Content:
     def copied_blob(self) -> Blob | None:
         """The blob that this is an unchanged copy of, if it is one."""
         if not self.pieces:
-            return Memory("an empty file", b"")
+            return MemoryBlob("an empty file", b"")
         piece = self.pieces[0]
         is_whole = isinstance(piece, Extent) and self.size == piece.size == piece.blob.size
         return piece.blob if isinstance(piece, Extent) and is_whole else None

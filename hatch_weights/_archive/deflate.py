@@ -30,7 +30,7 @@ _BLOCKS_AHEAD = 2
 _Result = TypeVar("_Result")
 
 
-def in_order(
+def threaded_map(
     work: Callable[[bytes], _Result], blocks: Iterable[bytes], *, workers: int = 1
 ) -> Iterator[_Result]:
     """Like `map`, but the work is done by threads while the caller uses earlier results."""
@@ -65,7 +65,9 @@ def deflated(blocks: Iterable[bytes], *, is_portable: bool = False) -> Iterator[
     A portable stream is the same on every CPU. It takes zlib, since ISA-L's differs on Arm.
     """
     engine, level = (zlib, _ZLIB_LEVEL) if is_portable else (_fastest, _FASTEST_LEVEL)
-    return in_order(partial(_deflate, engine, level), blocks, workers=min(os.cpu_count() or 1, 4))
+    return threaded_map(
+        partial(_deflate, engine, level), blocks, workers=min(os.cpu_count() or 1, 4)
+    )
 
 
 def deflated_text(block: bytes) -> bytes:

@@ -25,7 +25,7 @@ class Metadata:
     requirements: tuple[str, ...]
 
     @classmethod
-    def among(cls, members: Mapping[str, Blob]) -> Metadata:
+    def from_members(cls, members: Mapping[str, Blob]) -> Metadata:
         member = next((n for n in members if re.fullmatch(r"[^/]+\.dist-info/METADATA", n)), None)
         if member is None:
             raise WeightsError("The wheel has no METADATA. Build it again.")

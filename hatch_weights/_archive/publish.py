@@ -42,7 +42,7 @@ class Draft:
 
     def publish(self, name: str) -> Path:
         target = self._folder / name
-        with writing(target):
+        with explain_write_errors(target):
             if self._nameless:
                 _give_name(self._nameless, self._partial)
             self.file.close()
@@ -53,7 +53,7 @@ class Draft:
 
 
 @contextmanager
-def writing(target: Path) -> Iterator[None]:
+def explain_write_errors(target: Path) -> Iterator[None]:
     """Explain a failure to write an artifact."""
     try:
         yield

@@ -35,7 +35,7 @@ class WheelFile:
         self.name = name
         self._file = file
         self._closing = ExitStack()
-        self._unpacked: dict[str, _Unpacking] = {}
+        self._unpacked: dict[str, _UnpackedMember] = {}
         self._digests: dict[tuple[str, str], bytes] = {}
         with self._reading():
             self._zip = zipfile.ZipFile(file)
@@ -123,7 +123,7 @@ class WheelFile:
                     return stream.read(offset + size)[offset:]
             if info.filename not in self._unpacked:
                 copy = self._closing.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-                self._unpacked[info.filename] = _Unpacking(self._zip.open(info), copy)
+                self._unpacked[info.filename] = _UnpackedMember(self._zip.open(info), copy)
             return self._unpacked[info.filename].read(offset, size)
 
     @contextmanager
@@ -197,7 +197,7 @@ def _sha256(blob: Blob) -> str:
     return Content.of(blob).sha256()
 
 
-class _Unpacking:
+class _UnpackedMember:
     """A deflated member, unpacked to a temporary file as far as it has been read.
 
     A scan seeks, and every seek backwards in a zip member would read it again from its start.

@@ -29,7 +29,7 @@ class SbomFacts:
     origins: Mapping[str, str]  # By model name.
 
     @classmethod
-    def among(cls, members: Mapping[str, Blob]) -> SbomFacts:
+    def from_members(cls, members: Mapping[str, Blob]) -> SbomFacts:
         member = next(filter(_MEMBER.fullmatch, members), None)
         if member is None:
             return cls(None, {})

@@ -13,13 +13,13 @@ from .._config.model import Compression
 from .._content import BLOCK, Content
 from .._progress import Progress
 from . import deflate
-from .deflate import in_order
+from .deflate import threaded_map
 
 _ZIP_SEARCH = 66_000  # How far from the end zip readers look.
 _EMPTY_BLOCK = b"\0\0\0\xff\xff"
 
 
-def extend(
+def rewrite_sdist(
     base: Path,
     output: IO[bytes],
     members: Mapping[str, Content],
@@ -90,7 +90,7 @@ class _GzipStream:
         if compress:
             self._output.writelines(deflate.deflated(counted))
         else:
-            for _ in in_order(self._store, counted):
+            for _ in threaded_map(self._store, counted):
                 pass
 
     def close(self) -> None:

@@ -15,7 +15,7 @@ from .._content import Content
 from .._progress import Progress
 from . import deflate
 from .reading import WheelFile
-from .zip import DEFLATED, REGULAR_FILE, STORED, DateTime, Member, ZipWriter
+from .zip import DEFLATED, REGULAR_FILE, STORED, DateTime, MemberHeader, ZipWriter
 
 FIXED_DATE = (2020, 2, 2, 0, 0, 0)  # As in Hatchling's reproducible builds.
 
@@ -50,7 +50,7 @@ class WheelWriter:
             hasher.update(block)
             return block
 
-        blocks = self._checksummed(member, deflate.in_order(hashed, content.blocks()))
+        blocks = self._checksummed(member, deflate.threaded_map(hashed, content.blocks()))
         if compress:
             packed = deflate.deflated(blocks, is_portable=self._base is None)
             blocks = itertools.chain(packed, [deflate.END])
@@ -82,7 +82,7 @@ class WheelWriter:
             if name in replaced:
                 self.add_text(name, replaced[name])
             elif name not in dropped:
-                member = Member(name, info.date_time, info.compress_type, info.file_size)
+                member = MemberHeader(name, info.date_time, info.compress_type, info.file_size)
                 member.attributes, member.system = info.external_attr, info.create_system
                 member.crc = info.CRC
                 self._output.add(member, self._base.packed_blocks(info))
@@ -98,18 +98,18 @@ class WheelWriter:
         self.add_text(record, text.getvalue().encode())
         self._output.close()
 
-    def _member(self, name: str, method: int, size: int) -> Member:
+    def _member(self, name: str, method: int, size: int) -> MemberHeader:
         if self._base and (old := self._base.members.get(name)):
             info = old.info
-            return Member(
+            return MemberHeader(
                 name, info.date_time, method, size, info.external_attr, info.create_system
             )
-        return Member(name, self._date_time, method, size, REGULAR_FILE)
+        return MemberHeader(name, self._date_time, method, size, REGULAR_FILE)
 
-    def _note(self, member: Member, digest: bytes) -> None:
+    def _note(self, member: MemberHeader, digest: bytes) -> None:
         self._rows[member.name] = [member.name, f"sha256={record_hash(digest)}", str(member.size)]
 
-    def _checksummed(self, member: Member, blocks: Iterator[bytes]) -> Iterator[bytes]:
+    def _checksummed(self, member: MemberHeader, blocks: Iterator[bytes]) -> Iterator[bytes]:
         for block in blocks:
             member.crc = deflate.crc32(block, member.crc)
             self._progress.advance(len(block))

@@ -29,7 +29,7 @@ DateTime = tuple[int, int, int, int, int, int]
 
 
 @dataclass
-class Member:
+class MemberHeader:
     """What the zip headers say of one member."""
 
     name: str
@@ -63,9 +63,9 @@ class ZipWriter:
 
     def __init__(self, output: IO[bytes]) -> None:
         self._output = output
-        self._members: list[Member] = []
+        self._members: list[MemberHeader] = []
 
-    def add(self, member: Member, packed: Iterable[bytes], *, align: bool = False) -> None:
+    def add(self, member: MemberHeader, packed: Iterable[bytes], *, align: bool = False) -> None:
         member.offset = self._output.tell()
         # Deflate can grow its input a little, and the header's length cannot change afterwards.
         zip64 = member.size + (member.size // 8 if member.method != STORED else 0) >= _LIMIT
@@ -103,14 +103,14 @@ def _zip64_field(values: list[int]) -> bytes:
     return struct.pack(f"<2H{len(values)}Q", 1, 8 * len(values), *values) if values else b""
 
 
-def _local_header(member: Member, zip64: bool, padding: bytes) -> bytes:
+def _local_header(member: MemberHeader, zip64: bool, padding: bytes) -> bytes:
     sizes = (_IN_ZIP64, _IN_ZIP64) if zip64 else (member.packed_size, member.size)
     extra = _zip64_field([member.size, member.packed_size] if zip64 else []) + padding
     fixed = member.common_header(zip64, *sizes) + struct.pack("<H", len(extra))
     return b"PK\3\4" + fixed + member.name.encode() + extra
 
 
-def _central_header(member: Member) -> bytes:
+def _central_header(member: MemberHeader) -> bytes:
     extra = _zip64_field(
         [v for v in (member.size, member.packed_size, member.offset) if v >= _LIMIT]
     )

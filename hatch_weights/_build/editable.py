@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from .._archive.metadata import Metadata, with_pins
-from .._archive.publish import Draft, writing
+from .._archive.publish import Draft, explain_write_errors
 from .._archive.reading import BaseWheel, WheelFile
 from .._archive.wheel import WheelWriter
 from .._checks import rules
@@ -30,7 +30,7 @@ from .plan import WheelPlan, without_credentials
 from .project import Project
 from .resolve import resolve
 from .sources import source_members
-from .wheel import Built
+from .wheel import BuildResult
 
 
 def plan_editable(project: Project) -> list[ModelPlan]:
@@ -45,16 +45,16 @@ def build_editable_wheel(
     base: WheelFile,
     origins: Mapping[str, Path],
     target: Path,
-) -> Built:
+) -> BuildResult:
     """Write `target` as the editable wheel `base` plus every model, the loader and its hook."""
     config = project.config
     plan = _plan_wheel(models, project, BaseWheel(base.members, origins))
-    with writing(target), Draft(target.parent) as draft:
+    with explain_write_errors(target), Draft(target.parent) as draft:
         with Progress(target.name, members.size_of(plan.models)) as progress:
             writer = WheelWriter(draft.file, progress, base)
             entries = {**project.pinned, **members.add_models(writer, plan.models)}
         members.add_loader(writer, plan.folder, config, entries)
-        _add_redirection(writer, project, plan)
+        _add_import_hook(writer, project, plan)
         replaced = dict(plan.replaced)
         if any(model.wheel for model in config.models):
             # Only an install from an sdist has pins, but every extra must exist.
@@ -62,12 +62,12 @@ def build_editable_wheel(
             replaced[plan.metadata.member] = with_pins(plan.metadata.text, pins, config.extras)
         writer.finish_with_base(plan.dropped, replaced)
         base.close()  # It may be the target itself, and Windows cannot replace an open file.
-        return Built([draft.publish(target.name)], list(plan.warnings))
+        return BuildResult([draft.publish(target.name)], list(plan.warnings))
 
 
 def _plan_wheel(models: Sequence[ModelPlan], project: Project, base: BaseWheel) -> WheelPlan:
     """Put all the models in one folder, so that the install needs no published model wheel."""
-    metadata = Metadata.among(base.members)
+    metadata = Metadata.from_members(base.members)
     names = {*base.members, *base.origins}
     package, home = find_package(project.config, sorted(names), ())
     folder = manifest.package_of(metadata.name)
@@ -84,11 +84,11 @@ def _plan_wheel(models: Sequence[ModelPlan], project: Project, base: BaseWheel) 
         model_wheels=(),
         dropped=frozenset(dropped),
         replaced=public_copies(project.config, remaining),
-        warnings=(*warnings, *rules.loader_needs(metadata)),
+        warnings=(*warnings, *rules.loader_requirement_warnings(metadata)),
     )
 
 
-def _add_redirection(wheel: WheelWriter, project: Project, plan: WheelPlan) -> None:
+def _add_import_hook(wheel: WheelWriter, project: Project, plan: WheelPlan) -> None:
     folder, package, config = plan.folder, plan.package, project.config.file
     models = [each.model.resolved for each in plan.models]
     local = [Fetched(SourceFile.at(project.folder.locate(config)), None, config)]

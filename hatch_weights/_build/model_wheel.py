@@ -53,7 +53,7 @@ class ModelWheel:
 def write_model_wheel(config: Config, plan: ModelWheelPlan, output: IO[bytes]) -> ModelWheel:
     with Progress(plan.name, members.size_of(plan.models)) as progress:
         writer = WheelWriter(output, progress)
-        wheel = _describe(config, plan, members.add_models(writer, plan.models))
+        wheel = _with_metadata(config, plan, members.add_models(writer, plan.models))
     for member, text in wheel.texts.items():
         writer.add_text(member, text)
     writer.finish(f"{_dist_info(plan.name, str(wheel.listing['version']))}/RECORD")
@@ -63,10 +63,10 @@ def write_model_wheel(config: Config, plan: ModelWheelPlan, output: IO[bytes]) -
 def describe_model_wheel(config: Config, plan: ModelWheelPlan) -> ModelWheel:
     """What `write_model_wheel` would return, for the cost of hashing alone."""
     hashes = {member: content.sha256() for member, content, _ in planned_files(plan.models)}
-    return _describe(config, plan, members.entries_of(plan.models, hashes))
+    return _with_metadata(config, plan, members.entries_of(plan.models, hashes))
 
 
-def _describe(
+def _with_metadata(
     config: Config, plan: ModelWheelPlan, entries: Mapping[str, manifest.ModelEntry]
 ) -> ModelWheel:
     # Where a model lies in the project and how it is tested are in the app's manifest only, so

@@ -11,9 +11,9 @@ from typing import Literal
 from .._archive.deflate import is_worth_deflating
 from .._checks import rules
 from .._config import urls
-from .._config.load import report
+from .._config.load import config_error
 from .._config.model import ModelConfig, Policy
-from .._config.names import folded, unsafe_path
+from .._config.names import case_folded, path_problem
 from .._config.paths import is_anchored
 from .._content import Content
 from .._convert.conversion import plan_conversion
@@ -22,7 +22,7 @@ from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.manifest import FileEntry, ModelEntry, Origin, TestEntry
 from ..runtime._shared.units import format_size
 from .index import tensor_index
-from .resolve import Resolved
+from .resolve import ResolvedModel
 
 Action = Literal["externalized", "repacked", "copied"]
 
@@ -31,7 +31,7 @@ Action = Literal["externalized", "repacked", "copied"]
 class ModelPlan:
     """Every file that one model ships as, and how it was made from the source."""
 
-    resolved: Resolved
+    resolved: ResolvedModel
     policy: Policy
     action: Action
     data: list[str]
@@ -115,7 +115,7 @@ class ModelPlan:
         return Origin(source=shown, sha256=graph.sha256 if graph else None)
 
 
-def plan_models(models: Iterable[Resolved], policy: Policy) -> list[ModelPlan]:
+def plan_models(models: Iterable[ResolvedModel], policy: Policy) -> list[ModelPlan]:
     """Plan each model and hold it to the policy."""
     plans, problems = [], []
     for resolved in models:
@@ -125,15 +125,15 @@ def plan_models(models: Iterable[Resolved], policy: Policy) -> list[ModelPlan]:
         except WeightsError as error:
             problems.append((config.where, str(error)))
             continue
-        listing = rules.Listing(config.externalize, config.reason, policy.alignment)
+        listing = rules.ListedSettings(config.externalize, config.reason, policy.alignment)
         broken = rules.layout_problems(plan.layout, policy.threshold, listing)
         problems += [(config.where, problem) for problem in broken]
     if problems:
-        raise report(problems)
+        raise config_error(problems)
     return plans
 
 
-def _action_for(resolved: Resolved, policy: Policy) -> Action:
+def _action_for(resolved: ResolvedModel, policy: Policy) -> Action:
     config = resolved.config
     if config.externalize == "never":
         return "copied"
@@ -146,7 +146,7 @@ def _action_for(resolved: Resolved, policy: Policy) -> Action:
     return "repacked" if resolved.data else "copied"
 
 
-def plan_model(resolved: Resolved, policy: Policy) -> ModelPlan:
+def plan_model(resolved: ResolvedModel, policy: Policy) -> ModelPlan:
     """Decide one model's files, without holding the result to the policy."""
     config, action = resolved.config, _action_for(resolved, policy)
     graphs = {name: Content.of(graph.file) for name, graph in resolved.graphs.items()}
@@ -155,7 +155,7 @@ def plan_model(resolved: Resolved, policy: Policy) -> ModelPlan:
     warnings, external = list(resolved.warnings), 0
     if action == "copied":
         data = [(name, Content.of(blob)) for name, blob in resolved.data.items()]
-        places.update(rules.Layout.as_found(list(resolved.graphs.values())).places)
+        places.update(rules.Layout.unconverted(list(resolved.graphs.values())).places)
         external = sum(content.size for _, content in data)
     # onnxruntime refuses a location with `..`, so only graphs in one folder can share their data.
     for folder in dict.fromkeys(map(posixpath.dirname, graphs)) if action != "copied" else ():
@@ -184,12 +184,12 @@ def plan_model(resolved: Resolved, policy: Policy) -> ModelPlan:
     )
 
 
-def _require_distinct(names: list[str], resolved: Resolved) -> None:
+def _require_distinct(names: list[str], resolved: ResolvedModel) -> None:
     seen: dict[str, str] = {}
     for name in names:
-        if problem := unsafe_path(name):
+        if problem := path_problem(name):
             raise WeightsError(f"{name!r} is unsafe as a file name: {problem}. Rename it.")
-        if (key := folded(name)) in seen:
+        if (key := case_folded(name)) in seen:
             raise _clash(seen[key], name, resolved)
         seen[key] = name
     for key, name in seen.items():
@@ -198,7 +198,7 @@ def _require_distinct(names: list[str], resolved: Resolved) -> None:
                 raise _clash(seen[key], name, resolved)
 
 
-def _clash(first: str, second: str, resolved: Resolved) -> WeightsError:
+def _clash(first: str, second: str, resolved: ResolvedModel) -> WeightsError:
     name = first if first in resolved.companions and second not in resolved.companions else second
     if name in resolved.from_folder or name not in resolved.companions:
         fix = f"Rename or delete the source's {name}"

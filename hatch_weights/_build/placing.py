@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from .._archive.reading import BaseWheel, have_same_bytes, installed_path
-from .._checks.gate import manifests_among, members_of
-from .._config.load import report
+from .._checks.gate import find_manifests, members_of
+from .._config.load import config_error
 from .._config.model import Where
-from .._config.names import folded
+from .._config.names import case_folded
 from .._content import Blob, Content, SourceFile
 from ..runtime._shared import manifest
 from ..runtime._shared.errors import WeightsError
@@ -62,7 +62,7 @@ def added_members(models: Sequence[PlacedModel]) -> dict[str, tuple[Content, Whe
                     f"{member} would have two different contents, one of them for {owner.key}. "
                     "Rename one file, or list the folder that holds both as one model."
                 )
-                raise report([(where, problem)])
+                raise config_error([(where, problem)])
     return added
 
 
@@ -87,7 +87,7 @@ def _members_kept_by(model: ModelPlan, base: BaseWheel, paths: PackagePaths) -> 
             f"{graph.file.name} is not inside a package of the wheel, so it has no path to "
             "keep. Move it there, or remove `keep-path`."
         )
-        raise report([(model.config.where, problem)])
+        raise config_error([(model.config.where, problem)])
     home = "/".join(member.split("/")[: -len(name.split("/"))])
     members = {file: posixpath.join(home, file) for file in model.files} | {name: member}
     for file in resolved.companions.keys() - set(model.data):
@@ -116,7 +116,7 @@ def earlier_manifest(base: BaseWheel, folder: str) -> manifest.Manifest | None:
     member = f"{folder}/{manifest.NAME}"
     if member not in base.members or member in base.origins:
         return None
-    return manifests_among({member: base.members[member]}).get(folder)
+    return find_manifests({member: base.members[member]}).get(folder)
 
 
 def earlier_output(base: BaseWheel, folder: str, placed: Sequence[PlacedModel]) -> set[str]:
@@ -139,10 +139,10 @@ def earlier_output(base: BaseWheel, folder: str, placed: Sequence[PlacedModel]) 
 
 def require_room_for_loader(package: str, folder: str, names: set[str]) -> None:
     """Refuse a member that the loader's package would overwrite or hide."""
-    place = re.escape(folded(installed_path(folder) or folder))
+    place = re.escape(case_folded(installed_path(folder) or folder))
     in_the_way = re.compile(rf"{place}(/.*|\.pyc?|(\.[^/]+)?\.(so|pyd))?")
     for name in sorted(names):
-        if in_the_way.fullmatch(folded(installed_path(name) or name)):
+        if in_the_way.fullmatch(case_folded(installed_path(name) or name)):
             raise WeightsError(
                 f"{name} is in the way of {package}._weights, which the build creates. "
                 "Rename it, or exclude it from the wheel."

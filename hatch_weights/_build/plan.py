@@ -10,10 +10,10 @@ from pathlib import Path
 from .._archive.metadata import Metadata
 from .._archive.reading import BaseWheel, have_same_bytes
 from .._checks import damage, licenses, rules
-from .._checks.broken_uses import Converted, broken_uses
-from .._config.load import report
+from .._checks.broken_uses import ConvertedFile, broken_uses
+from .._config.load import config_error
 from .._config.model import Config, Policy
-from .._content import Blob, Content, Memory
+from .._content import Blob, Content, MemoryBlob
 from ..runtime._shared import manifest
 from ..runtime._shared.errors import WeightsError
 from . import placing, sources
@@ -54,7 +54,7 @@ def plan_wheel(
 
     `project` is the one that `config` was read from. `repair` also works without one.
     """
-    metadata = Metadata.among(base.members)
+    metadata = Metadata.from_members(base.members)
     kept = placing.kept_members(models, base)
     names = {*base.members, *base.origins}
     kept_names = [member for members in kept.values() for member in members.values()]
@@ -65,7 +65,7 @@ def plan_wheel(
     placed = tuple(placing.place(model, folder, kept.get(model.name)) for model in own)
     model_wheels = plan_model_wheels(project, models, metadata.name) if project else ()
 
-    changes = damage.Changes(
+    changes = damage.PlannedChanges(
         added=placing.added_members(placed),
         sources=sources.source_members(models, base, kept),
         stale=placing.earlier_output(base, folder, placed),
@@ -76,15 +76,15 @@ def plan_wheel(
     problems = list(damage.plan_problems(base, changes))
     problems += damage.requirement_problems(metadata.requirements, config.models)
     earlier = placing.earlier_manifest(base, folder)
-    problems += damage.forgotten_models(earlier, config)
+    problems += damage.lost_model_problems(earlier, config)
     if problems:
-        raise report(problems)
+        raise config_error(problems)
 
     warnings = [warning for model in models for warning in model.warnings]
-    warnings += rules.loader_needs(metadata)
-    warnings += sources.dropped_links(models, base, changes.sources)
-    warnings += _broken_uses(placed, remaining, project)
-    warnings += _judge_unlisted(config.policy, project, remaining, placed, base.origins)
+    warnings += rules.loader_requirement_warnings(metadata)
+    warnings += sources.dropped_link_warnings(models, base, changes.sources)
+    warnings += _broken_use_warnings(placed, remaining, project)
+    warnings += _check_unlisted_files(config.policy, project, remaining, placed, base.origins)
     return WheelPlan(
         metadata=metadata,
         package=package,
@@ -109,10 +109,10 @@ def plan_model_wheels(
         if name == app:
             example = f"{app}-{group[0].name}"
             problem = f"`wheel` is the app's own name. Choose another, such as {example}."
-            raise report([(group[0].config.where, problem)])
+            raise config_error([(group[0].config.where, problem)])
         folder = manifest.package_of(name)
         placed = tuple(placing.place(without_credentials(project, m), folder) for m in group)
-        _judge_unlisted(project.config.policy, project, {}, placed, {})
+        _check_unlisted_files(project.config.policy, project, {}, placed, {})
         plans.append(ModelWheelPlan(name, placed))
     return tuple(plans)
 
@@ -120,11 +120,11 @@ def plan_model_wheels(
 def without_credentials(project: Project | None, model: ModelPlan) -> ModelPlan:
     """A glob or a folder can bring models.yaml along as one of a model's files."""
     copies = public_copies(project.config, model.resolved.companions) if project else {}
-    files = {name: Content.of(Memory(name, text)) for name, text in copies.items()}
+    files = {name: Content.of(MemoryBlob(name, text)) for name, text in copies.items()}
     return replace(model, files={**model.files, **files}) if files else model
 
 
-def _broken_uses(
+def _broken_use_warnings(
     placed: Sequence[PlacedModel], remaining: Mapping[str, Blob], project: Project | None
 ) -> Iterator[str]:
     """Search the package for what the models that are converted in place will break."""
@@ -134,20 +134,20 @@ def _broken_uses(
         files = {member: each.model.files[name] for name, member in each.members.items()}
         for name, graph in each.model.resolved.graphs.items():
             member = each.members[name]
-            converted[member] = Converted(graph.file, files[member], is_graph=True)
+            converted[member] = ConvertedFile(graph.file, files[member], is_graph=True)
             for location, blob in graph.data_files.items():
                 data = posixpath.join(posixpath.dirname(member), location)
-                converted[data] = Converted(blob, files.get(data), is_graph=False)
+                converted[data] = ConvertedFile(blob, files.get(data), is_graph=False)
     searched = dict(remaining)
     for each in kept:
         searched.update((each.members[n], b) for n, b in each.model.resolved.companions.items())
     if converted and project:  # A `sha256` in models.yaml is meant to be the source's.
-        own = Memory(project.config.file, project.config.raw)
+        own = MemoryBlob(project.config.file, project.config.raw)
         searched = {n: blob for n, blob in searched.items() if not have_same_bytes(blob, own)}
     return broken_uses(converted, searched)
 
 
-def _judge_unlisted(
+def _check_unlisted_files(
     policy: Policy,
     project: Project | None,
     remaining: Mapping[str, Blob],

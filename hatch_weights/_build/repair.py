@@ -10,10 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from .._archive.metadata import Metadata
-from .._archive.publish import Draft, writing
+from .._archive.publish import Draft, explain_write_errors
 from .._archive.reading import WheelFile, installed_path
 from .._checks import integrity, rules
-from .._checks.gate import check_wheel, manifests_among
+from .._checks.gate import check_wheel, find_manifests
 from .._config.compose import model_names
 from .._config.model import Config, ModelConfig, Policy, Source, Where
 from .._content import BLOCK, SourceFile, identity_of
@@ -21,13 +21,13 @@ from .._convert.structure import ScannedModel
 from ..runtime._shared.errors import WeightsError
 from .models import ModelPlan, plan_models
 from .project import Project
-from .resolve import Resolved
-from .wheel import Built, TestStep, build_wheel, plan_project
+from .resolve import ResolvedModel
+from .wheel import BuildResult, TestStep, build_wheel, plan_project
 
 
 def repair(
     path: Path, folder: Path, project: Project | None, threshold: int | None, test: TestStep
-) -> Built:
+) -> BuildResult:
     """Write the repaired wheel to `folder`. `project` is the one that it was built from, if any."""
     target = folder / path.name
     if identity_of(target) == identity_of(path):
@@ -39,7 +39,7 @@ def repair(
         problems = problems or list(integrity.record_problems(wheel))
         if problems:
             raise WeightsError("\n".join(f"{path}: {problem}" for problem in problems))
-        name, manifests = Metadata.among(wheel.members).name, manifests_among(wheel.members)
+        name, manifests = Metadata.from_members(wheel.members).name, find_manifests(wheel.members)
         is_model_wheel = any(each["version"] for each in manifests.values())
 
         if project and project.name in (None, name) and not is_model_wheel:
@@ -47,35 +47,41 @@ def repair(
                 policy = replace(project.config.policy, threshold=threshold)
                 project = replace(project, config=replace(project.config, policy=policy))
             models = plan_project(project)
-            origins = _origins(project, models, wheel)
+            origins = _guess_origins(project, models, wheel)
             built = build_wheel(models, project.config, wheel, origins, target, project, test)
         else:
             policy = Policy() if threshold is None else Policy(threshold=threshold)
             found = [] if manifests else _large_models(wheel, policy.threshold)
             if not found:
-                return _copy(path, target, threshold)
+                return _copy_unchanged(path, target, threshold)
             config = Config(tuple(model.config for model in found), policy, path.name)
             models = plan_models(found, policy)
             built = build_wheel(models, config, wheel, {}, target)
     return replace(built, notes=[*(model.summary() for model in models), *built.notes])
 
 
-def _copy(path: Path, target: Path, threshold: int | None) -> Built:
+def _copy_unchanged(path: Path, target: Path, threshold: int | None) -> BuildResult:
     """A wheel with no large model, or one that has a manifest already, only has to pass."""
-    verdict = check_wheel(path, threshold, None)
-    if verdict.problems:
-        raise WeightsError("\n".join(f"{path}: {problem}" for problem in verdict.problems))
-    with writing(target), Draft(target.parent) as draft, SourceFile.at(path).open() as wheel:
+    result = check_wheel(path, threshold, None)
+    if result.problems:
+        raise WeightsError("\n".join(f"{path}: {problem}" for problem in result.problems))
+    with (
+        explain_write_errors(target),
+        Draft(target.parent) as draft,
+        SourceFile.at(path).open() as wheel,
+    ):
         shutil.copyfileobj(wheel, draft.file, BLOCK)
-        return Built([draft.publish(target.name)], verdict.warnings, ["Nothing needed repair."])
+        return BuildResult(
+            [draft.publish(target.name)], result.warnings, ["Nothing needed repair."]
+        )
 
 
-def _large_models(wheel: WheelFile, threshold: int) -> list[Resolved]:
+def _large_models(wheel: WheelFile, threshold: int) -> list[ResolvedModel]:
     """Each model from the threshold up, as if it were listed with keep-path."""
     groups = [
         group
         for group in _grouped_by_data(wheel)
-        if rules.reaches_threshold(rules.Layout.as_found(list(group.values())).size, threshold)
+        if rules.reaches_threshold(rules.Layout.unconverted(list(group.values())).size, threshold)
     ]
     where, models = Where(Path(wheel.name).name, 0), []
     for name, group in zip(model_names(next(iter(g)) for g in groups), groups, strict=True):
@@ -88,7 +94,7 @@ def _large_models(wheel: WheelFile, threshold: int) -> list[Resolved]:
         home = posixpath.commonpath([posixpath.dirname(member) for member in group])
         graphs = {member.removeprefix(f"{home}/"): model for member, model in group.items()}
         config = ModelConfig(name, where, Source("path", first, where), keep_path=True)
-        models.append(Resolved(config, graphs))
+        models.append(ResolvedModel(config, graphs))
     return models
 
 
@@ -107,7 +113,9 @@ def _grouped_by_data(wheel: WheelFile) -> list[dict[str, ScannedModel]]:
     return groups
 
 
-def _origins(project: Project, models: Sequence[ModelPlan], wheel: WheelFile) -> dict[str, Path]:
+def _guess_origins(
+    project: Project, models: Sequence[ModelPlan], wheel: WheelFile
+) -> dict[str, Path]:
     """Guess the project's file behind each member, since only the backend knew for sure."""
     installed = {path: name for name in wheel.members if (path := installed_path(name))}
     installed = {path: name for path, name in installed.items() if "/_weights/" not in path}

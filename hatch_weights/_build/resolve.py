@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .._config.kinds import Problems
-from .._config.load import report
+from .._config.load import config_error
 from .._config.model import ModelConfig, Source, Where
-from .._config.names import unsafe_path
+from .._config.names import path_problem
 from .._config.paths import ProjectFolder, join
 from .._content import Blob, SourceFile
 from .._convert import formats
@@ -33,7 +33,7 @@ _TEXT_SUFFIXES = (".json", ".md", ".txt", ".yaml", ".yml", ".py")
 
 
 @dataclass(frozen=True)
-class Resolved:
+class ResolvedModel:
     """A model's sources, at hand and understood. Names are those in its shipped folder."""
 
     config: ModelConfig
@@ -73,17 +73,19 @@ class Resolved:
         return [fetched for fetched in found if fetched and fetched.local is not None]
 
 
-def resolve(project: Project, models: Iterable[ModelConfig]) -> list[Resolved]:
+def resolve(project: Project, models: Iterable[ModelConfig]) -> list[ResolvedModel]:
     """Fetch and scan some of a project's models."""
     return resolve_in(project.folder, posixpath.dirname(project.config.file), models)
 
 
-def resolve_in(root: ProjectFolder, folder: str, models: Iterable[ModelConfig]) -> list[Resolved]:
+def resolve_in(
+    root: ProjectFolder, folder: str, models: Iterable[ModelConfig]
+) -> list[ResolvedModel]:
     """Fetch and scan models whose relative paths start at `folder`, which is given from `root`."""
     problems: Problems = []
     found = [_Resolver(root, folder, model, problems).resolve() for model in models]
     if problems:
-        raise report(problems)
+        raise config_error(problems)
     return found
 
 
@@ -104,28 +106,30 @@ class _Resolver:
         self._project_files: set[Blob] = set()
         self._fetched: dict[Blob, Fetched] = {}
 
-    def resolve(self) -> Resolved:
+    def resolve(self) -> ResolvedModel:
         config, folder, problems_before = self._config, None, len(self._problems)
-        with self._noting(config.source.where):
+        with self._collecting_errors(config.source.where):
             folder = open_folder(self._root, self._fetcher, config)
             self._add_graphs(folder)
         weights = {blob.identity for blob in self._fetched if isinstance(blob, SourceFile)}
-        strays = self._data_of_unchosen_graphs(folder) if folder else set()
+        unchosen_data = self._data_of_unchosen_graphs(folder) if folder else set()
         if folder and len(self._problems) == problems_before:
-            with self._noting(config.source.where):
+            with self._collecting_errors(config.source.where):
                 for name in folder.chosen:
-                    if not any(name in taken for taken in (self._graphs, self._data, strays)):
+                    if not any(
+                        name in taken for taken in (self._graphs, self._data, unchosen_data)
+                    ):
                         self._add_companion(name, fetched := folder.fetch(name))
                         if folder.holds_project:
                             self._project_files.add(fetched.file)
         for source in config.files:
-            with self._noting(source.where):
+            with self._collecting_errors(source.where):
                 self._add_files(source, weights)
         if len(self._problems) == problems_before:
             self._check_data_hashes()
 
-        warnings = folder.warnings if folder else self._parted_companions()
-        resolved = Resolved(
+        warnings = folder.warnings if folder else self._renamed_graph_warnings()
+        resolved = ResolvedModel(
             config=config,
             graphs=self._graphs,
             companions=self._companions,
@@ -133,7 +137,7 @@ class _Resolver:
             project_files=frozenset(self._project_files),
             fetched=self._fetched,
             patterns=self._fetcher.patterns,
-            warnings=(*warnings, *self._unpinned_data()),
+            warnings=(*warnings, *self._unpinned_data_warnings()),
         )
         if folder is None:
             return resolved
@@ -142,12 +146,12 @@ class _Resolver:
             resolved,
             is_folder=True,
             from_folder=frozenset(folder.chosen),
-            excluded=self._paths_in(folder, {*excluded_graphs, *strays}),
-            unchosen=self._paths_in(folder, {*folder.excluded, *folder.others, *strays}),
+            excluded=self._paths_in(folder, {*excluded_graphs, *unchosen_data}),
+            unchosen=self._paths_in(folder, {*folder.excluded, *folder.others, *unchosen_data}),
         )
 
     @contextmanager
-    def _noting(self, where: Where) -> Iterator[None]:
+    def _collecting_errors(self, where: Where) -> Iterator[None]:
         try:
             yield
         except WeightsError as error:
@@ -196,13 +200,13 @@ class _Resolver:
 
     def _add_file(self, name: str, fetched: Fetched) -> None:
         file = fetched.file
-        if problem := unsafe_path(name):
+        if problem := path_problem(name):
             raise WeightsError(
                 f"{file.name} would ship as {name!r}, which is unsafe as a file name: "
                 f"{problem}. Rename it, or give it a `name`."
             )
-        if verdict := formats.lfs_pointer(formats.head_of(file)):
-            raise WeightsError(f"{file.name} {verdict}")
+        if problem := formats.lfs_pointer_problem(formats.head_of(file)):
+            raise WeightsError(f"{file.name} {problem}")
         self._fetched.setdefault(file, fetched)
         other = self._fetched[self._companions.setdefault(name, file)].file
         if other.identity != file.identity:
@@ -215,15 +219,19 @@ class _Resolver:
         """A data file follows its graph, and so stays behind if the graph does."""
         graphs = list(filter(formats.has_onnx_name, [*folder.excluded, *folder.others]))
         names = {*folder.chosen, *folder.excluded} - {*self._graphs, *self._data, *graphs}
-        strays = {name for name in names if is_named_as_data_of(name, graphs)}
+        unchosen_data = {name for name in names if is_named_as_data_of(name, graphs)}
         # A remote graph would have to be downloaded to tell, so there its name has to do.
-        if folder.path is not None and any(not n.endswith(_TEXT_SUFFIXES) for n in names - strays):
+        if folder.path is not None and any(
+            not n.endswith(_TEXT_SUFFIXES) for n in names - unchosen_data
+        ):
             for name in graphs:
                 with suppress(WeightsError):
                     file = folder.fetch(name).file
                     locations = scan(file, beside(file)).data_files
-                    strays |= {posixpath.join(posixpath.dirname(name), at) for at in locations}
-        return strays & names
+                    unchosen_data |= {
+                        posixpath.join(posixpath.dirname(name), at) for at in locations
+                    }
+        return unchosen_data & names
 
     def _paths_in(self, folder: Folder, names: set[str]) -> tuple[Path, ...]:
         """Where these files of a local folder are, apart from those that a chosen graph needs."""
@@ -238,7 +246,7 @@ class _Resolver:
             problem = f"data-sha256: the model has no data file {name!r}.{hint}"
             self._problems.append((self._config.where, problem))
 
-    def _parted_companions(self) -> Iterator[str]:
+    def _renamed_graph_warnings(self) -> Iterator[str]:
         """Libraries such as Piper look for a graph's settings under the graph's own name."""
         old = file_name_of(self._config.source)
         for new in self._graphs:
@@ -251,7 +259,7 @@ class _Resolver:
                         f"If a library looks for that beside the graph, give it `name: {fitting}`."
                     )
 
-    def _unpinned_data(self) -> Iterator[str]:
+    def _unpinned_data_warnings(self) -> Iterator[str]:
         if hashes := self._fetcher.unpinned:
             lines = "".join(f"\n      {name!r}: {digest}" for name, digest in hashes.items())
             yield (

@@ -26,7 +26,7 @@ Component = dict[str, Any]
 _MODEL = "machine-learning-model"
 
 
-def of_app(
+def app_sbom(
     metadata: Metadata,
     loader: str,
     models: Sequence[PlacedModel],

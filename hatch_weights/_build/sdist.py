@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .._archive.metadata import with_pins
-from .._archive.publish import Draft, writing
+from .._archive.publish import Draft, explain_write_errors
 from .._checks import rules
 from .._config.paths import PINS, archive_name
-from .._content import Blob, Content, Memory, SourceFile, read_all
+from .._content import Blob, Content, MemoryBlob, SourceFile, read_all
 from .._progress import Progress
 from ..runtime._shared.manifest import ModelEntry
 from ..runtime._shared.units import format_size
@@ -20,15 +20,15 @@ from .models import plan_models
 from .pins import check_declared_pins, pyproject_for_sdist, with_including_extras
 from .plan import plan_model_wheels
 from .project import MOVED_FILES, Project
-from .resolve import Resolved
+from .resolve import ResolvedModel
 from .sdist_plan import WheelNeeds, plan_sdist
 from .sources import is_executable
-from .wheel import Built
+from .wheel import BuildResult
 
 _PYPROJECT = "pyproject.toml"
 
 
-def summary(model: Resolved) -> str:
+def summary(model: ResolvedModel) -> str:
     """A line on what the sdist does with a model."""
     if model.config.wheel:
         fate = f"left to the wheel {model.config.wheel}"
@@ -41,7 +41,7 @@ def summary(model: Resolved) -> str:
     return f"{model.config.name}: {format_size(model.size)}, {fate}"
 
 
-def pinned_entries(project: Project, models: Sequence[Resolved]) -> dict[str, ModelEntry]:
+def pinned_entries(project: Project, models: Sequence[ResolvedModel]) -> dict[str, ModelEntry]:
     """The app's manifest entries of the models that have wheels, without writing those wheels."""
     config, entries = project.config, dict(project.pinned)
     # They have to be converted for the hashes that their versions come from.
@@ -53,12 +53,12 @@ def pinned_entries(project: Project, models: Sequence[Resolved]) -> dict[str, Mo
 
 def build_sdist(
     project: Project,
-    models: Sequence[Resolved],
+    models: Sequence[ResolvedModel],
     needs: WheelNeeds,
     base: Path,
     origins: Mapping[str, Path],
     target: Path,
-) -> Built:
+) -> BuildResult:
     """Write `target` as the sdist `base` plus the local sources. Arguments as for `build_wheel`."""
     from .._archive import sdist
 
@@ -82,7 +82,7 @@ def build_sdist(
         copies[PINS] = json.dumps({**dict(sorted(entries.items())), **moved}, indent=1).encode()
         if _PYPROJECT in others:
             copies[_PYPROJECT] = pyproject_for_sdist(read_all(others[_PYPROJECT]), pins)
-    added.update((name, Content.of(Memory(name, text))) for name, text in copies.items())
+    added.update((name, Content.of(MemoryBlob(name, text))) for name, text in copies.items())
 
     executables = {name for name, file in carried.items() if is_executable(file.path)}
 
@@ -91,15 +91,15 @@ def build_sdist(
             with_pins(text, with_including_extras(project, pins), config.extras) if pins else text
         )
 
-    with writing(target), Draft(target.parent) as draft:
+    with explain_write_errors(target), Draft(target.parent) as draft:
         with Progress(target.name, sum(content.size for content in added.values())) as progress:
             compression = config.policy.compression
-            sdist.extend(
+            sdist.rewrite_sdist(
                 base, draft.file, added, executables, dropped, edit_metadata, compression, progress
             )
         warnings += _warnings(project, {n: b for n, b in others.items() if n not in added}, origins)
-        warnings += rules.index_limit(target.name, draft.size)
-        return Built([draft.publish(target.name)], warnings)
+        warnings += rules.pypi_size_warnings(target.name, draft.size)
+        return BuildResult([draft.publish(target.name)], warnings)
 
 
 def _warnings(

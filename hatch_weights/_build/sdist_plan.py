@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._checks import damage
-from .._config.load import report
+from .._config.load import config_error
 from .._config.paths import archive_name
 from .._content import SourceFile, identity_of
 from ..runtime._shared.errors import WeightsError
 from .project import Project
-from .resolve import Resolved
+from .resolve import ResolvedModel
 from .sources import SourceFiles, path_key
 
 # A model wheel may take these along, and a metadata hook of the app may still read them.
@@ -39,7 +39,10 @@ class SdistPlan:
 
 
 def plan_sdist(
-    project: Project, models: Sequence[Resolved], needs: WheelNeeds, origins: Mapping[str, Path]
+    project: Project,
+    models: Sequence[ResolvedModel],
+    needs: WheelNeeds,
+    origins: Mapping[str, Path],
 ) -> SdistPlan:
     """Carry the local sources, and leave out only what the wheel can be built without."""
     sources = SourceFiles(models)
@@ -48,12 +51,14 @@ def plan_sdist(
     excluded = {path_key(path) for model in models for path in model.excluded}
     needed = {path_key(path) for path in needs.selected if not moving.owner(path)} - excluded
     needed |= {path_key(path) for path in needs.required if not in_wheels.with_weights(path)}
-    spare = {path_key(path) for model in models for path in _spare_files(project, model)}
+    unchosen = {
+        path_key(path) for model in models for path in _unchosen_files_to_drop(project, model)
+    }
 
     added = _carried_files(project, models)
     dropped = origins.keys() & added.keys()
     for name, path in origins.items():
-        if path_key(path) not in needed and (sources.owner(path) or path_key(path) in spare):
+        if path_key(path) not in needed and (sources.owner(path) or path_key(path) in unchosen):
             dropped.add(name)
     # The backend stores a link as a link, which would break if its target went or were rewritten.
     carried = {file.identity for file in added.values()}
@@ -71,7 +76,7 @@ def plan_sdist(
     if lost:
         problems += _missing_files(needs.required, lost, list(staying.values()), sources)
     if problems:
-        raise report(problems)
+        raise config_error(problems)
     selected = set(map(path_key, needs.selected))
     moved = [
         n for n, path in staying.items() if path_key(path) in selected and in_wheels.owner(path)
@@ -79,7 +84,7 @@ def plan_sdist(
     return SdistPlan(added, dropped, sorted({*moved, *project.files_of_model_wheels}))
 
 
-def _spare_files(project: Project, model: Resolved) -> Iterator[Path]:
+def _unchosen_files_to_drop(project: Project, model: ResolvedModel) -> Iterator[Path]:
     """The rest of a model's folder, apart from what a build hook might put in the package."""
     root = project.folder.root
     if model.config.keep_path or not model.unchosen:
@@ -92,7 +97,7 @@ def _spare_files(project: Project, model: Resolved) -> Iterator[Path]:
             yield path
 
 
-def _carried_files(project: Project, models: Sequence[Resolved]) -> dict[str, SourceFile]:
+def _carried_files(project: Project, models: Sequence[ResolvedModel]) -> dict[str, SourceFile]:
     files: dict[str, SourceFile] = {}
     for model in models:
         for fetched in model.local([*model.weights, *model.companions.values()]):
@@ -104,7 +109,7 @@ def _carried_files(project: Project, models: Sequence[Resolved]) -> dict[str, So
             try:
                 files[archive_name(path)] = SourceFile.at(project.folder.locate(path), path)
             except WeightsError as error:
-                raise report([(array_file.where, str(error))]) from None
+                raise config_error([(array_file.where, str(error))]) from None
     return files
 
 

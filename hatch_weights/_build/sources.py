@@ -12,7 +12,7 @@ from .._config.model import Where
 from .._content import Blob, SourceFile, identity_of
 from .models import ModelPlan
 from .placing import kept_members
-from .resolve import Resolved
+from .resolve import ResolvedModel
 
 KeptMembers = Mapping[str, Mapping[str, str]]  # By model, and then by the file's name in it.
 _CODE = (".py", ".pyi", ".pyc", ".so", ".pyd", ".dll", ".dylib", "py.typed")
@@ -24,9 +24,9 @@ class SourceFiles:
     Weights are known by identity, so no link to one ships it again. Other files go by path.
     """
 
-    def __init__(self, models: Iterable[Resolved]) -> None:
-        self._weights: dict[object, Resolved] = {}
-        self._others: dict[str, Resolved] = {}
+    def __init__(self, models: Iterable[ResolvedModel]) -> None:
+        self._weights: dict[object, ResolvedModel] = {}
+        self._others: dict[str, ResolvedModel] = {}
         for model in models:
             self._weights.update((f.file.identity, model) for f in model.local(model.weights))
             companions = model.local(set(model.companions.values()) - model.project_files)
@@ -34,11 +34,11 @@ class SourceFiles:
             paths = [f.file.path for f in companions if not f.file.path.name.endswith(_CODE)]
             self._others.update((path_key(path), model) for path in (*paths, *model.excluded))
 
-    def with_weights(self, path: Path) -> Resolved | None:
+    def with_weights(self, path: Path) -> ResolvedModel | None:
         """The model whose graph or data this file is."""
         return self._weights.get(identity_of(path)) if self._weights else None
 
-    def owner(self, path: Path) -> Resolved | None:
+    def owner(self, path: Path) -> ResolvedModel | None:
         """The model that this file belongs to."""
         return self._others.get(path_key(path)) or self.with_weights(path)
 
@@ -83,7 +83,7 @@ def is_executable(path: Path) -> bool:
     return path.is_file() and bool(path.stat().st_mode & 0o100)
 
 
-def dropped_links(
+def dropped_link_warnings(
     models: Sequence[ModelPlan], base: BaseWheel, sources: Iterable[str]
 ) -> Iterator[str]:
     """Warn of each member that goes only because it is another name for a model's weights."""
@@ -100,7 +100,7 @@ def dropped_links(
 
 
 def _sources_in_place(
-    model: Resolved, base: BaseWheel, members: Mapping[str, str]
+    model: ResolvedModel, base: BaseWheel, members: Mapping[str, str]
 ) -> Iterator[str]:
     """A kept model gives up only the members at its own paths, and the graphs that it excludes."""
     places: list[tuple[str, Blob]] = [(members[n], blob) for n, blob in model.companions.items()]

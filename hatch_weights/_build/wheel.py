@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._archive.metadata import with_pins
-from .._archive.publish import Draft, writing
+from .._archive.publish import Draft, explain_write_errors
 from .._archive.reading import BaseWheel, WheelFile
 from .._archive.wheel import WheelWriter
 from .._checks import damage, integrity, licenses, rules
@@ -22,7 +22,7 @@ from .pins import check_declared_pins, with_including_extras
 from .placing import planned_files
 from .plan import plan_model_wheels, plan_wheel
 from .project import Project
-from .resolve import Resolved, resolve
+from .resolve import ResolvedModel, resolve
 
 # Runs each model's `test` on the drafts, given the loader's folder in the app's wheel, or None if
 # there are only model wheels. It returns lines to print, and raises WeightsError on a failure.
@@ -30,7 +30,7 @@ TestStep = Callable[[Project, Sequence[ModelPlan], str | None, Mapping[str, Draf
 
 
 @dataclass(frozen=True)
-class Built:
+class BuildResult:
     """The artifacts that a build has published, and what it has to tell the user."""
 
     artifacts: list[Path]  # The app's own comes last.
@@ -43,7 +43,7 @@ def plan_project(project: Project) -> list[ModelPlan]:
     return plan_models(resolve_release(project, project.models_to_build), project.config.policy)
 
 
-def resolve_release(project: Project, models: Iterable[ModelConfig]) -> list[Resolved]:
+def resolve_release(project: Project, models: Iterable[ModelConfig]) -> list[ResolvedModel]:
     """Fetch and scan some models, once the licence of every model has met the policy."""
     licenses.require_allowed(project.config.models, project.config.policy.licenses)
     return resolve(project, models)
@@ -57,18 +57,18 @@ def build_wheel(
     target: Path,
     project: Project | None = None,
     test: TestStep | None = None,
-) -> Built:
+) -> BuildResult:
     """Write `target` as the wheel `base` plus the models and the loader, and any model wheels.
 
     `origins` names the project's file behind each member of `base`, where that is known.
     `project` is the one that `config` was read from, if there is one.
     Nothing appears in the output folder until every wheel has passed every rule and test.
     """
-    _refuse([*integrity.unsafe_members(base), *integrity.oversized_members(base)])
+    _raise_if_any([*integrity.unsafe_members(base), *integrity.oversized_members(base)])
     plan = plan_wheel(models, config, BaseWheel(base.members, origins), project)
     warnings = list(plan.warnings)
 
-    with writing(target), ExitStack() as cleanup:
+    with explain_write_errors(target), ExitStack() as cleanup:
         # The model wheels come first, since the app's wheel pins their versions.
         drafts: dict[str, Draft] = {}
         entries = dict(project.pinned) if project else {}
@@ -91,23 +91,23 @@ def build_wheel(
             entries.update(members.add_models(writer, plan.models))
         members.add_loader(writer, plan.folder, config, entries)
         remaining = {name: blob for name, blob in base.members.items() if name not in plan.dropped}
-        sbom_member, text = sbom.of_app(
+        sbom_member, text = sbom.app_sbom(
             plan.metadata, plan.folder, plan.models, entries, remaining, config.policy
         )
         replaced[sbom_member] = text
         writer.finish_with_base(plan.dropped, replaced)
-        warnings += damage.changed_models(plan.earlier_manifest, entries, config)
+        warnings += damage.changed_model_warnings(plan.earlier_manifest, entries, config)
 
         named = {*plan.dropped, *replaced, *(name for name, _, _ in planned_files(plan.models))}
         written = WheelFile(draft.file, target.name)
-        _refuse(list(damage.unplanned_differences(base, written, named, plan.folder)))
-        warnings += _weigh(config, drafts, app=target.name)
+        _raise_if_any(list(damage.unplanned_differences(base, written, named, plan.folder)))
+        warnings += _check_sizes(config, drafts, app=target.name)
         notes = test(project, models, plan.folder, drafts) if project and test else []
         base.close()  # It may be the target itself, and Windows cannot replace an open file.
-        return Built([draft.publish(name) for name, draft in drafts.items()], warnings, notes)
+        return BuildResult([draft.publish(name) for name, draft in drafts.items()], warnings, notes)
 
 
-def build_model_wheels(project: Project, folder: Path, test: TestStep) -> Built:
+def build_model_wheels(project: Project, folder: Path, test: TestStep) -> BuildResult:
     """The model wheels alone, as `build_wheel` writes and tests them."""
     config = project.config
     if project.pinned:
@@ -117,25 +117,25 @@ def build_model_wheels(project: Project, folder: Path, test: TestStep) -> Built:
         )
     in_wheels = [model for model in config.models if model.wheel]
     models = plan_models(resolve_release(project, in_wheels), config.policy)
-    with writing(folder), ExitStack() as cleanup:
+    with explain_write_errors(folder), ExitStack() as cleanup:
         drafts = {}
         for wheel_plan in plan_model_wheels(project, models, project.name):
             draft = cleanup.enter_context(Draft(folder))
             drafts[write_model_wheel(config, wheel_plan, draft.file).file_name] = draft
         warnings = [warning for model in models for warning in model.warnings]
-        warnings += _weigh(config, drafts, app=None)
+        warnings += _check_sizes(config, drafts, app=None)
         notes = test(project, models, None, drafts)
-        return Built([draft.publish(name) for name, draft in drafts.items()], warnings, notes)
+        return BuildResult([draft.publish(name) for name, draft in drafts.items()], warnings, notes)
 
 
-def _weigh(config: Config, drafts: Mapping[str, Draft], app: str | None) -> list[str]:
+def _check_sizes(config: Config, drafts: Mapping[str, Draft], app: str | None) -> list[str]:
     warnings: list[str] = []
     for name, draft in drafts.items():
-        _refuse(list(rules.wheel_size(config, name, draft.size)))
-        warnings += rules.index_limit(name, draft.size, is_model_wheel=name != app)
+        _raise_if_any(list(rules.wheel_size_problems(config, name, draft.size)))
+        warnings += rules.pypi_size_warnings(name, draft.size, is_model_wheel=name != app)
     return warnings
 
 
-def _refuse(problems: list[str]) -> None:
+def _raise_if_any(problems: list[str]) -> None:
     if problems:
         raise WeightsError("\n".join(problems))

@@ -37,7 +37,7 @@ _ADVICE = {
 }
 
 
-class Converted(NamedTuple):
+class ConvertedFile(NamedTuple):
     """A graph or a data file before and after a conversion in place."""
 
     before: Blob
@@ -45,7 +45,9 @@ class Converted(NamedTuple):
     is_graph: bool
 
 
-def broken_uses(converted: Mapping[str, Converted], members: Mapping[str, Blob]) -> Iterator[str]:
+def broken_uses(
+    converted: Mapping[str, ConvertedFile], members: Mapping[str, Blob]
+) -> Iterator[str]:
     """Search the other `members` of a wheel for uses that the conversion of some will break."""
     if not converted:
         return

@@ -18,12 +18,12 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from .._archive.reading import BaseWheel, WheelFile, have_same_bytes, installed_path
 from .._config.model import Config, ModelConfig, Where
-from .._config.names import folded, project_name
+from .._config.names import case_folded, project_name
 from .._content import Blob, Content, SourceFile
 from .._convert.scan import scan_if_model
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.manifest import Manifest, ModelEntry
-from .rules import LOADER_NEEDS
+from .rules import LOADER_REQUIREMENTS
 
 Problem = tuple[Where, str]
 # A model wheel's version is 0 and then three numbers of 31 bits.
@@ -32,7 +32,7 @@ _LOWEST_AND_HIGHEST = "0.0.0.1", f"0.{2**31}"
 
 
 @dataclass(frozen=True)
-class Changes:
+class PlannedChanges:
     """What a plan does to the backend's wheel. Each change names the model that it is for."""
 
     added: Mapping[str, tuple[Content, Where]]
@@ -45,10 +45,10 @@ class Changes:
         return {name: blob for name, blob in base.members.items() if name not in gone}
 
 
-def plan_problems(base: BaseWheel, changes: Changes) -> Iterator[Problem]:
+def plan_problems(base: BaseWheel, changes: PlannedChanges) -> Iterator[Problem]:
     """Each way in which these changes would damage the backend's wheel."""
     remaining = changes.remaining(base)
-    yield from _swapped_sources(base, changes)
+    yield from _mismatched_sources(base, changes)
     yield from _clashes(remaining, changes)
     yield from _graphs_without_their_weights(base, remaining, changes)
 
@@ -67,7 +67,7 @@ def requirement_problems(
             )
 
 
-def forgotten_models(earlier: Manifest | None, config: Config) -> Iterator[Problem]:
+def lost_model_problems(earlier: Manifest | None, config: Config) -> Iterator[Problem]:
     """Refuse to complete a wheel again without a model that it has."""
     listed = {model.name for model in config.models}
     for name in sorted(earlier["models"].keys() - listed) if earlier else ():
@@ -78,7 +78,7 @@ def forgotten_models(earlier: Manifest | None, config: Config) -> Iterator[Probl
         )
 
 
-def changed_models(
+def changed_model_warnings(
     earlier: Manifest | None, entries: Mapping[str, ModelEntry], config: Config
 ) -> Iterator[str]:
     """Warn where completing a wheel again gives one of its models other files."""
@@ -113,13 +113,13 @@ def _could_be_a_model_wheel(text: str) -> bool:
         requirement = Requirement(text)
     except InvalidRequirement:
         return False
-    if requirement.url or requirement.extras or project_name(text) in LOADER_NEEDS:
+    if requirement.url or requirement.extras or project_name(text) in LOADER_REQUIREMENTS:
         return False
     is_pin = _MODEL_PIN.fullmatch(str(requirement.specifier))
     return bool(is_pin) or all(map(requirement.specifier.contains, _LOWEST_AND_HIGHEST))
 
 
-def _swapped_sources(base: BaseWheel, changes: Changes) -> Iterator[Problem]:
+def _mismatched_sources(base: BaseWheel, changes: PlannedChanges) -> Iterator[Problem]:
     """A member may go as a source only if it has that source's bytes. An old wheel may not."""
     for name, where in changes.sources.items():
         if name in base.members and name in base.origins and name not in changes.stale:
@@ -132,13 +132,13 @@ def _swapped_sources(base: BaseWheel, changes: Changes) -> Iterator[Problem]:
                 )
 
 
-def _clashes(remaining: Mapping[str, Blob], changes: Changes) -> Iterator[Problem]:
+def _clashes(remaining: Mapping[str, Blob], changes: PlannedChanges) -> Iterator[Problem]:
     """Find added members that would overwrite or hide another file once they are installed."""
     files: dict[str, str] = {}
     folders: dict[str, str] = {}
 
     def occupy(member: str) -> None:
-        files[place := _place(member)] = member
+        files[place := _installed_name(member)] = member
         for folder in _parents(place):
             folders.setdefault(folder, member)
 
@@ -148,11 +148,11 @@ def _clashes(remaining: Mapping[str, Blob], changes: Changes) -> Iterator[Proble
         copied = content.copied_blob
         if copied and member in remaining and have_same_bytes(remaining[member], copied):
             continue
-        place = _place(member)
-        rivals = [files.get(place), folders.get(place), *map(files.get, _parents(place))]
+        place = _installed_name(member)
+        occupants = [files.get(place), folders.get(place), *map(files.get, _parents(place))]
         if place.endswith("/__init__.py"):  # Python imports a package in preference to a module.
-            rivals.append(files.get(f"{posixpath.dirname(place)}.py"))
-        if other := next(filter(None, rivals), None):
+            occupants.append(files.get(f"{posixpath.dirname(place)}.py"))
+        if other := next(filter(None, occupants), None):
             source = f", from {copied.name}," if copied else ""
             yield (
                 where,
@@ -162,9 +162,9 @@ def _clashes(remaining: Mapping[str, Blob], changes: Changes) -> Iterator[Proble
         occupy(member)
 
 
-def _place(member: str) -> str:
+def _installed_name(member: str) -> str:
     """The same for members that install as one file on some system."""
-    return folded(installed_path(member) or member)
+    return case_folded(installed_path(member) or member)
 
 
 def _parents(path: str) -> Iterator[str]:
@@ -173,7 +173,7 @@ def _parents(path: str) -> Iterator[str]:
 
 
 def _graphs_without_their_weights(
-    base: BaseWheel, remaining: Mapping[str, Blob], changes: Changes
+    base: BaseWheel, remaining: Mapping[str, Blob], changes: PlannedChanges
 ) -> Iterator[Problem]:
     """Find graphs that stay, and read a data file that would go or get other bytes."""
     changed = {**changes.sources, **{name: where for name, (_, where) in changes.added.items()}}

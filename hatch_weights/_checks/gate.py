@@ -20,7 +20,7 @@ from . import integrity, licenses, rules
 
 
 @dataclass
-class Verdict(rules.Findings):
+class CheckResult(rules.Findings):
     """All that `check` has learned of one wheel or model."""
 
     notes: list[str] = field(default_factory=list)
@@ -36,7 +36,7 @@ class Verdict(rules.Findings):
         return any(each["version"] for each in self.manifests.values())
 
 
-def manifests_among(members: Mapping[str, Blob]) -> dict[str, manifest.Manifest]:
+def find_manifests(members: Mapping[str, Blob]) -> dict[str, manifest.Manifest]:
     """The manifests of a wheel by folder: the app's `_weights`, or a model wheel's package."""
     found = {}
     for member, blob in members.items():
@@ -53,88 +53,92 @@ def members_of(folder: str, model: str, entry: manifest.ModelEntry) -> dict[str,
     return {name: posixpath.normpath(f"{folder}/{place}") for name, place in places}
 
 
-def check_model(graphs: Sequence[ScannedModel], threshold: int) -> Verdict:
+def check_model(graphs: Sequence[ScannedModel], threshold: int) -> CheckResult:
     """A bare file, or the graphs of a folder together."""
-    problems = list(rules.layout_problems(rules.Layout.as_found(graphs), threshold, None))
-    return Verdict(problems, models=[graph.file.name for graph in graphs])
+    problems = list(rules.layout_problems(rules.Layout.unconverted(graphs), threshold, None))
+    return CheckResult(problems, models=[graph.file.name for graph in graphs])
 
 
-def check_wheel(path: Path, threshold: int | None, config: Config | None) -> Verdict:
+def check_wheel(path: Path, threshold: int | None, config: Config | None) -> CheckResult:
     """`config` is the models.yaml that the wheel should have been built from, if it is known."""
-    verdict = Verdict()
+    result = CheckResult()
     try:
         with WheelFile.at(path) as wheel:
             if oversized := list(integrity.oversized_members(wheel)):
-                return Verdict(oversized)
-            verdict.problems += integrity.unsafe_members(wheel)
-            verdict.problems += integrity.record_problems(wheel)
-            _judge(wheel, threshold, config.policy.licenses if config else None, verdict)
-            if verdict.manifests:  # It is needed only to match model wheels with their pins.
-                verdict.metadata = Metadata.among(wheel.members)
+                return CheckResult(oversized)
+            result.problems += integrity.unsafe_members(wheel)
+            result.problems += integrity.record_problems(wheel)
+            _check_models(wheel, threshold, config.policy.licenses if config else None, result)
+            if result.manifests:  # It is needed only to match model wheels with their pins.
+                result.metadata = Metadata.from_members(wheel.members)
         if config:
-            verdict.problems += rules.wheel_size(config, path.name, path.stat().st_size)
-            if not verdict.is_model_wheel:
-                verdict.problems += _missing_models(config, verdict.entries)
+            result.problems += rules.wheel_size_problems(config, path.name, path.stat().st_size)
+            if not result.is_model_wheel:
+                result.problems += _missing_models(config, result.entries)
     except WeightsError as error:
-        verdict.problems.append(str(error))
+        result.problems.append(str(error))
     except OSError as error:
-        verdict.problems.append(f"{path} cannot be read: {error.strerror or error}. Check it.")
-    return verdict
+        result.problems.append(f"{path} cannot be read: {error.strerror or error}. Check it.")
+    return result
 
 
-def _judge(
-    wheel: WheelFile, threshold: int | None, allowed: licenses.Allowed, verdict: Verdict
+def _check_models(
+    wheel: WheelFile, threshold: int | None, allowed: licenses.Allowed, result: CheckResult
 ) -> None:
-    verdict.manifests = manifests_among(wheel.members)
+    result.manifests = find_manifests(wheel.members)
     if threshold is None:
-        thresholds = (each["threshold"] for each in verdict.manifests.values())
+        thresholds = (each["threshold"] for each in result.manifests.values())
         threshold = next(thresholds, Policy.threshold)
     unlisted: dict[str, Blob] = dict(wheel.members)
     listed: set[str] = set()  # With the companions, which are under their model's licence.
-    for folder, listing in verdict.manifests.items():
+    for folder, listing in result.manifests.items():
         for name, entry in listing["models"].items():
             members = members_of(folder, name, entry)
             listed.update(members.values())
-            verdict.problems += _manifest_problems(wheel, members, entry)
+            result.problems += _manifest_problems(wheel, members, entry)
             graphs = [
                 members[graph] for graph in entry["graphs"] if members[graph] in wheel.members
             ]
-            verdict.models += graphs
-            _judge_listed(wheel, graphs, entry, threshold, listing["alignment"], verdict)
+            result.models += graphs
+            _check_listed_model(wheel, graphs, entry, threshold, listing["alignment"], result)
             for file in (*entry["graphs"], *entry["data"]):
                 unlisted.pop(members[file], None)
-    found = rules.unlisted_files(unlisted, threshold, has_manifest=bool(verdict.manifests))
-    verdict.problems += found.problems
-    verdict.warnings += found.warnings
-    verdict.models += found.models
+    found = rules.unlisted_files(unlisted, threshold, has_manifest=bool(result.manifests))
+    result.problems += found.problems
+    result.warnings += found.warnings
+    result.models += found.models
     others = [graph for graph in found.models if graph not in listed]
-    verdict.problems += licenses.wheel_problems(wheel.members, verdict.entries, others, allowed)
+    result.problems += licenses.wheel_problems(wheel.members, result.entries, others, allowed)
 
 
-def _judge_listed(
+def _check_listed_model(
     wheel: WheelFile,
     graphs: list[str],
     entry: manifest.ModelEntry,
     threshold: int,
     alignment: int,
-    verdict: Verdict,
+    result: CheckResult,
 ) -> None:
     if not graphs:
         return
     try:
-        scans = [scan(wheel.members[name], rules.among(wheel.members, name)) for name in graphs]
+        scans = [
+            scan(wheel.members[name], rules.data_finder(wheel.members, name)) for name in graphs
+        ]
     except WeightsError as error:
-        verdict.problems.append(str(error))
+        result.problems.append(str(error))
         return
     sizes = [entry["files"][name]["size"] for name in entry["data"]]
-    layout = replace(rules.Layout.as_found(scans), data_sizes=sizes, is_kept=bool(entry["paths"]))
+    layout = replace(
+        rules.Layout.unconverted(scans), data_sizes=sizes, is_kept=bool(entry["paths"])
+    )
     externalize, reason = entry["externalize"], entry["reason"]
-    listing = rules.Listing(externalize, reason, alignment)
+    listing = rules.ListedSettings(externalize, reason, alignment)
     problems = list(rules.layout_problems(layout, threshold, listing))
-    verdict.problems += problems
+    result.problems += problems
     if externalize == "never" and not problems:
         why = reason if rules.is_reason(reason) else "it is under the threshold"
-        verdict.notes.append(f"{layout.name} ships as it is: {why}")
+        result.notes.append(f"{layout.name} ships as it is: {why}")
 
 
 def _manifest_problems(
@@ -161,13 +165,15 @@ def _missing_models(config: Config, shipped: Mapping[str, manifest.ModelEntry]) 
             yield f"{model.where}: the wheel has this model from another sha256. {REBUILD}"
 
 
-def loader_folder(verdict: Verdict) -> str | None:
+def loader_folder(result: CheckResult) -> str | None:
     """Where an app's wheel puts its loader, from site-packages."""
-    folders = (folder for folder, each in verdict.manifests.items() if not each["version"])
+    folders = (folder for folder, each in result.manifests.items() if not each["version"])
     return next(map(installed_path, folders), None)
 
 
-def pin_problems(app: Verdict, pin: manifest.WheelPin, others: Mapping[Path, Verdict]) -> list[str]:
+def pin_problems(
+    app: CheckResult, pin: manifest.WheelPin, others: Mapping[Path, CheckResult]
+) -> list[str]:
     """What is wrong between an app's wheel and the model wheels that are at hand."""
     wanted, problems = f"{pin['name']}=={pin['version']}", []
     required = app.metadata.requirements if app.metadata else ()
@@ -188,12 +194,12 @@ def wheel_file_name(project: str, version: str) -> str:
     return f"{project.replace('-', '_')}-{version}-py3-none-any.whl"
 
 
-def wheel_for(pin: manifest.WheelPin, others: Mapping[Path, Verdict]) -> Path | None:
+def wheel_for(pin: manifest.WheelPin, others: Mapping[Path, CheckResult]) -> Path | None:
     """The wheel among `others` that satisfies a pin."""
     package = manifest.package_of(pin["name"])
-    for path, verdict in others.items():
-        if package in verdict.manifests and verdict.metadata:
-            versions = {verdict.manifests[package]["version"], verdict.metadata.version}
+    for path, result in others.items():
+        if package in result.manifests and result.metadata:
+            versions = {result.manifests[package]["version"], result.metadata.version}
             if versions == {pin["version"]}:
                 return path
     return None

@@ -25,8 +25,8 @@ def models_in(path: Path) -> list[ShippedModel]:
     models = []
     with WheelFile.at(path) as wheel:
         unlisted = dict(wheel.members)
-        recorded_origins = SbomFacts.among(wheel.members).origins
-        for folder, listing in gate.manifests_among(wheel.members).items():
+        recorded_origins = SbomFacts.from_members(wheel.members).origins
+        for folder, listing in gate.find_manifests(wheel.members).items():
             for name, entry in listing["models"].items():
                 # A model wheel's manifest has no origins. Its SBOM has them.
                 origin = entry["origin"]["source"]

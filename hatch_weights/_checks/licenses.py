@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from .._archive.sbom import SbomFacts
-from .._config.load import report
+from .._config.load import config_error
 from .._config.model import ModelConfig
 from .._config.urls import without_logins
 from .._content import Blob
@@ -32,7 +32,7 @@ def require_allowed(models: Iterable[ModelConfig], allowed: Allowed) -> None:
     """Raise WeightsError with every model of models.yaml whose licence is absent or not allowed."""
     found = ((model.where, listed_problem(model.license, allowed)) for model in models)
     if problems := [(where, problem) for where, problem in found if problem]:
-        raise report(problems)
+        raise config_error(problems)
 
 
 def wheel_problems(
@@ -43,7 +43,7 @@ def wheel_problems(
 ) -> Iterator[str]:
     """Judge a finished wheel by the project's policy, or else by the policy in its SBOM."""
     if allowed is None:
-        allowed = SbomFacts.among(members).allowed_licenses
+        allowed = SbomFacts.from_members(members).allowed_licenses
     for name, entry in entries.items():
         if problem := listed_problem(entry["license"], allowed):
             yield f"model {name!r}: {problem}"

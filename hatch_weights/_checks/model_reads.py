@@ -26,7 +26,7 @@ _MOST_STEPS, _MOST_BRANCHES = 300, 30
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
-class Read(NamedTuple):
+class ModelRead(NamedTuple):
     """One place that reads a model in a way that needs it to be a single file."""
 
     module: str
@@ -35,7 +35,7 @@ class Read(NamedTuple):
     file_name: str  # The model that it names, or else the first one.
 
 
-def find_reads(sources: Mapping[str, bytes], file_names: Sequence[str]) -> Iterator[Read]:
+def find_reads(sources: Mapping[str, bytes], file_names: Sequence[str]) -> Iterator[ModelRead]:
     """Search modules, given by member, for reads of the model files with these names."""
     package = _Package(sources, file_names)
     for module in package.modules:
@@ -140,7 +140,7 @@ class _Package:
             for (function, name), values in module.values.items():
                 self._globals[name] += [(module, value) for value in values if function is None]
 
-    def read_by(self, module: _Module, call: ast.Call) -> Read | None:
+    def read_by(self, module: _Module, call: ast.Call) -> ModelRead | None:
         """What a call does to one of the models, if it is likely to read one."""
         keywords = {each.arg: each.value for each in call.keywords}
         given = [*call.args[:1], *(keywords[key] for key in keywords.keys() & _PATH_KEYWORDS)]
@@ -150,7 +150,9 @@ class _Package:
             if any(isinstance(each, ast.Constant) and not each.value for each in wanted):
                 return None
             file_name = self._model_behind(module, given[0])
-            return Read(module.member, call.lineno, "onnx.load", file_name) if file_name else None
+            return (
+                ModelRead(module.member, call.lineno, "onnx.load", file_name) if file_name else None
+            )
         if given and {_last_name(call.func), imported.rpartition(".")[2]} & _TAKES_BYTES:
             values = self._follow(module, given[0], _same_value)
             if reads := [(owner, node) for owner, node in values if _gives_bytes(node)]:
@@ -159,7 +161,7 @@ class _Package:
                 file_name = None if is_reported else self._model_behind(module, given[0])
         elif _gives_bytes(call):
             file_name = self._named(module, call)
-        return Read(module.member, call.lineno, "bytes", file_name) if file_name else None
+        return ModelRead(module.member, call.lineno, "bytes", file_name) if file_name else None
 
     def _model_behind(self, module: _Module, path: ast.expr) -> str | None:
         """The model that an expression may name, unless it is clearly some other file."""

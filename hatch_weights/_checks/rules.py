@@ -12,27 +12,27 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .._archive.metadata import Metadata
-from .._config.alignment import PAGE, Settings
+from .._config.alignment import PAGE, LayoutSettings
 from .._config.compose import models_section
 from .._config.model import Config
 from .._config.names import project_name
 from .._content import Blob
 from .._convert import formats
-from .._convert.external import Finder
+from .._convert.external import DataFinder
 from .._convert.placement import Placement
 from .._convert.scan import scan_if_model
 from .._convert.structure import Reference, ScannedModel, Tensor
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.units import format_size
 
-LOADER_NEEDS = {"numpy": "tensors", "onnxruntime": "sessions"}
+LOADER_REQUIREMENTS = {"numpy": "tensors", "onnxruntime": "sessions"}
 _PYPI_LIMIT, _PYPI_USUAL_RAISE, _PYPI_MOST = 100 << 20, 200 << 20, 1 << 30
 _NO_REASONS = {"", "false", "no", "n", "off", "0", "none", "null"}
 _CONVERT = "List it in models.yaml and build with the hook, or run `hatch-weights convert`."
 _LOWER_MINIMUM = "Lower `min-tensor-size` and build with this threshold, or give a `reason`."
 
 
-class Listing(NamedTuple):
+class ListedSettings(NamedTuple):
     """What models.yaml or a manifest says of how a model is stored."""
 
     externalize: str
@@ -61,10 +61,10 @@ class Layout:
     is_kept: bool = False
 
     @classmethod
-    def as_found(cls, graphs: Sequence[ScannedModel]) -> Layout:
+    def unconverted(cls, graphs: Sequence[ScannedModel]) -> Layout:
         """The layout of graphs as they lie, without any conversion."""
         data = {blob.name: blob.size for graph in graphs for blob in graph.data_files.values()}
-        places = {t: t.reference for graph in graphs for t in graph.tensors if t.reference}
+        places = {tensor: place for graph in graphs for tensor, place in graph.places.items()}
         name = ", ".join(graph.file.name for graph in graphs)
         graph_bytes = sum(graph.file.size for graph in graphs)
         return cls(name, graphs, places, graph_bytes, list(data.values()))
@@ -77,7 +77,7 @@ class Layout:
         """The inline weights that the default settings would move out."""
         total = 0
         for graph in self.graphs:
-            placement = Placement(graph, Settings.min_tensor_size, nested_inline=self.is_kept)
+            placement = Placement(graph, LayoutSettings.min_tensor_size, nested_inline=self.is_kept)
             inline = (tensor for tensor in graph.tensors if tensor not in self.places)
             total += sum(tensor.size for tensor in inline if not placement.reason(tensor))
         return total
@@ -93,7 +93,9 @@ def reaches_threshold(size: int, threshold: int) -> bool:
     return size >= threshold
 
 
-def layout_problems(layout: Layout, threshold: int, listing: Listing | None) -> Iterator[str]:
+def layout_problems(
+    layout: Layout, threshold: int, listing: ListedSettings | None
+) -> Iterator[str]:
     """From the threshold, a model is external and aligned, unless its listing gives a reason.
 
     A bare file, and a model in a wheel that has no manifest, have no listing.
@@ -114,10 +116,12 @@ def layout_problems(layout: Layout, threshold: int, listing: Listing | None) -> 
         fix = _LOWER_MINIMUM if listing else _CONVERT
         yield f"{over}, and has {format_size(movable)} of weights inline. {fix}"
     alignment = listing.alignment if listing else PAGE
-    if askew := [t for t, place in layout.places.items() if t.size and place.offset % alignment]:
+    if misaligned := [
+        t for t, place in layout.places.items() if t.size and place.offset % alignment
+    ]:
         yield (
             f"{layout.name} has external tensors that are not aligned to {alignment} bytes: "
-            f"{len(askew):,}, the first of them {askew[0].name!r}. {_CONVERT}"
+            f"{len(misaligned):,}, the first of them {misaligned[0].name!r}. {_CONVERT}"
         )
 
 
@@ -137,7 +141,7 @@ def _excess_inline(layout: Layout, threshold: int) -> int:
     return movable if is_excess(movable) else 0
 
 
-def among(members: Mapping[str, Blob], graph: str) -> Finder:
+def data_finder(members: Mapping[str, Blob], graph: str) -> DataFinder:
     """Find a graph's data files among the other members."""
 
     def find(location: str) -> Blob:
@@ -154,7 +158,7 @@ def find_models(members: Mapping[str, Blob]) -> dict[str, ScannedModel | Weights
     found: dict[str, ScannedModel | WeightsError] = {}
     for name, blob in members.items():
         try:
-            if model := scan_if_model(blob, among(members, name)):
+            if model := scan_if_model(blob, data_finder(members, name)):
                 found[name] = model
         except WeightsError as error:
             found[name] = error
@@ -174,12 +178,12 @@ def unlisted_files(
     for name, blob in members.items():
         model = models.get(name)
         if model is None:
-            findings.warnings += _stand_in(name, blob, threshold)
+            findings.warnings += _non_model_warnings(name, blob, threshold)
         elif isinstance(model, WeightsError):
             is_fatal = reaches_threshold(blob.size, threshold) or not has_manifest
             (findings.problems if is_fatal else findings.warnings).append(str(model))
         elif not has_manifest:
-            findings.problems += layout_problems(Layout.as_found([model]), threshold, None)
+            findings.problems += layout_problems(Layout.unconverted([model]), threshold, None)
         elif reaches_threshold(model.size, threshold):
             large[name] = model.size
     if large:
@@ -193,21 +197,21 @@ def unlisted_files(
     return findings
 
 
-def _stand_in(name: str, blob: Blob, threshold: int) -> Iterator[str]:
+def _non_model_warnings(name: str, blob: Blob, threshold: int) -> Iterator[str]:
     """Warn of a file that is no ONNX model, and is likely to be taken for one."""
     head = formats.head_of(blob)
-    if verdict := formats.lfs_pointer(head):
-        yield f"{name} {verdict}"
+    if problem := formats.lfs_pointer_problem(head):
+        yield f"{name} {problem}"
     elif formats.is_ort(head) and reaches_threshold(blob.size, threshold):
         yield (
             f"{name} ({format_size(blob.size)}) is an onnxruntime .ort file, whose weights cannot "
             "be externalized or shared. List the .onnx file that it was made from in models.yaml."
         )
     elif formats.has_onnx_name(name):
-        yield f"{name} {formats.not_a_model(head) or 'is not an ONNX model. Check the file.'}"
+        yield f"{name} {formats.wrong_format_problem(head) or 'is not an ONNX model. Check the file.'}"
 
 
-def wheel_size(config: Config, name: str, size: int) -> Iterator[str]:
+def wheel_size_problems(config: Config, name: str, size: int) -> Iterator[str]:
     """Refuse a wheel that is larger than `max-wheel-size`."""
     limit = config.policy.max_wheel_size
     if limit and size > limit:
@@ -218,7 +222,7 @@ def wheel_size(config: Config, name: str, size: int) -> Iterator[str]:
         )
 
 
-def index_limit(name: str, size: int, *, is_model_wheel: bool = False) -> Iterator[str]:
+def pypi_size_warnings(name: str, size: int, *, is_model_wheel: bool = False) -> Iterator[str]:
     """Warn of a file that PyPI would refuse."""
     if size <= _PYPI_LIMIT:
         return
@@ -237,12 +241,12 @@ def index_limit(name: str, size: int, *, is_model_wheel: bool = False) -> Iterat
     )
 
 
-def loader_needs(metadata: Metadata) -> Iterator[str]:
+def loader_requirement_warnings(metadata: Metadata) -> Iterator[str]:
     """Warn where the app's metadata would let it be installed without what the loader needs."""
     from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
     declared = set(map(project_name, metadata.requirements))
-    for name, purpose in LOADER_NEEDS.items():
+    for name, purpose in LOADER_REQUIREMENTS.items():
         # onnxruntime-gpu and its kin provide the same module.
         if not any(item == name or item.startswith(f"{name}-") for item in declared):
             yield (

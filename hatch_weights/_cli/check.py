@@ -44,9 +44,9 @@ def run(arguments: Namespace) -> Outcome:
     return Outcome(lines, {"results": results}, ok=all(result["ok"] for result in results))
 
 
-def _check(path: Path, threshold: int | None, project: Project | None) -> gate.Verdict:
+def _check(path: Path, threshold: int | None, project: Project | None) -> gate.CheckResult:
     if path.name.endswith(".tar.gz") and path.is_file():
-        return gate.Verdict(
+        return gate.CheckResult(
             notes=["An sdist holds unconverted sources, so there is nothing to check."]
         )
     config = project.config if project else None
@@ -60,7 +60,7 @@ def _check(path: Path, threshold: int | None, project: Project | None) -> gate.V
         else:
             graphs = [scan(file := SourceFile.at(path), beside(file))]
     except WeightsError as error:
-        return gate.Verdict([str(error)], models=[path.name])
+        return gate.CheckResult([str(error)], models=[path.name])
     return gate.check_model(graphs, Policy.threshold if threshold is None else threshold)
 
 
@@ -69,7 +69,10 @@ def _is_wheel(path: Path) -> bool:
 
 
 def _check_model_wheels(
-    path: Path, verdicts: dict[Path, gate.Verdict], threshold: int | None, project: Project | None
+    path: Path,
+    verdicts: dict[Path, gate.CheckResult],
+    threshold: int | None,
+    project: Project | None,
 ) -> list[Path]:
     """Match an app's wheel with its model wheels. One that was not named may lie beside it."""
     found = {}
@@ -86,7 +89,10 @@ def _check_model_wheels(
 
 
 def _run(
-    path: Path, app: gate.Verdict, model_wheels: dict[Path, gate.Verdict], project: Project | None
+    path: Path,
+    app: gate.CheckResult,
+    model_wheels: dict[Path, gate.CheckResult],
+    project: Project | None,
 ) -> None:
     loader = gate.loader_folder(app)
     if app.problems or any(verdict.problems for verdict in model_wheels.values()):

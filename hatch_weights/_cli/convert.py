@@ -5,14 +5,14 @@ from __future__ import annotations
 from argparse import Namespace
 from dataclasses import asdict
 
-from .._config.alignment import Settings
+from .._config.alignment import LayoutSettings
 from .._convert.externalize import convert
 from .printing import Outcome
 
 
 def run(arguments: Namespace) -> Outcome:
     """Convert one file or a whole folder."""
-    settings = Settings(arguments.min_tensor_size, arguments.alignment, arguments.shard_size)
+    settings = LayoutSettings(arguments.min_tensor_size, arguments.alignment, arguments.shard_size)
     if arguments.source.is_dir():
         from .._build.standalone import convert_folder
 

@@ -11,7 +11,7 @@ from .._build.standalone import scan_folder
 from .._checks.inventory import models_in
 from .._content import SourceFile
 from .._convert.external import beside
-from .._convert.placement import misaligned, survey
+from .._convert.placement import byte_breakdown, misaligned_tensors
 from .._convert.scan import scan
 from .._convert.structure import ScannedModel, Tensor
 from ..runtime._shared.onnx import DATA_TYPES
@@ -49,9 +49,9 @@ def _inspect_wheel(path: Path) -> Outcome:
 
 
 def _inspect(model: ScannedModel, min_tensor_size: int) -> Outcome:
-    file, found = model.file, survey(model, min_tensor_size)
+    file, found = model.file, byte_breakdown(model, min_tensor_size)
     largest = heapq.nlargest(_LARGEST, model.tensors, key=lambda tensor: tensor.size)
-    askew = len(misaligned(model))
+    askew = len(misaligned_tensors(model.places))
 
     def row(label: str, size: int, note: str = "") -> str:
         share = size / model.size

@@ -30,9 +30,9 @@ def run(arguments: Namespace) -> Outcome:
         # What compression will save is not known until the wheel is written.
         size = sum(content.size for _, content, compress in planned_files(models) if not compress)
         title = f"what {name} stores uncompressed"
-        for problem in rules.wheel_size(project.config, title, size):
+        for problem in rules.wheel_size_problems(project.config, title, size):
             raise WeightsError(problem)
-        warnings += rules.index_limit(title, size, is_model_wheel=name != plan.metadata.name)
+        warnings += rules.pypi_size_warnings(title, size, is_model_wheel=name != plan.metadata.name)
     if pyproject.settings is None and pyproject.backend == BACKEND:
         warnings.append(f"pyproject.toml has no {TABLE}. Run `hatch-weights init`.")
 

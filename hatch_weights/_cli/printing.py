@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .._build.wheel import Built
+    from .._build.wheel import BuildResult
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Outcome:
     ok: bool = True
 
     @classmethod
-    def of_builds(cls, builds: list[Built], problems: list[str]) -> Outcome:
+    def of_builds(cls, builds: list[BuildResult], problems: list[str]) -> Outcome:
         wheels = [str(path) for built in builds for path in built.artifacts]
         warnings = [warning for built in builds for warning in built.warnings]
         lines = [line for built in builds for line in (*built.notes, *map(str, built.artifacts))]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from .._build.wheel import Built, build_model_wheels
+from .._build.wheel import BuildResult, build_model_wheels
 from .._hatch.workspace import apps_at
 from .._measure.build_step import run_model_tests
 from .printing import Outcome
@@ -17,5 +17,5 @@ def run(arguments: Namespace) -> Outcome:
     folder = arguments.wheel_dir or root / "dist"
     builds = [build_model_wheels(project, folder, run_model_tests) for project in projects]
     if not any(built.artifacts for built in builds):
-        builds = [Built([], [], [f"No model in {projects[0].config.file} has a `wheel`."])]
+        builds = [BuildResult([], [], [f"No model in {projects[0].config.file} has a `wheel`."])]
     return Outcome.of_builds(builds, [])

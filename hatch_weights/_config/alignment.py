@@ -16,7 +16,7 @@ ALIGNMENTS = [1 << power for power in range(6, 31)]
 
 
 @dataclass(frozen=True)
-class Settings:
+class LayoutSettings:
     """Which tensors go to data files, and how those files are laid out."""
 
     min_tensor_size: int = 1024
@@ -25,11 +25,13 @@ class Settings:
 
     def __post_init__(self) -> None:
         if _integer(self.min_tensor_size) < 0:
-            raise _bad("min_tensor_size", self.min_tensor_size, "a number of bytes, 0 or more")
+            raise _invalid("min_tensor_size", self.min_tensor_size, "a number of bytes, 0 or more")
         if _integer(self.alignment) not in ALIGNMENTS:
-            raise _bad("alignment", self.alignment, "a power of two from 64 to 2**30, such as 4096")
+            raise _invalid(
+                "alignment", self.alignment, "a power of two from 64 to 2**30, such as 4096"
+            )
         if self.shard_size is not None and _integer(self.shard_size) < 1:
-            raise _bad("shard_size", self.shard_size, "a number of bytes above 0, or None")
+            raise _invalid("shard_size", self.shard_size, "a number of bytes above 0, or None")
 
 
 def _integer(value: int) -> int:
@@ -39,5 +41,5 @@ def _integer(value: int) -> int:
         return -1
 
 
-def _bad(argument: str, value: object, wanted: str) -> WeightsError:
+def _invalid(argument: str, value: object, wanted: str) -> WeightsError:
     return WeightsError(f"{argument} is {value!r}. Give {wanted}.")

@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import count
 from typing import NamedTuple
 
-from .names import folded
+from .names import case_folded
 from .values import model_name
 
 _KEYWORDS = {"y", "n", "yes", "no", "on", "off", "true", "false", "null"}
@@ -56,8 +56,8 @@ def model_names(sources: Iterable[str]) -> Iterator[str]:
     """A valid and distinct model name for each source, made from its path."""
     taken: set[str] = set()
     for source in sources:
-        name = next(name for name in _names_for(source) if folded(name) not in taken)
-        taken.add(folded(name))
+        name = next(name for name in _names_for(source) if case_folded(name) not in taken)
+        taken.add(case_folded(name))
         yield name
 
 

@@ -26,7 +26,7 @@ def discover(
 ) -> list[Proposal]:
     """A model inside a package keeps its path and all its files, since the app may open them."""
     sources: dict[Path, list[Path]] = {}
-    for graph in _distinct(list(_graphs_below(root)), is_packaged):
+    for graph in _without_second_names(list(_graphs_below(root)), is_packaged):
         sources.setdefault(_export_of(graph, root) or graph, []).append(graph)
     for inner in list(sources):  # An export takes in whatever lies below it.
         if outer := next((each for each in reversed(inner.parents) if each in sources), None):
@@ -37,7 +37,7 @@ def discover(
         is_kept = is_packaged(graphs[0])
         settings = f"{source}.json"  # As Piper's voices have.
         files = (settings,) if (config_folder / settings).is_file() and path.is_file() else ()
-        exclude = () if is_kept or path.is_file() else tuple(_needless(path, graphs))
+        exclude = () if is_kept or path.is_file() else tuple(_redundant_files(path, graphs))
         proposals.append(Proposal(source, is_kept, files, exclude))
     return proposals
 
@@ -55,7 +55,9 @@ def _is_package(folder: Path) -> bool:
     return (folder / "__init__.py").is_file()
 
 
-def _distinct(graphs: list[Path], is_packaged: Callable[[Path], bool]) -> Iterator[Path]:
+def _without_second_names(
+    graphs: list[Path], is_packaged: Callable[[Path], bool]
+) -> Iterator[Path]:
     """Each file under one name, except in a package, where the app may open any of its names."""
     seen = {identity_of(graph) for graph in graphs if is_packaged(graph)}
     for graph in graphs:
@@ -87,7 +89,7 @@ def _export_of(graph: Path, root: Path) -> Path | None:
     return None
 
 
-def _needless(folder: Path, graphs: list[Path]) -> Iterator[str]:
+def _redundant_files(folder: Path, graphs: list[Path]) -> Iterator[str]:
     """The decoders that a merged one replaces, and the weights of other frameworks."""
     names = [graph.relative_to(folder).as_posix() for graph in graphs]
     for name in names:

@@ -16,7 +16,7 @@ Problems = list[tuple[Where, str]]
 Schema = dict[str, Any]
 
 
-class Found(NamedTuple):
+class ParsedValue(NamedTuple):
     """A value that has been read, with its place in the file."""
 
     value: Any  # None when it was wrong, which has then been reported.
@@ -91,11 +91,13 @@ class Table:
     shorthand: str | None = None  # The key that a bare value stands for.
     holds_anchors: bool = False  # Whether other keys may exist only to define anchors.
 
-    def read(self, node: Node, where: Where, problems: Problems) -> dict[str, Found] | None:
+    def read(self, node: Node, where: Where, problems: Problems) -> dict[str, ParsedValue] | None:
         known = {key.name: key for key in self.keys}
         if self.shorthand and isinstance(node, Scalar) and not node.is_null:
             return {
-                self.shorthand: Found(known[self.shorthand].kind.read(node, where, problems), where)
+                self.shorthand: ParsedValue(
+                    known[self.shorthand].kind.read(node, where, problems), where
+                )
             }
         table = _as_map(node, where, problems)
         if table is None:
@@ -105,7 +107,7 @@ class Table:
             here = where.below(name, line)
             if name in known:
                 if not (isinstance(value, Scalar) and value.is_null):
-                    found[name] = Found(known[name].kind.read(value, here, problems), here)
+                    found[name] = ParsedValue(known[name].kind.read(value, here, problems), here)
             elif not (self.holds_anchors and (name.startswith("x-") or name in table.aliased)):
                 hint = suggestion(name, known) or f" The keys are {', '.join(known)}."
                 problems.append((here, f"unknown key.{hint}"))
@@ -134,13 +136,13 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Named:
+class NameMap:
     """A mapping whose keys are file names. Reads as {name: Found}."""
 
     check_name: Callable[[str], str]
     kind: Kind
 
-    def read(self, node: Node, where: Where, problems: Problems) -> dict[str, Found] | None:
+    def read(self, node: Node, where: Where, problems: Problems) -> dict[str, ParsedValue] | None:
         table = _as_map(node, where, problems)
         if table is None:
             return None
@@ -148,12 +150,12 @@ class Named:
         seen: dict[str, str] = {}
         for name, (line, value) in table.entries.items():
             here = where.below(name, line)
-            other = seen.setdefault(names.folded(name), name)
+            other = seen.setdefault(names.case_folded(name), name)
             if other != name:
                 clash = f"{name!r} and {other!r} are the same file where case is ignored."
                 problems.append((here, f"{clash} Rename one."))
             checked = Text(self.check_name).read(Scalar(line, name), here, problems)
-            found[str(checked or name)] = Found(self.kind.read(value, here, problems), here)
+            found[str(checked or name)] = ParsedValue(self.kind.read(value, here, problems), here)
         return found
 
     def schema(self) -> Schema:
@@ -161,7 +163,7 @@ class Named:
 
 
 @dataclass(frozen=True)
-class Many:
+class ListOf:
     """A list, or one item alone. A list inside it, such as an alias of one, is spliced in."""
 
     kind: Kind

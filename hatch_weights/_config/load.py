@@ -7,8 +7,8 @@ from typing import Any
 
 from ..runtime._shared.errors import WeightsError
 from . import document, urls
-from .kinds import Found, Problems
-from .model import ArrayFile, ConfigFile, ModelConfig, Policy, Source, Test, Where
+from .kinds import ParsedValue, Problems
+from .model import ArrayFile, ConfigFile, ModelConfig, ModelTestConfig, Policy, Source, Where
 from .paths import ProjectFolder
 from .schema import DOCUMENT
 
@@ -38,16 +38,16 @@ def parse_config(raw: bytes, file: str = DEFAULT_FILE) -> ConfigFile:
     problems: Problems = []
     found = DOCUMENT.read(document.parse(text, file), top, problems) or {}
     if problems:
-        raise report(problems)
-    package = found.get("package", Found(None, Where(file, 1, "package")))
+        raise config_error(problems)
+    package = found.get("package", ParsedValue(None, Where(file, 1, "package")))
     policy = _policy(found["policy"].value) if "policy" in found else Policy()
     models = tuple(_model(name, *entry) for name, entry in found["models"].value.items())
     if problems := [problem for model in models for problem in _conflicts(model)]:
-        raise report(problems)
+        raise config_error(problems)
     return ConfigFile(models, policy, file, package.value, package.where.line, raw=raw, text=text)
 
 
-def report(problems: Iterable[tuple[Where, str]]) -> WeightsError:
+def config_error(problems: Iterable[tuple[Where, str]]) -> WeightsError:
     """One error that lists every problem in the order of the file."""
     ordered = sorted(problems, key=lambda problem: problem[0].line)
     lines = list(dict.fromkeys(f"{where}: {message}" for where, message in ordered))
@@ -56,24 +56,24 @@ def report(problems: Iterable[tuple[Where, str]]) -> WeightsError:
     return WeightsError(urls.redact("\n".join(lines)))
 
 
-def _arguments(table: Mapping[str, Found]) -> dict[str, Any]:
+def _arguments(table: Mapping[str, ParsedValue]) -> dict[str, Any]:
     return {key.replace("-", "_"): found.value for key, found in table.items()}
 
 
-def _policy(table: Mapping[str, Found]) -> Policy:
+def _policy(table: Mapping[str, ParsedValue]) -> Policy:
     given = _arguments(table)
     if "licenses" in given:
         given["licenses"] = tuple(given["licenses"])
     return Policy(**given)
 
 
-def _source(table: Mapping[str, Found]) -> Source:
+def _source(table: Mapping[str, ParsedValue]) -> Source:
     given = _arguments(table)
     kind, address = given["source"]
     return Source(kind, address, table["source"].where, given.get("sha256"), given.get("name"))
 
 
-def _model(name: str, table: Mapping[str, Found], where: Where) -> ModelConfig:
+def _model(name: str, table: Mapping[str, ParsedValue], where: Where) -> ModelConfig:
     given = _arguments(table)
     given.pop("sha256", None)
     given["source"] = _source(table)
@@ -85,13 +85,13 @@ def _model(name: str, table: Mapping[str, Found], where: Where) -> ModelConfig:
     return ModelConfig(name, where, **given)
 
 
-def _test(table: Mapping[str, Found], where: Where) -> Test:
+def _test(table: Mapping[str, ParsedValue], where: Where) -> ModelTestConfig:
     given = _arguments(table)
     for key in {"inputs", "outputs"} & table.keys():
         by_graph = {None: table[key]} if isinstance(given[key], str) else given[key]
         given[key] = tuple(ArrayFile(graph, *found) for graph, found in by_graph.items())
     budget = table.get("max-private-memory")
-    return Test(where, **given, budget_where=budget.where if budget else None)
+    return ModelTestConfig(where, **given, budget_where=budget.where if budget else None)
 
 
 def _conflicts(model: ModelConfig) -> Iterator[tuple[Where, str]]:

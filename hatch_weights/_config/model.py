@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from . import urls
-from .alignment import Settings
+from .alignment import LayoutSettings
 
 Compression = Literal["auto", "store", "deflate"]
 Externalize = Literal["auto", "always", "never"]
@@ -58,8 +58,8 @@ class Policy:
     licenses: tuple[str, ...] | None = None  # None allows any licence, and a model with none.
 
     @property
-    def settings(self) -> Settings:
-        return Settings(self.min_tensor_size, self.alignment, self.shard_size)
+    def settings(self) -> LayoutSettings:
+        return LayoutSettings(self.min_tensor_size, self.alignment, self.shard_size)
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class ArrayFile:
 
 
 @dataclass(frozen=True)
-class Test:
+class ModelTestConfig:
     """A model's `test` table."""
 
     where: Where
@@ -100,7 +100,7 @@ class ModelConfig:
     keep_path: bool = False
     wheel: str | None = None  # Normalized, as `extra` is.
     extra: str | None = None
-    test: Test | None = None
+    test: ModelTestConfig | None = None
 
 
 @dataclass(frozen=True)

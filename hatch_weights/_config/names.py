@@ -11,7 +11,7 @@ _WINDOWS_DEVICE = re.compile(r"(?i)(con|prn|aux|nul|com[0-9¹²³]|lpt[0-9¹²³
 _LONGEST = 255
 
 
-def unsafe(name: str, reserve: int = 0) -> str | None:
+def name_problem(name: str, reserve: int = 0) -> str | None:
     """Why one component of a path is not portable, leaving `reserve` bytes for a suffix."""
     if not name:
         return "it is empty"
@@ -26,12 +26,12 @@ def unsafe(name: str, reserve: int = 0) -> str | None:
     return None
 
 
-def unsafe_path(path: str) -> str | None:
+def path_problem(path: str) -> str | None:
     """Why a relative path is not portable, if it is not."""
-    return next(filter(None, map(unsafe, path.split("/"))), None)
+    return next(filter(None, map(name_problem, path.split("/"))), None)
 
 
-def folded(name: str) -> str:
+def case_folded(name: str) -> str:
     """The same for names that macOS or Windows take to be one file."""
     return unicodedata.normalize("NFC", name).casefold()
 

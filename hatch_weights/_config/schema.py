@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import get_args
 
 from . import values
-from .kinds import Key, Many, Named, OneOrMap, Table, Text, choice
+from .kinds import Key, ListOf, NameMap, OneOrMap, Table, Text, choice
 from .model import Compression, Externalize
 
 
@@ -58,7 +58,7 @@ _POLICY = Table(
         ),
         Key(
             "licenses",
-            Many(Text(values.license_identifier, is_name=True)),
+            ListOf(Text(values.license_identifier, is_name=True)),
             "The SPDX identifiers of the licences that a model may have. Default: any, or none.",
         ),
     ]
@@ -80,8 +80,8 @@ _FILE = Table(
 _SWITCH = {"type": "boolean"}
 _PROJECT = Text(values.project, is_name=True)
 _PATH = Text(values.local_path, is_path=True)
-_ARRAYS = OneOrMap(_PATH, Named(values.file_name, _PATH))
-_PATTERNS = Many(Text(values.pattern, is_path=True))
+_ARRAYS = OneOrMap(_PATH, NameMap(values.file_name, _PATH))
+_PATTERNS = ListOf(Text(values.pattern, is_path=True))
 
 _TEST = Table(
     [
@@ -119,7 +119,7 @@ _MODEL = Table(
         _SHA256,
         Key(
             "data-sha256",
-            Named(values.file_name, _HASH),
+            NameMap(values.file_name, _HASH),
             "The SHA-256 of each of the source's external data files, by location.",
         ),
         Key(
@@ -129,7 +129,7 @@ _MODEL = Table(
         ),
         Key("reason", Text(), "Why a model at or over the threshold has `externalize: never`."),
         Key("license", Text(is_name=True), "The model's licence, for the manifest."),
-        Key("files", Many(_FILE), "What else ships in the model's folder."),
+        Key("files", ListOf(_FILE), "What else ships in the model's folder."),
         Key("include", _PATTERNS, "The files of a folder that ship. Default: all but hidden ones."),
         Key("exclude", _PATTERNS, "The files of a folder that do not ship."),
         Key(
@@ -156,7 +156,7 @@ DOCUMENT = Table(
             "The package that gets `_weights`. Optional when the wheel has just one.",
         ),
         Key("policy", _POLICY, "The rules for every model."),
-        Key("models", Named(values.model_name, _MODEL), "Each model, under its name.", True),
+        Key("models", NameMap(values.model_name, _MODEL), "Each model, under its name.", True),
     ],
     holds_anchors=True,
 )

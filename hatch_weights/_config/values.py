@@ -128,7 +128,7 @@ def pattern(text: str) -> str:
 
 def model_name(name: str) -> str:
     """A model's name, which becomes the name of a folder beside the loader's files."""
-    problem = names.unsafe(name, reserve=len(".onnx.data.9999"))
+    problem = names.name_problem(name, reserve=len(".onnx.data.9999"))
     if not problem and (name.startswith(("_", ".")) or name.casefold() in _RESERVED_NAMES):
         problem = "the loader keeps such names for its own files"
     if problem:
@@ -139,7 +139,7 @@ def model_name(name: str) -> str:
 def file_name(text: str) -> str:
     """A portable relative path inside a model's folder."""
     name = text.replace("\\", "/")
-    if problem := names.unsafe_path(name):
+    if problem := names.path_problem(name):
         raise ValueError(f"{text[:80]!r} is unsafe as a file name: {problem}. Choose another.")
     return name
 

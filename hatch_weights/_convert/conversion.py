@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from .._config.alignment import Settings
+from .._config.alignment import LayoutSettings
 from .._content import Content, Piece, Zeros
 from ..runtime._shared.errors import WeightsError
-from .layout import Allocator, first_copies, shard_name
-from .placement import Placement, inline_bytes, itemize
+from .layout import Allocator, first_occurrences, shard_name
+from .placement import Placement, bytes_by_reason, inline_bytes
 from .report import Report
 from .rewrite import rewrite
 from .structure import Reference, ScannedModel, Tensor
@@ -35,7 +35,7 @@ class Conversion:
 def plan_conversion(
     models: Mapping[str, ScannedModel],
     stem: str,
-    settings: Settings,
+    settings: LayoutSettings,
     *,
     nested_inline: bool = False,
 ) -> Conversion:
@@ -54,7 +54,7 @@ def plan_conversion(
     shards: dict[str, list[Piece]] = {shard_name(stem, 0): []}
     places: dict[Tensor, Reference] = {}
     duplicates = 0
-    firsts = first_copies([values for _, values in moving])
+    firsts = first_occurrences([values for _, values in moving])
     for index, (tensor, values) in enumerate(moving):
         if firsts[index] != index:
             places[tensor] = places[moving[firsts[index]][0]]
@@ -65,7 +65,8 @@ def plan_conversion(
 
     graphs = {name: rewrite(model, places) for name, model in models.items()}
     why = {
-        n: itemize(inline_bytes(model, inline[n]), graphs[n].size) for n, model in models.items()
+        n: bytes_by_reason(inline_bytes(model, inline[n]), graphs[n].size)
+        for n, model in models.items()
     }
     report = make_report(why, allocator, duplicates)
     return Conversion(

@@ -13,7 +13,7 @@ from . import formats
 from .structure import Reference
 
 # Takes a location, already normalized and known to stay inside the model's folder.
-Finder = Callable[[str], Blob]
+DataFinder = Callable[[str], Blob]
 
 
 def beside(model: SourceFile) -> Callable[[str], SourceFile]:
@@ -32,7 +32,7 @@ def beside(model: SourceFile) -> Callable[[str], SourceFile]:
 class DataFiles:
     """The data files of one graph, each opened and checked when a tensor first names it."""
 
-    def __init__(self, model: str, find: Finder) -> None:
+    def __init__(self, model: str, find: DataFinder) -> None:
         self._model = model
         self._find = find
         self.found: dict[str, Blob] = {}
@@ -55,7 +55,7 @@ class DataFiles:
             size = length or max(blob.size - offset, 0)
         if offset + size > blob.size:
             # Asked only now, since a sound data file may begin with a tensor of such text.
-            self._refuse(blob, formats.web_page(formats.head_of(blob)))
+            self._refuse(blob, formats.web_page_problem(formats.head_of(blob)))
             raise WeightsError(
                 f"{where} ends at byte {offset + size:,}, past the end of {blob.name} "
                 f"({blob.size:,} bytes). The data file is cut off or belongs to another model: "
@@ -70,13 +70,13 @@ class DataFiles:
                 head = formats.head_of(blob)
             except WeightsError as error:
                 raise WeightsError(f"{where} is in a data file, but {error}") from None
-            self._refuse(blob, formats.lfs_pointer(head))
+            self._refuse(blob, formats.lfs_pointer_problem(head))
             self.found[location] = blob
         return self.found[location]
 
-    def _refuse(self, blob: Blob, verdict: str | None) -> None:
-        if verdict:
-            raise WeightsError(f"{self._model}: its data file {blob.name} {verdict}")
+    def _refuse(self, blob: Blob, problem: str | None) -> None:
+        if problem:
+            raise WeightsError(f"{self._model}: its data file {blob.name} {problem}")
 
     @staticmethod
     def _location(where: str, written: str) -> str:

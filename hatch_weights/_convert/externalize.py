@@ -6,12 +6,12 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from .._config.alignment import Settings
+from .._config.alignment import LayoutSettings
 from .._content import Content, SourceFile
 from .._progress import Progress
 from .conversion import plan_conversion
 from .external import beside
-from .output import refuse_overwriting, staged
+from .output import refuse_overwriting, staged_output
 from .report import Report
 from .scan import scan
 
@@ -38,16 +38,16 @@ def externalize(
     Raises:
         WeightsError: The model is not valid, or the output cannot be written.
     """
-    settings = Settings(min_tensor_size, alignment, shard_size)
+    settings = LayoutSettings(min_tensor_size, alignment, shard_size)
     return convert(Path(source), Path(destination), settings, quiet=True)
 
 
-def convert(source: Path, destination: Path, settings: Settings, *, quiet: bool) -> Report:
+def convert(source: Path, destination: Path, settings: LayoutSettings, *, quiet: bool) -> Report:
     """Do what `externalize` does, with a progress display unless it is `quiet`."""
     file = SourceFile.at(source)
     model = scan(file, beside(file))
     conversion = plan_conversion({destination.name: model}, destination.name, settings)
-    with staged(destination) as folder:
+    with staged_output(destination) as folder:
         refuse_overwriting([file, *model.data_files.values()], destination, conversion.files)
         write_files(folder, conversion.files, destination.name, quiet=quiet)
     return conversion.report

@@ -36,14 +36,14 @@ def head_of(blob: Blob) -> bytes:
         return stream.read(512)
 
 
-def lfs_pointer(head: bytes) -> str | None:
+def lfs_pointer_problem(head: bytes) -> str | None:
     """The rest of a sentence that says so, if a file is a Git LFS pointer."""
     if head.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer, not the file itself. Run `git lfs pull`, then try again."
     return None
 
 
-def web_page(head: bytes) -> str | None:
+def web_page_problem(head: bytes) -> str | None:
     """The rest of a sentence that says so, if a file is an HTML or XML page."""
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if re.match(rb"<(!doctype|\?xml|!--|(html|head|body|meta|title|script|form|div|h1)\b)", text):
@@ -54,12 +54,12 @@ def web_page(head: bytes) -> str | None:
     return None
 
 
-def not_a_model(head: bytes) -> str | None:
+def wrong_format_problem(head: bytes) -> str | None:
     """What a file that failed to parse is instead, as the rest of a sentence."""
     if not head:
         return "is empty. Download or export the model again."
-    if verdict := lfs_pointer(head) or web_page(head):
-        return verdict
+    if problem := lfs_pointer_problem(head) or web_page_problem(head):
+        return problem
     if head[8:9] == b"{" and head[5:8] == b"\0\0\0":
         return f"is a safetensors file, not an ONNX model. {_EXPORT}"
     for offset, signature, kind, fix in _SIGNATURES:

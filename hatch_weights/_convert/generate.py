@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._config.alignment import Settings
-from .._content import Memory, PieceReader
+from .._config.alignment import LayoutSettings
+from .._content import MemoryBlob, PieceReader
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.onnx import STRING
 from . import arrays, placement
 from .conversion import make_report
 from .layout import Allocator, shard_name
-from .output import staged
-from .placement import Placement, inline_bytes, itemize
+from .output import staged_output
+from .placement import Placement, bytes_by_reason, inline_bytes
 from .report import Report
 from .rewrite import reference_fields, rewrite
 from .scan import scan
@@ -50,10 +50,10 @@ def write_model(
         WeightsError: A name is repeated, an array has no ONNX type, or the output cannot be
             written.
     """
-    settings = Settings(min_tensor_size, alignment, shard_size)
+    settings = LayoutSettings(min_tensor_size, alignment, shard_size)
     destination = Path(destination)
     try:
-        with staged(destination) as folder:
+        with staged_output(destination) as folder:
             writer = _ModelWriter(model, destination, folder, settings)
             source = iter(tensors.items() if isinstance(tensors, Mapping) else tensors)
             while pair := _next(source):
@@ -85,7 +85,7 @@ class _ModelWriter:
     """Writes a model's tensors to data files one at a time, and then its graph."""
 
     def __init__(
-        self, model: onnx.ModelProto, destination: Path, folder: Path, settings: Settings
+        self, model: onnx.ModelProto, destination: Path, folder: Path, settings: LayoutSettings
     ) -> None:
         import onnx
 
@@ -101,7 +101,9 @@ class _ModelWriter:
         self._duplicates = 0
         (folder / shard_name(destination.name, 0)).touch()
 
-        given = scan(Memory(f"The model for {destination}", model.SerializeToString()), _no_files)
+        given = scan(
+            MemoryBlob(f"The model for {destination}", model.SerializeToString()), _refuse_data_file
+        )
         self._main = given.graphs[0]
         self._placement = Placement(given, settings.min_tensor_size)
         self._names = {tensor.name for tensor in given.tensors if tensor.graph is self._main}
@@ -144,7 +146,7 @@ class _ModelWriter:
 
     def finish(self) -> Report:
         name = self._destination.name
-        why = itemize(self._inline, self._result.ByteSize())
+        why = bytes_by_reason(self._inline, self._result.ByteSize())
         report = make_report({name: why}, self._allocator, self._duplicates)
         (self._folder / name).write_bytes(self._result.SerializeToString())
         return report
@@ -173,7 +175,7 @@ class _ModelWriter:
         return WeightsError(f"{self._destination}: tensor {name!r} {problem}.")
 
 
-def _no_files(location: str) -> NoReturn:
+def _refuse_data_file(location: str) -> NoReturn:
     raise WeightsError(
         f"{location} cannot be found from a model in memory. Load the model with its external "
         "data, or remove the initializer and pass its values in `tensors`."

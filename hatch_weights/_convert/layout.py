@@ -6,7 +6,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
-from .._config.alignment import LARGE_ALIGNMENT, LARGE_TENSOR, Settings
+from .._config.alignment import LARGE_ALIGNMENT, LARGE_TENSOR, LayoutSettings
 from .._content import Piece, PieceReader, size_of
 from .structure import Reference
 
@@ -19,7 +19,7 @@ def shard_name(graph_name: str, index: int) -> str:
 class Allocator:
     """Hands out places in the order asked, so that the weights are paged in sequentially."""
 
-    def __init__(self, graph_name: str, settings: Settings) -> None:
+    def __init__(self, graph_name: str, settings: LayoutSettings) -> None:
         self._graph_name = graph_name
         self._settings = settings
         self._current = shard_name(graph_name, 0)
@@ -40,7 +40,7 @@ class Allocator:
         return Reference(self._current, end + padding), padding
 
 
-def first_copies(pieces: Sequence[Piece]) -> list[int]:
+def first_occurrences(pieces: Sequence[Piece]) -> list[int]:
     """For each piece, the index of the first one with the same bytes.
 
     Only pieces that agree in size and in their first bytes are read whole.

@@ -18,7 +18,7 @@ from .layout import shard_name
 
 
 @contextmanager
-def staged(destination: Path) -> Iterator[Path]:
+def staged_output(destination: Path) -> Iterator[Path]:
     """Yield an empty folder. Its files replace the destination's when the block ends well."""
     if destination.is_dir():
         raise WeightsError(f"{destination} is a folder. Name the .onnx file to write.")
@@ -45,7 +45,7 @@ def staged(destination: Path) -> Iterator[Path]:
 def refuse_overwriting(sources: Iterable[Blob], destination: Path, names: Iterable[str]) -> None:
     """Raise WeightsError if writing these names would replace a file of the source model."""
     by_identity = {file.identity: file for file in sources if isinstance(file, SourceFile)}
-    for path in {*_present(destination), *map(destination.with_name, names)}:
+    for path in {*_existing_output(destination), *map(destination.with_name, names)}:
         if source := by_identity.get(identity_of(path)):
             raise WeightsError(
                 f"Writing {path} would overwrite {source.name}, which is part of the source "
@@ -53,7 +53,7 @@ def refuse_overwriting(sources: Iterable[Blob], destination: Path, names: Iterab
             )
 
 
-def _present(destination: Path) -> list[Path]:
+def _existing_output(destination: Path) -> list[Path]:
     """The files of an earlier output, graph first."""
     later = (destination.with_name(shard_name(destination.name, i)) for i in itertools.count(1))
     first = [destination, destination.with_name(shard_name(destination.name, 0))]
@@ -76,7 +76,7 @@ def _swap(destination: Path, new: Path, old: Path) -> None:
     fresh = sorted(new.iterdir(), key=lambda path: path.name == destination.name)
     for path in fresh:
         flush(path)
-    earlier = _present(destination)
+    earlier = _existing_output(destination)
     if folder := next((path for path in earlier if path.is_dir()), None):
         raise WeightsError(f"{folder} is a folder. Move it, or choose another destination.")
     _require_closed(earlier)

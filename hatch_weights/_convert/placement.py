@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from .._config.alignment import PAGE
 from .._content import Extent
 from .shapes import ShapeInputs
-from .structure import Graph, ScannedModel, Tensor
+from .structure import Graph, Reference, ScannedModel, Tensor
 
 # Why bytes stay in the graph, in the words that reports use.
 SMALL = "tensors under min-tensor-size"
@@ -67,14 +67,14 @@ def inline_bytes(model: ScannedModel, inline: Mapping[Tensor, str]) -> Counter[s
     return sizes
 
 
-def itemize(values: Counter[str], graph_size: int) -> dict[str, int]:
+def bytes_by_reason(values: Counter[str], graph_size: int) -> dict[str, int]:
     """All the bytes of a graph by reason, most first."""
     structure = Counter({STRUCTURE: graph_size - values.total()})
     return dict((values + structure).most_common())
 
 
 @dataclass(frozen=True)
-class Survey:
+class ByteBreakdown:
     """How the bytes of a model on disk divide into external, padding and inline."""
 
     external_bytes: int
@@ -83,7 +83,7 @@ class Survey:
     inline: dict[Tensor, str]
 
 
-def survey(model: ScannedModel, min_tensor_size: int) -> Survey:
+def byte_breakdown(model: ScannedModel, min_tensor_size: int) -> ByteBreakdown:
     """Account for every byte of a model as it lies on disk."""
     placement = Placement(model, min_tensor_size)
     inline = {}
@@ -93,17 +93,17 @@ def survey(model: ScannedModel, min_tensor_size: int) -> Survey:
             ranges[model.data_files[place.location]].append((place.offset, tensor.size))
         else:
             inline[tensor] = placement.reason(tensor) or MOVABLE
-    external = sum(map(_covered, ranges.values()))
-    why = itemize(inline_bytes(model, inline), model.file.size)
-    return Survey(external, model.size - model.file.size - external, why, inline)
+    external = sum(map(_bytes_covered, ranges.values()))
+    why = bytes_by_reason(inline_bytes(model, inline), model.file.size)
+    return ByteBreakdown(external, model.size - model.file.size - external, why, inline)
 
 
-def misaligned(model: ScannedModel, alignment: int = PAGE) -> list[Tensor]:
+def misaligned_tensors(places: Mapping[Tensor, Reference], alignment: int = PAGE) -> list[Tensor]:
     """The external tensors that do not start at a multiple of `alignment`."""
-    return [t for t in model.tensors if t.reference and t.size and t.reference.offset % alignment]
+    return [tensor for tensor, place in places.items() if tensor.size and place.offset % alignment]
 
 
-def _covered(ranges: list[tuple[int, int]]) -> int:
+def _bytes_covered(ranges: list[tuple[int, int]]) -> int:
     total = reached = 0
     for offset, size in sorted(ranges):
         total += max(offset + size - max(offset, reached), 0)

@@ -27,7 +27,7 @@ from ..runtime._shared.wire import (
     tag,
 )
 from . import formats, placement, typed
-from .external import DataFiles, Finder
+from .external import DataFiles, DataFinder
 from .scan_tensor import TensorScanner
 from .structure import Frame, Graph, Node, ScannedModel, Tensor
 from .validate import validate
@@ -47,7 +47,7 @@ _OPAQUE = {
 }
 
 
-def scan(file: Blob, find: Finder) -> ScannedModel:
+def scan(file: Blob, find: DataFinder) -> ScannedModel:
     """Read a model's structure and check it, with the data files that `find` locates."""
     with _explained(file), file.open() as stream:
         return _Scanner(file, Reader(stream), find).model()
@@ -59,7 +59,7 @@ def require_whole(file: Blob) -> None:
         _Scanner(file, Reader(stream), lambda _: file).top_level()
 
 
-def scan_if_model(file: Blob, find: Finder) -> ScannedModel | None:
+def scan_if_model(file: Blob, find: DataFinder) -> ScannedModel | None:
     """Scan a file of any name. None if it is no model, and WeightsError if it is a faulty one."""
     head = formats.head_of(file)
     if not head or head[0] & 7 not in (VARINT, BYTES):
@@ -93,11 +93,11 @@ def _explained(file: Blob) -> Iterator[None]:
             "No ONNX reader accepts that, so flatten its control flow."
         ) from None
     except WireError as error:
-        verdict = formats.not_a_model(formats.head_of(file)) or (
+        problem = formats.wrong_format_problem(formats.head_of(file)) or (
             f"is cut off (truncated), damaged or not an ONNX model: {error}. "
             "Download or export it again."
         )
-        raise WeightsError(f"{file.name} {verdict}") from None
+        raise WeightsError(f"{file.name} {problem}") from None
     except OSError as error:
         raise WeightsError(f"{file.name} cannot be read: {error}. Check the file.") from None
 
@@ -116,7 +116,7 @@ class _InlineReasons:
 class _Scanner:
     """One walk over a model's file, which collects its graphs and tensors."""
 
-    def __init__(self, file: Blob, reader: Reader, find: Finder) -> None:
+    def __init__(self, file: Blob, reader: Reader, find: DataFinder) -> None:
         self._file = file
         self._reader = reader
         self._data_files = DataFiles(file.name, find)

@@ -50,7 +50,7 @@ _MERGED_ELEMENTS = 8
 # How far a value is read: only if it is a short list of integers, or whatever it is.
 _IF_SHORT, _ALWAYS = 1, 2
 _Value = tuple[Graph, str]
-_Lead = tuple[Graph, str, int]
+_PendingValue = tuple[Graph, str, int]
 
 
 class ShapeInputs:
@@ -70,11 +70,11 @@ class ShapeInputs:
         for tensor in model.tensors:
             if tensor.graph:
                 self._producers[tensor.graph].setdefault(tensor.name, None)
-        leads = [
-            lead for g in model.graphs for node in g.nodes for lead in self._inputs_read(g, node)
+        pending = [
+            value for g in model.graphs for node in g.nodes for value in self._inputs_read(g, node)
         ]
-        while leads:
-            leads.extend(self._follow(*leads.pop()))
+        while pending:
+            pending.extend(self._follow(*pending.pop()))
         self._merged_kinds = {
             (tensor.data_type, tensor.dims)
             for tensor in model.tensors
@@ -87,8 +87,8 @@ class ShapeInputs:
     def reads(
         self, graph: Graph, name: str, data_type: int, dims: tuple[int, ...], size: int
     ) -> bool:
-        may_be_twin = self._awaits_tensors or (data_type, dims) in self._merged_kinds
-        if may_be_twin and math.prod(dims) <= _MERGED_ELEMENTS:
+        may_be_merged = self._awaits_tensors or (data_type, dims) in self._merged_kinds
+        if may_be_merged and math.prod(dims) <= _MERGED_ELEMENTS:
             return True
         return self._reads_itself(graph, name, data_type, size)
 
@@ -104,7 +104,7 @@ class ShapeInputs:
         function = self._function(node)
         return [*node.subgraphs, function] if function else node.subgraphs
 
-    def _inputs_read(self, graph: Graph, node: Node) -> Iterator[_Lead]:
+    def _inputs_read(self, graph: Graph, node: Node) -> Iterator[_PendingValue]:
         if node.domain and self._function(node):
             return
         for index in _READ_INPUTS.get(node.op_type, ()):
@@ -112,7 +112,7 @@ class ShapeInputs:
         if node.domain.startswith(_CONTRIB_DOMAINS):
             yield from ((graph, name, _IF_SHORT) for name in node.inputs)
 
-    def _follow(self, graph: Graph, name: str, level: int) -> Iterator[_Lead]:
+    def _follow(self, graph: Graph, name: str, level: int) -> Iterator[_PendingValue]:
         """Mark a value as read, and yield the values that it comes from."""
         while graph.parent and name not in self._producers[graph]:
             graph = graph.parent
@@ -128,7 +128,9 @@ class ShapeInputs:
                     index += max(len(caller.inputs) - len(graph.inputs), 0)
                 yield from ((outer, given, level) for given in caller.inputs[index : index + 1])
 
-    def _through(self, graph: Graph, node: Node, output: str, level: int) -> Iterator[_Lead]:
+    def _through(
+        self, graph: Graph, node: Node, output: str, level: int
+    ) -> Iterator[_PendingValue]:
         if node.op_type == "If" or self._function(node):  # Both can be inlined.
             index = node.outputs.index(output)
             for body in self._bodies(node):

@@ -98,6 +98,11 @@ class ScannedModel:
     free_dimensions: list[tuple[str, str]]  # The name and denotation of each open input dimension.
 
     @property
+    def places(self) -> dict[Tensor, Reference]:
+        """The position of each external tensor in its data file."""
+        return {tensor: tensor.reference for tensor in self.tensors if tensor.reference}
+
+    @property
     def size(self) -> int:
         """Graph plus data."""
         return self.file.size + sum(blob.size for blob in set(self.data_files.values()))

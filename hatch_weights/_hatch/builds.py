@@ -13,7 +13,7 @@ from .._build import sdist
 from .._build.editable import build_editable_wheel, plan_editable
 from .._build.sdist_plan import plan_sdist
 from .._build.sources import path_key, withheld_members
-from .._build.wheel import Built, build_wheel, plan_project, resolve_release
+from .._build.wheel import BuildResult, build_wheel, plan_project, resolve_release
 from .._measure.build_step import run_model_tests
 from ..runtime._shared.disk import Stamp, stamp_of
 from .interception import Interception, shared_files
@@ -34,7 +34,7 @@ class HookedBuild:
         self._is_editable = version == "editable"
         self._reporting = reporting
         self._project = project = read_project(Path(builder.root), settings, builder.metadata.name)
-        self._built: tuple[Built, Stamp] | None = None
+        self._built: tuple[BuildResult, Stamp] | None = None
         if builder.PLUGIN_NAME == "sdist":
             self._resolved = resolve_release(project, project.models_to_build)
             self.summary = list(map(sdist.summary, self._resolved))
@@ -44,7 +44,7 @@ class HookedBuild:
             self.summary = [model.summary() for model in self._models]
         self._interception = Interception(builder, self._withheld, self._publish)
 
-    def finish(self, artifact: Path) -> Built:
+    def finish(self, artifact: Path) -> BuildResult:
         """Complete the artifact, unless it is still the one that was published.
 
         It is not if Hatchling put it there itself, or if another hook has since rewritten it.
@@ -75,7 +75,7 @@ class HookedBuild:
                 raise
         self._built = built, stamp_of(os.stat(target))
 
-    def _build(self, base: Path, target: Path) -> Built:
+    def _build(self, base: Path, target: Path) -> BuildResult:
         project, origins = self._project, self._interception.origins()
         if self._builder.PLUGIN_NAME == "sdist":
             return sdist.build_sdist(project, self._resolved, self._needs, base, origins, target)

@@ -16,7 +16,7 @@ from .._build.sdist_plan import WheelNeeds
 from .._config import paths
 from .._config.load import DEFAULT_FILE, load_config
 from .._config.names import project_name
-from .._content import Blob, Memory, SourceFile
+from .._content import Blob, MemoryBlob, SourceFile
 from .._measure.build_step import is_tested
 from .._sources import hub
 from ..runtime._shared.errors import WeightsError, suggestion
@@ -142,7 +142,7 @@ class Pyproject:
             n: SourceFile.at(path, n) for n, path in files if path.is_file()
         }
         name = f"{stem}.dist-info/METADATA"
-        members[name] = Memory(name, metadata.compose(core.name, "0", fields))
+        members[name] = MemoryBlob(name, metadata.compose(core.name, "0", fields))
         return BaseWheel(members, origins)
 
 

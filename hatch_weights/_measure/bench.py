@@ -15,7 +15,7 @@ from pathlib import Path
 
 from .._archive.reading import WheelFile
 from .._build.members import loader_files
-from .._checks.gate import manifests_among
+from .._checks.gate import find_manifests
 from .._content import SourceFile
 from .._convert.structure import ScannedModel
 from ..runtime._shared import cache
@@ -96,7 +96,7 @@ class Bench:
         self.loader = loader or ""
         for wheel in wheels:
             wheel.unpack(self.site)
-            for package, listing in () if loader else manifests_among(wheel.members).items():
+            for package, listing in () if loader else find_manifests(wheel.members).items():
                 write_loader(self.site / package)
                 self._own_loaders.update(dict.fromkeys(listing["models"], package))
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from .._archive.reading import WheelFile, installed_path
 from .._build.project import Project
-from .._build.resolve import Resolved, resolve
+from .._build.resolve import ResolvedModel, resolve
 from .._checks import gate
-from .._config.model import ArrayFile, ModelConfig, Test, Where
+from .._config.model import ArrayFile, ModelConfig, ModelTestConfig, Where
 from .._convert.structure import ScannedModel
 from ..runtime._shared.errors import WeightsError, suggestion
 from ..runtime._shared.manifest import ModelEntry
@@ -32,7 +32,7 @@ class ModelTest:
     """One model's `test`, with the files that it names found."""
 
     name: str
-    settings: Test
+    settings: ModelTestConfig
     graphs: Mapping[str, ScannedModel | str]  # Each one's source, or else its path in the site.
     inputs: Mapping[str, Path] = field(default_factory=dict)
     outputs: Mapping[str, Path] = field(default_factory=dict)
@@ -40,11 +40,11 @@ class ModelTest:
 
     @classmethod
     def listed(
-        cls, project: Project, config: ModelConfig, source: Resolved | Mapping[str, str]
+        cls, project: Project, config: ModelConfig, source: ResolvedModel | Mapping[str, str]
     ) -> ModelTest:
         """The test that models.yaml gives, against the sources or else the packaged graphs."""
-        graphs = source.graphs if isinstance(source, Resolved) else source
-        test = config.test or Test(config.where)
+        graphs = source.graphs if isinstance(source, ResolvedModel) else source
+        test = config.test or ModelTestConfig(config.where)
 
         def by_graph(files: Sequence[ArrayFile], *, may_be_empty: bool) -> dict[str, Path]:
             found = {}
@@ -88,7 +88,7 @@ def run_on_wheels(
 
 
 def run_on_finished(
-    verdicts: Mapping[Path, gate.Verdict], loader: str | None, project: Project | None
+    verdicts: Mapping[Path, gate.CheckResult], loader: str | None, project: Project | None
 ) -> ModelTestResults:
     """Run every model of an app's wheel, which comes first, and of its model wheels.
 
@@ -120,7 +120,7 @@ def _test_for(
         return ModelTest.listed(project, config, packaged)
     kept = entry["test"]
     budget = kept["max_private_memory"] if kept else None
-    test = Test(Where(f"model {name!r}", 0), max_private_memory=budget)
+    test = ModelTestConfig(Where(f"model {name!r}", 0), max_private_memory=budget)
     return ModelTest(name, test, packaged, must_run=bool(kept and not kept["has_inputs"]))
 
 

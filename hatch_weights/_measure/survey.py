@@ -16,7 +16,7 @@ from .._archive.wheel import WheelWriter
 from .._build.models import ModelPlan
 from .._build.standalone import MODEL, plan_path
 from .._build.wheel import build_wheel
-from .._config.alignment import Settings
+from .._config.alignment import LayoutSettings
 from .._config.model import Config
 from .._convert.structure import ScannedModel
 from .._progress import Progress
@@ -52,7 +52,7 @@ class Survey:
 @contextmanager
 def installed(path: Path) -> Iterator[tuple[Bench, ModelPlan]]:
     """Build and unpack an app that has a file or a folder as its one model, externalized."""
-    model = plan_path(path, Settings(), graphs_only=True)
+    model = plan_path(path, LayoutSettings(), graphs_only=True)
     with temporary_bench() as bench:
         wheel = bench.folder / "converted.whl"
         with wheel.open("wb") as output:

@@ -15,10 +15,10 @@ import tomlkit
 from .._archive.metadata import exact_version
 from .._build import pins as declared
 from .._build.project import Project
-from .._build.resolve import Resolved, resolve
+from .._build.resolve import ResolvedModel, resolve
 from .._build.sdist import pinned_entries
 from .._checks.damage import requirement_problems
-from .._config.load import report
+from .._config.load import config_error
 from .._config.paths import is_anchored
 from .._hatch.project import BACKEND, Pyproject
 from .._hatch.workspace import uses_uv
@@ -68,7 +68,7 @@ def _write_pins(document: Any, project: Project, pins: Sequence[WheelPin]) -> li
     # A placeholder such as NAME==0 is replaced like a stale pin.
     replaced = (e.old for e in edits if e.old and not (exact_version(e.old) or "").startswith("0"))
     if problems := list(requirement_problems(replaced, project.config.models)):
-        raise report(problems)
+        raise config_error(problems)
     declared.apply_changes(document, edits)
     return [Change(declared.FILE, edit.place, edit.old, edit.new) for edit in edits]
 
@@ -94,7 +94,7 @@ def _listing(changes: Sequence[declared.PinChange]) -> str:
     return "".join(f"\n    {change.new}  # in {change.place}" for change in changes)
 
 
-def _watched_paths(project: Project, models: Sequence[Resolved]) -> Iterator[str]:
+def _watched_paths(project: Project, models: Sequence[ResolvedModel]) -> Iterator[str]:
     """Globs for the local files that decide the versions of these models' wheels."""
     yield glob.escape(project.config.file)
     for model in models:

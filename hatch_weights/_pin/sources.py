@@ -10,9 +10,9 @@ from dataclasses import replace
 from functools import cache
 
 from .._build.project import Project
-from .._build.resolve import Resolved, resolve
+from .._build.resolve import ResolvedModel, resolve
 from .._config import document
-from .._config.load import parse_config, report
+from .._config.load import config_error, parse_config
 from .._config.model import ConfigFile, ModelConfig, Source, Where
 from .._config.paths import ProjectFolder
 from .._config.values import HubAddress, hub_address
@@ -113,7 +113,7 @@ class SourcePinner:
             sources.append(source)
         return replace(model, source=sources[0], files=tuple(sources[1:]))
 
-    def _pin_data_hashes(self, model: ModelConfig, resolved: Resolved) -> None:
+    def _pin_data_hashes(self, model: ModelConfig, resolved: ResolvedModel) -> None:
         """A graph's hash does not cover the data files that are fetched from beside it."""
         hashes = dict(resolved.config.data_sha256)
         for name, blob in {**resolved.companions, **resolved.data}.items():
@@ -198,4 +198,4 @@ def _reporting(where: Where) -> Iterator[None]:
     try:
         yield
     except WeightsError as error:
-        raise report([(where, str(error))]) from None
+        raise config_error([(where, str(error))]) from None

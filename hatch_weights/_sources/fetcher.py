@@ -103,7 +103,9 @@ class Fetcher:
             if not expected and not _is_pinned(data):
                 self.unpinned[name] = str(fetched.sha256)
         is_vouched_for = fetched.sha256 == expected or (not expected and name not in self.unpinned)
-        if not is_vouched_for and (verdict := formats.web_page(formats.head_of(fetched.file))):
+        if not is_vouched_for and (
+            verdict := formats.web_page_problem(formats.head_of(fetched.file))
+        ):
             raise WeightsError(f"{fetched.file.name} {verdict}")
         if expected not in (None, fetched.sha256):
             self._mismatches.append((fetched, str(expected)))

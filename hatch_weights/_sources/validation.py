@@ -18,7 +18,9 @@ def validate_download(file: SourceFile, *, is_graph: bool) -> None:
     """Refuse a Git LFS pointer, a login page, and a file whose format shows it to be cut short."""
     head = formats.head_of(file)
     suffix = posixpath.splitext(file.name.partition("?")[0])[1].lower()
-    if verdict := formats.lfs_pointer(head) or (suffix not in _MARKUP and formats.web_page(head)):
+    if verdict := formats.lfs_pointer_problem(head) or (
+        suffix not in _MARKUP and formats.web_page_problem(head)
+    ):
         raise WeightsError(f"{file.name} {verdict}")
     if is_graph or suffix == ".onnx":
         require_whole(file)

@@ -34,24 +34,26 @@ def exercise(data):
     """Convert some bytes in memory. Returns the new graph, or None if they were refused."""
     from hatch_weights import WeightsError
     from hatch_weights._build.index import tensor_index
-    from hatch_weights._config.alignment import Settings
-    from hatch_weights._content import Memory
+    from hatch_weights._config.alignment import LayoutSettings
+    from hatch_weights._content import MemoryBlob
     from hatch_weights._convert.conversion import plan_conversion
-    from hatch_weights._convert.placement import survey
+    from hatch_weights._convert.placement import byte_breakdown
     from hatch_weights._convert.scan import scan
 
     try:
-        model = scan(Memory("fuzz.onnx", data), lambda name: Memory(name, bytes(range(256))))
+        model = scan(
+            MemoryBlob("fuzz.onnx", data), lambda name: MemoryBlob(name, bytes(range(256)))
+        )
         conversion = plan_conversion(
-            {"out.onnx": model}, "out.onnx", Settings(len(data) % 2 * 40, 64)
+            {"out.onnx": model}, "out.onnx", LayoutSettings(len(data) % 2 * 40, 64)
         )
     except WeightsError:
         return None
-    survey(model, 0)
+    byte_breakdown(model, 0)
     written = {name: b"".join(content.blocks()) for name, content in conversion.files.items()}
     assert [len(file) for file in written.values()] == [c.size for c in conversion.files.values()]
     tensor_index({"out.onnx": model}, conversion.files, list(written)[1:], conversion.places)
-    scan(Memory("out.onnx", written["out.onnx"]), lambda name: Memory(name, written[name]))
+    scan(MemoryBlob("out.onnx", written["out.onnx"]), lambda name: MemoryBlob(name, written[name]))
     return written["out.onnx"]
 
 

@@ -156,5 +156,5 @@ def test_a_python_that_the_loader_cannot_run_on_draws_a_warning(admitted, warns,
     ("mib", "outlook"), [(101, "may raise"), (201, "rarely raises"), (1025, "no file over")]
 )
 def test_the_size_warning_says_what_pypi_will_do(mib, outlook):
-    (warning,) = rules.index_limit("a.whl", mib << 20)
+    (warning,) = rules.pypi_size_warnings("a.whl", mib << 20)
     assert outlook in warning

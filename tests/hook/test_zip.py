@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hatch_weights._archive import zip as writer
-from hatch_weights._content import BLOCK, Content, Extent, Memory, Zeros
+from hatch_weights._content import BLOCK, Content, Extent, MemoryBlob, Zeros
 from tests.support import needs
 from tests.support.zips import check_strictly
 
@@ -21,7 +21,7 @@ def write(path, files):
     with path.open("wb") as output:
         archive = writer.ZipWriter(output)
         for name, data in files.items():
-            member = writer.Member(name, DATE, writer.STORED, len(data), crc=zlib.crc32(data))
+            member = writer.MemberHeader(name, DATE, writer.STORED, len(data), crc=zlib.crc32(data))
             archive.add(member, [data], align=name != "filler")
         archive.close()
     with zipfile.ZipFile(path) as archive:
@@ -49,7 +49,7 @@ def test_more_members_than_a_classic_zip_can_count(tmp_path):
     )
 )
 def test_content_comes_in_whole_blocks_whatever_its_pieces(shapes):
-    blob = Memory("m", bytes(range(251)) * 5000)
+    blob = MemoryBlob("m", bytes(range(251)) * 5000)
     pieces, wanted = [], io.BytesIO()
     for kind, size in shapes:
         data = bytes(size) if kind == "z" else blob.data[3 : 3 + size]
