@@ -19,7 +19,7 @@ from .._config.names import project_name
 from .._content import Blob
 from .._convert import formats
 from .._convert.external import DataFinder
-from .._convert.placement import Placement
+from .._convert.placement import Placement, misaligned_tensors
 from .._convert.scan import scan_if_model
 from .._convert.structure import Reference, ScannedModel, Tensor
 from ..runtime._shared.errors import WeightsError
@@ -116,9 +116,7 @@ def layout_problems(
         fix = _LOWER_MINIMUM if listing else _CONVERT
         yield f"{over}, and has {format_size(movable)} of weights inline. {fix}"
     alignment = listing.alignment if listing else PAGE
-    if misaligned := [
-        t for t, place in layout.places.items() if t.size and place.offset % alignment
-    ]:
+    if misaligned := misaligned_tensors(layout.places, alignment):
         yield (
             f"{layout.name} has external tensors that are not aligned to {alignment} bytes: "
             f"{len(misaligned):,}, the first of them {misaligned[0].name!r}. {_CONVERT}"
@@ -208,7 +206,8 @@ def _non_model_warnings(name: str, blob: Blob, threshold: int) -> Iterator[str]:
             "be externalized or shared. List the .onnx file that it was made from in models.yaml."
         )
     elif formats.has_onnx_name(name):
-        yield f"{name} {formats.wrong_format_problem(head) or 'is not an ONNX model. Check the file.'}"
+        problem = formats.wrong_format_problem(head) or "is not an ONNX model. Check the file."
+        yield f"{name} {problem}"
 
 
 def wheel_size_problems(config: Config, name: str, size: int) -> Iterator[str]:
