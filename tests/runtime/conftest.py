@@ -146,3 +146,14 @@ def expected(project):
 @pytest.fixture
 def entries(cache):
     return lambda: sorted(cache.glob("prepared-2/*"))
+
+
+@pytest.fixture
+def loader(site):
+    return site.loader()
+
+
+@pytest.fixture
+def foreign(tmp_path):
+    """An inline model with 9 MiB of weights, which no build has seen."""
+    return models.save(models.mlp(1536, 1536), tmp_path / "volume/m.onnx")

@@ -118,3 +118,10 @@ def test_extracting_many_files_reads_the_archives_directory_once(tmp_path, site_
     monkeypatch.setattr(zipfile, "ZipFile", lambda *a: reads.append(a) or opened(*a))
     assert (loader.load("big").path.parent / "voices/29.txt").read_text() == "29"
     assert len(reads) == 1
+
+
+def test_without_a_cache_one_temporary_copy_serves_every_load(archive, cache, expected):
+    cache.write_text("a file is in the way")
+    loader = archive.loader()
+    (folder,) = {loader.load("big").folder("plain") for _ in range(3)}
+    assert models.run(folder / "big.onnx") == expected

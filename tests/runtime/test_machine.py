@@ -17,6 +17,7 @@ V2 = {
     "sys/fs/cgroup/pod/memory.current": "900\n",
     "sys/fs/cgroup/pod/memory.stat": "anon 700\nactive_file 50\ninactive_file 150\n",
 }
+V2_HIGH = {**V2, "sys/fs/cgroup/pod/memory.high": "950\n"}
 V1_IN_A_CONTAINER = {
     "proc/self/cgroup": "5:cpu,cpuacct:/x\n4:memory:/docker/unseen\n",
     "sys/fs/cgroup/memory/memory.limit_in_bytes": "500\n",
@@ -25,7 +26,9 @@ V1_IN_A_CONTAINER = {
 }
 
 
-@pytest.mark.parametrize(("files", "room"), [({}, 8192), (V2, 300), (V1_IN_A_CONTAINER, 75)])
+@pytest.mark.parametrize(
+    ("files", "room"), [({}, 8192), (V2, 300), (V2_HIGH, 250), (V1_IN_A_CONTAINER, 75)]
+)
 def test_the_tightest_memory_limit_counts(files, room, tmp_path):
     for name, text in {"proc/meminfo": "MemTotal: 9 kB\nMemAvailable: 8 kB\n", **files}.items():
         save(text.encode(), tmp_path / name)

@@ -1,5 +1,7 @@
 """Preparing happens in a child process where it can, and its failure costs only a fallback."""
 
+import sys
+
 import onnxruntime
 import pytest
 
@@ -52,6 +54,53 @@ def test_without_a_fitting_child_it_happens_in_process(setup, site):
     assert site.python(WHO_SAVES.format(setup=setup)).output == "saved here\n"
 
 
+@needs.signals
+def test_a_python_that_cannot_serve_is_named_and_done_without(site, tmp_path):
+    """In an embedded interpreter, sys.executable is whichever python3 is on the PATH."""
+    other = models.save(b"#!/bin/sh\necho I am Python 2.7 >&2\nexit 1\n", tmp_path / "python3")
+    other.chmod(0o755)
+    done = site.python(WHO_SAVES.format(setup=f"sys.executable = {str(other)!r}"))
+    assert done.stdout == "saved here\n"
+    assert "I am Python 2.7" in done.stderr
+
+
+def test_a_native_thread_under_gevent_can_make_the_first_session(site):
+    pytest.importorskip("gevent")
+    code = """
+        from gevent import get_hub, monkey
+        monkey.patch_all()
+        from my_app._weights import load
+        get_hub().threadpool.apply(load("big").session, ["prepared"])
+    """
+    assert site.python(code).output == ""
+
+
+def test_in_process_preparing_begins_only_with_ample_memory(site, monkeypatch, entries):
+    loader = site.loader()
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    monkeypatch.setattr(site.private("_shared.memory"), "available_memory", lambda: 40 << 20)
+    with pytest.raises(loader.WeightsError, match=r"Preparing needs .* of memory"):
+        loader.load("heavy").session("prepared")
+    assert entries() == []
+    assert models.run(loader.load("big").session("prepared"))
+
+
+@needs.proc
+@pytest.mark.parametrize("save", [models.save, models.save_external], ids=["inline", "external"])
+def test_no_process_holds_the_whole_model(save, site, tmp_path):
+    """The child is stopped where 256 MiB of weights take half as much memory."""
+    path = save(models.mlp(*[2048] * 17), tmp_path / "volume/m.onnx")
+    code = """
+        import sys, tracemalloc, onnxruntime
+        from my_app._weights import open_model
+        sys.modules["my_app._weights._shared.memory"].available_memory = lambda: 160 << 20
+        tracemalloc.start()
+        open_model(sys.argv[1]).session("prepared")
+        print(tracemalloc.get_traced_memory()[1] >> 20)
+    """
+    assert int(site.python(code, path).stdout) < 16
+
+
 def test_every_reply_of_the_child_arrives_however_soon_it_is_read(tmp_path, monkeypatch):
     monkeypatch.setattr(child, "POLL", 0)
     runner, source = Runner(Options(onnxruntime), tmp_path), Source(probe.with_dimensions(), {})
@@ -74,6 +123,71 @@ def test_a_crash_in_the_child_costs_a_fallback_and_is_not_remembered(signal, sit
     assert done.stdout == "x\n"
     assert f"signal {signal}" in done.stderr
     assert entries() == []
+
+
+@needs.signals
+def test_a_child_that_dies_between_requests_sends_no_sigpipe(site):
+    code = f"""
+        import signal, sys, my_app._weights
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        child = sys.modules["my_app._weights._ort.prepare.runner"]._Child
+        ask = child.ask
+        def ask_and_kill(self, *arguments):
+            reply = ask(self, *arguments)
+            self._process.kill(), self._process.wait()
+            return reply
+        child.ask = ask_and_kill
+        {SESSION}
+    """
+    done = site.python(code)
+    assert done.stdout == "x\n"
+    assert "signal 9" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "hang",
+    [
+        "import time; time.sleep(600)",
+        "import time, onnxruntime; onnxruntime.InferenceSession = lambda *_: time.sleep(600)",
+    ],
+    ids=["at its start", "on a request"],
+)
+def test_a_child_that_never_answers_is_given_up(hang, site):
+    in_the_child(site, hang)
+    code = f"""
+        import sys, my_app._weights
+        runner = sys.modules["my_app._weights._ort.prepare.runner"]
+        assert runner.PATIENCE < 120
+        runner.PATIENCE = 1
+        {SESSION}
+    """
+    done = site.python(code)
+    assert done.stdout == "x\n"
+    assert "did not answer" in done.stderr
+
+
+@needs.proc
+def test_the_child_is_stopped_while_the_app_cannot_look(site):
+    """A stopped app stands in for one whose other threads hold the interpreter's lock."""
+    in_the_child(
+        site,
+        "import onnxruntime, signal, subprocess, time\n"
+        "    def grow(*_):\n"
+        "        app, ballast = os.getppid(), []\n"
+        "        wake = f'cat; kill -CONT {app}'\n"
+        "        waker = subprocess.Popen(wake, shell=True, stdin=subprocess.PIPE)\n"
+        "        os.kill(app, signal.SIGSTOP)\n"
+        "        while len(ballast) < 400:\n"
+        "            ballast.append(b'x' * 2**20), time.sleep(0.005)\n"
+        "        os._exit(1)\n"
+        "    onnxruntime.InferenceSession = grow",
+    )
+    code = f"""
+        import sys, my_app._weights
+        sys.modules["my_app._weights._shared.memory"].available_memory = lambda: 160 << 20
+        {SESSION}
+    """
+    assert "Preparing needs" in site.python(code).stderr
 
 
 @needs.proc
@@ -115,8 +229,9 @@ def test_a_fork_during_another_threads_first_session_does_not_hang(delay, site):
 def test_a_graph_that_cannot_be_prepared_does_not_hold_back_the_others(install, caplog):
     good, bad = models.mlp(64, 64), models.mlp(64, 32)
     bad.graph.node.append(models.node("Unknown", ["y"], ["z"], domain="local"))
-    model = install({"m/good.onnx": good, "m/bad.onnx": bad}).load("m")
+    # A word in its name is one that onnxruntime also has in its errors about files.
+    model = install({"m/good.onnx": good, "m/stream.onnx": bad}).load("m")
     assert models.run(model.session("prepared", graph="good.onnx"))
     folder = model.folder()
-    assert "bad.onnx is left unprepared" in caplog.text
-    assert models.meaning(folder / "bad.onnx") == models.meaning(model.files["bad.onnx"])
+    assert "stream.onnx is left unprepared" in caplog.text
+    assert models.meaning(folder / "stream.onnx") == models.meaning(model.files["stream.onnx"])

@@ -30,6 +30,7 @@ _WAYS_TO_WEIGHTS = {
 }
 # A packed `float_data` or `double_data` has the same bytes as `raw_data` would.
 _FLAT_VALUES = onnx.RAW_DATA, tag(4), tag(10)
+_STORAGE = onnx.EXTERNAL_DATA, onnx.DATA_LOCATION
 
 
 class ExternalTensor(NamedTuple):
@@ -39,6 +40,7 @@ class ExternalTensor(NamedTuple):
     location: str  # The file, as the graph names it.
     offset: int
     size: int
+    entries: dict[str, str]  # All of its `external_data`.
 
     @property
     def name(self) -> str:
@@ -65,7 +67,7 @@ def external_tensors(message: Message) -> Iterator[ExternalTensor]:
         elif entries:
             size = int(entries.get("length") or 0) or _size_of(tensor)
             offset = int(entries.get("offset") or 0)
-            yield ExternalTensor(tensor, entries.get("location", ""), offset, size)
+            yield ExternalTensor(tensor, entries.get("location", ""), offset, size, entries)
 
 
 def point_to(
@@ -73,15 +75,11 @@ def point_to(
 ) -> None:
     """Make a tensor external. `more` has further `external_data` entries."""
     entries = {**more, "location": location, "offset": str(offset), "length": str(size)}
-    tensor.set(onnx.EXTERNAL_DATA)
-    tensor.set(onnx.DATA_LOCATION)
-    tensor.append(onnx.external_fields(entries.items()))
+    tensor.rewrite(_STORAGE, onnx.external_fields(entries.items()))
 
 
 def bring_inline(tensor: Message, values: Span) -> None:
-    tensor.set(onnx.EXTERNAL_DATA)
-    tensor.set(onnx.DATA_LOCATION)
-    tensor.set(onnx.RAW_DATA, b"".join(values.blocks()))
+    tensor.rewrite(_STORAGE, delimited(onnx.RAW_DATA, b"".join(values.blocks())))
 
 
 def read_graph(file: Span, location: str, *, every_tensor: bool = False) -> Message:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from .._shared import onnx
 from .._shared.wire import Field, Reader, delimited, encode_field
@@ -105,6 +105,13 @@ class Message:
             for graph in node.own_graphs():
                 yield graph
                 yield from graph.subgraphs()
+
+    def rewrite(self, without: Container[int], added: bytes) -> None:
+        """Replace the fields that have these tags. This is faster than `set`, for many tensors."""
+        kept = b"".join([part.encode() for part in self.parts if part.tag not in without])
+        encoded = delimited(self.tag, kept + added) if self.tag else kept + added
+        self._field = self.tag, 0, len(encoded) - len(kept) - len(added), len(encoded)
+        self._buffer, self._reader, self._parts = encoded, Reader(io.BytesIO(encoded)), None
 
     def external_data(self) -> dict[str, str]:
         """The `external_data` entries of this tensor."""

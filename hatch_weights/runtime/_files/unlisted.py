@@ -74,7 +74,7 @@ class UnlistedModel(ModelFiles):
             model = read_graph(file, posixpath.basename(graph), every_tensor=True)
             named = list(_named_tensors(model.main_graph(), ""))
             uses = Counter(name for _, name, _ in named)
-            for scope, name, (tensor, location, offset, size) in named:
+            for scope, name, (tensor, location, offset, size, _) in named:
                 number = self.weights.index(file_of(graph, location))
                 kind, shape = tensor.number(onnx.DATA_TYPE), tensor.numbers(onnx.DIMS)
                 name = scope + name if uses[name] > 1 else name

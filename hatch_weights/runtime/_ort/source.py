@@ -81,13 +81,14 @@ def with_real_locations(
 
     That reaches data in several folders, inside an archive, and behind symbolic links.
     """
-    spans = {tensor.message: span_of(tensor) for tensor in external_tensors(model)}
-    paths = {span.path for span in spans.values()}
+    found = [(tensor, span_of(tensor)) for tensor in external_tensors(model)]
+    paths = {span.path for _, span in found}
     root = os.path.commonpath([path.parent for path in paths]) if paths and not are_absolute else ""
     locations = {path: (path.relative_to(root) if root else path).as_posix() for path in paths}
-    for tensor, (path, offset, size) in spans.items():
-        point_to(tensor, locations[path], offset, size, tensor.external_data())
-    return Source(model.encode(), {DATA_FOLDER: root} if root else {}, frozenset(spans.values()))
+    for tensor, (path, offset, size) in found:
+        point_to(tensor.message, locations[path], offset, size, tensor.entries)
+    spans = frozenset(span for _, span in found)
+    return Source(model.encode(), {DATA_FOLDER: root} if root else {}, spans)
 
 
 def nested_tensors(model: Message) -> Iterator[ExternalTensor]:

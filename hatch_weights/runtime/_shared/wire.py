@@ -34,6 +34,8 @@ def tag(number: int, wire_type: int = BYTES) -> int:
 
 
 def varint(value: int) -> bytes:
+    if value < 0x80:
+        return bytes((value,))
     encoded = bytearray()
     while value > 0x7F:
         encoded.append(value & 0x7F | 0x80)

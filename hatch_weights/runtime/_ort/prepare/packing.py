@@ -69,7 +69,7 @@ class Batches:
         found = {}
         for tensor in external_tensors(saved):
             if tensor.name in batch.packed or tensor.name not in self._large:
-                entries = tensor.message.external_data().items()
+                entries = tensor.entries.items()
                 for key, *parts in (v.split("|") for k, v in entries if k.startswith(_PACKED)):
                     found[key] = [tuple(map(int, part.split(";")[:2])) for part in parts]
         for key, ranges in sorted(found.items(), key=lambda form: form[1], reverse=True):

@@ -139,7 +139,9 @@ class EntryBuilder:
             (self._saved.name, self._saved_data.name),
         )
         spans = {
-            t.message: Span(below(self._scratch if t.location in own else root, t.location), *t[2:])
+            t.message: Span(
+                below(self._scratch if t.location in own else root, t.location), *t[2:4]
+            )
             for t in external_tensors(model)
         }
         return model, spans, interface
@@ -171,7 +173,7 @@ class EntryBuilder:
         self._saved_data.unlink(missing_ok=True)
         todo = batches.all if self._options.packs_weights else []
         weights = (batches.weights[name] for batch in todo for name in batch.packed)
-        new = {weight[1:] for weight in weights} - self._packed
+        new = {weight[1:4] for weight in weights} - self._packed
         largest = max((batches.size_of(batch.present) for batch in todo), default=0)
         self._require_disk(sum(size for _, _, size in new) + largest)
         self._packed |= new
