@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from .._shared.memory import glibc_function, release_free_memory
+from .options import borrowed
 from .providers import accelerators
 
 if TYPE_CHECKING:
@@ -32,6 +33,22 @@ def give_back_after_runs(ort: ModuleType, session: InferenceSession) -> None:
     """Make this one session an instance of a subclass whose runs end by giving memory back."""
     if not isinstance(session, _low_memory_base(ort)):
         session.__class__ = _low_memory_class(ort, session.__class__)
+        _start_arena_small(session)
+
+
+def _start_arena_small(session: InferenceSession) -> None:
+    """The arena never frees its first region, which is as large as its first allocation.
+
+    So that has to be a tiny one. Binding an input from a device that the session lacks allocates
+    room for a copy in the arena, and then fails before it reads anything.
+    """
+    import numpy
+
+    value = numpy.zeros(1, numpy.float32)
+    for each in () if accelerators(session.get_providers()) else session.get_inputs():
+        with suppress(Exception):
+            binding = session.io_binding()
+            binding.bind_input(each.name, "cann", 0, value.dtype, value.shape, value.ctypes.data)
 
 
 @cache
@@ -69,7 +86,15 @@ def _low_memory_base(ort: ModuleType) -> Any:
         reference = weakref.ref(session)
         return super(base, session).run_async(output_names, input_feed, finish, *rest, **more)
 
-    methods = {"run_async": run_async, **{name: wrapped(name) for name in _RUN_METHODS}}
+    def reopen(session: Any, *arguments: object, **more: object) -> None:
+        """`set_providers` comes here, with the options that the session was first given."""
+        session._sess_options = session._sess_options or ort.SessionOptions()
+        with borrowed(session._sess_options, {}, LOW_MEMORY_OPTIONS):
+            super(base, session)._create_inference_session(*arguments, **more)
+        _start_arena_small(session)
+
+    methods = {name: wrapped(name) for name in _RUN_METHODS}
+    methods.update(run_async=run_async, _create_inference_session=reopen)
     base: Any = type("LowMemorySession", (ort.InferenceSession,), methods)
     return base
 
