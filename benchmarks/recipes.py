@@ -99,18 +99,15 @@ RECIPES = {
             "LM.from_pretrained(folder", "LM.from_pretrained(folder, use_merged=False"
         ),
     ),
-    "optimum, whisper-tiny": Recipe(
-        _WHISPER.config, _WHISPER.code.replace(", session_options=options", "")
-    ),
-    "optimum, whisper-tiny, arena off": _WHISPER,
+    "optimum, whisper-tiny": _WHISPER,
     "optimum, distilgpt2": Recipe("models:\n  gpt2:\n    source: models/gpt2\n", _GPT2),
+    "onnx-asr, whisper-tiny": _from_manual("onnx-asr", _WHISPER.config),
     "sentence-transformers, MiniLM": _MINILM,
     "fastembed, MiniLM": _from_manual("fastembed", _MINILM.config),
     "piper-tts, cori": _from_manual("piper-tts"),
     "onnxruntime-genai, SmolLM2 in 4 bits": _from_manual("onnxruntime-genai"),
 }
-_ONLY_FOR_BENCHMARKS = "optimum, whisper-tiny", "optimum, distilgpt2"
-IN_THE_MANUAL = [title for title in RECIPES if title not in _ONLY_FOR_BENCHMARKS]
+IN_THE_MANUAL = [title for title in RECIPES if title != "optimum, distilgpt2"]
 
 
 def export(name: str) -> Path:
