@@ -235,7 +235,10 @@ class Content:
             yield b"".join(parts)
 
     def sha256(self) -> str:
-        hasher = hashlib.sha256()
+        return self.hexdigest("sha256")
+
+    def hexdigest(self, algorithm: str) -> str:
+        hasher = hashlib.new(algorithm, usedforsecurity=False)
         for block in self.blocks():
             hasher.update(block)
         return hasher.hexdigest()

@@ -10,7 +10,7 @@ import struct
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -181,6 +181,12 @@ class BaseWheel:
     def has(self, blob: Blob) -> bool:
         """Whether the blob is a member, as the source of a model that `repair` found there is."""
         return self.members.get(blob.name) is blob
+
+    def without(self, names: Container[str]) -> BaseWheel:
+        return BaseWheel(
+            {name: blob for name, blob in self.members.items() if name not in names},
+            {name: path for name, path in self.origins.items() if name not in names},
+        )
 
 
 def have_same_bytes(first: Blob, second: Blob) -> bool:

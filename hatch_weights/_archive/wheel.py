@@ -15,7 +15,7 @@ from .._content import Content
 from .._progress import Progress
 from . import deflate
 from .reading import WheelFile
-from .zip import DEFLATED, REGULAR_FILE, STORED, DateTime, MemberHeader, ZipWriter
+from .zip import DEFLATED, EXECUTABLE_FILE, REGULAR_FILE, STORED, DateTime, MemberHeader, ZipWriter
 
 FIXED_DATE = (2020, 2, 2, 0, 0, 0)  # As in Hatchling's reproducible builds.
 
@@ -41,9 +41,12 @@ class WheelWriter:
         self._date_time: DateTime = base.record.date_time if base else FIXED_DATE
         self._rows: dict[str, list[str]] = {}
 
-    def add(self, name: str, content: Content, *, compress: bool) -> str:
+    def add(self, name: str, content: Content, *, compress: bool, executable: bool = False) -> str:
         """Write a member, reading its content once. Returns its SHA-256."""
         member = self._member(name, DEFLATED if compress else STORED, content.size)
+        # Windows has no executable bit, and a model wheel must be the same wherever it is built.
+        if executable and self._base and name not in self._base.members:
+            member.attributes = EXECUTABLE_FILE
         hasher = hashlib.sha256()
 
         def hashed(block: bytes) -> bytes:

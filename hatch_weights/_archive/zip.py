@@ -24,7 +24,7 @@ _PADDING_ID = 0xD935  # The extra field that Android's zipalign uses for the sam
 _SMALLEST_PADDING = 6
 _UTF8 = 1 << 11
 _UNIX = 3
-REGULAR_FILE = 0o100644 << 16
+REGULAR_FILE, EXECUTABLE_FILE = 0o100644 << 16, 0o100755 << 16
 DateTime = tuple[int, int, int, int, int, int]
 
 

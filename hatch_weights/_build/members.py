@@ -9,6 +9,7 @@ from .._archive.wheel import WheelWriter
 from .._config.model import Config
 from ..runtime._shared import manifest
 from .placing import PlacedModel, planned_files
+from .sources import is_executable
 
 _LOADER = Path(__file__).parent.parent / "runtime"
 
@@ -20,8 +21,14 @@ def size_of(models: Sequence[PlacedModel]) -> int:
 
 def add_models(wheel: WheelWriter, models: Sequence[PlacedModel]) -> dict[str, manifest.ModelEntry]:
     """Write the models' files, and return their entries for the manifest."""
+    executables = {
+        each.members[name]
+        for each in models
+        for name, blob in each.model.resolved.companions.items()
+        if any(is_executable(f.file.path) for f in each.model.resolved.local([blob]))
+    }
     hashes = {
-        member: wheel.add(member, content, compress=compress)
+        member: wheel.add(member, content, compress=compress, executable=member in executables)
         for member, content, compress in planned_files(models)
     }
     return entries_of(models, hashes)

@@ -13,6 +13,7 @@ from .._checks import damage, licenses, rules
 from .._checks.broken_uses import ConvertedFile, broken_uses
 from .._config.load import config_error
 from .._config.model import Config, Policy
+from .._config.paths import is_added_by_sdist
 from .._content import Blob, Content, MemoryBlob
 from ..runtime._shared import manifest
 from ..runtime._shared.errors import WeightsError
@@ -54,6 +55,9 @@ def plan_wheel(
 
     `project` is the one that `config` was read from. `repair` also works without one.
     """
+    # In an unpacked sdist, a pattern such as `include = ["*.json"]` also selects the hook's files.
+    sdist_files = set(filter(is_added_by_sdist, [*base.members, *base.origins]))
+    base = base.without(sdist_files)
     metadata = Metadata.from_members(base.members)
     kept = placing.kept_members(models, base)
     names = {*base.members, *base.origins}
@@ -91,7 +95,7 @@ def plan_wheel(
         folder=folder,
         models=placed,
         model_wheels=model_wheels,
-        dropped=frozenset(dropped),
+        dropped=frozenset(dropped | sdist_files),
         replaced=public_copies(project.config, remaining) if project else {},
         warnings=tuple(warnings),
         earlier_manifest=earlier,

@@ -30,6 +30,7 @@ from ..runtime._shared.errors import WeightsError, suggestion
 from .project import Project
 
 _TEXT_SUFFIXES = (".json", ".md", ".txt", ".yaml", ".yml", ".py")
+_SMALLEST_CHECKPOINT = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ class ResolvedModel:
     from_folder: frozenset[str] = frozenset()  # The names that the folder has, and not `files`.
     fetched: Mapping[Blob, Fetched] = field(default_factory=dict)  # Where each file came from.
     excluded: tuple[Path, ...] = ()  # The graphs and data that `exclude` names in a local folder.
-    unchosen: tuple[Path, ...] = ()  # All of a local folder that is not part of the model.
+    # The files of a local folder that `exclude` names, and the weights that `include` omits.
+    unchosen: tuple[Path, ...] = ()
     patterns: Mapping[str, list[str]] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
 
@@ -87,6 +89,12 @@ def resolve_in(
     if problems:
         raise config_error(problems)
     return found
+
+
+def _may_hold_weights(path: Path) -> bool:
+    """Whether a file is a graph, or large enough to be the weights of another framework."""
+    is_large = path.is_file() and path.stat().st_size >= _SMALLEST_CHECKPOINT
+    return is_large or formats.has_onnx_name(path.name)
 
 
 class _Resolver:
@@ -141,13 +149,14 @@ class _Resolver:
         )
         if folder is None:
             return resolved
-        excluded_graphs = filter(formats.has_onnx_name, folder.excluded)
+        excluded = {*filter(formats.has_onnx_name, folder.excluded), *unchosen_data}
+        other_weights = filter(_may_hold_weights, self._paths_in(folder, set(folder.others)))
         return replace(
             resolved,
             is_folder=True,
             from_folder=frozenset(folder.chosen),
-            excluded=self._paths_in(folder, {*excluded_graphs, *unchosen_data}),
-            unchosen=self._paths_in(folder, {*folder.excluded, *folder.others, *unchosen_data}),
+            excluded=self._paths_in(folder, excluded - set(folder.others)),
+            unchosen=(*self._paths_in(folder, {*folder.excluded, *unchosen_data}), *other_weights),
         )
 
     @contextmanager
@@ -218,7 +227,8 @@ class _Resolver:
     def _data_of_unchosen_graphs(self, folder: Folder) -> set[str]:
         """A data file follows its graph, and so stays behind if the graph does."""
         graphs = list(filter(formats.has_onnx_name, [*folder.excluded, *folder.others]))
-        names = {*folder.chosen, *folder.excluded} - {*self._graphs, *self._data, *graphs}
+        names = {*folder.chosen, *folder.excluded, *folder.others}
+        names -= {*self._graphs, *self._data, *graphs}
         unchosen_data = {name for name in names if is_named_as_data_of(name, graphs)}
         # A remote graph would have to be downloaded to tell, so there its name has to do.
         if folder.path is not None and any(

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from .._archive.reading import BaseWheel
 from .._checks import damage
 from .._config.load import config_error
 from .._config.paths import archive_name
@@ -60,13 +61,14 @@ def plan_sdist(
     for name, path in origins.items():
         if path_key(path) not in needed and (sources.owner(path) or path_key(path) in unchosen):
             dropped.add(name)
-    # The backend stores a link as a link, which would break if its target went or were rewritten.
-    carried = {file.identity for file in added.values()}
-    gone = {identity_of(origins[name]) for name in dropped}
+    dropped -= _data_of_remaining_graphs(origins, dropped) - added.keys()
+    # The backend stores a link as a link. Where its target is dropped or rewritten, the link
+    # would dangle, so it becomes a copy.
+    targets = {file.identity for file in added.values()}
+    targets |= {identity_of(origins[name]) for name in dropped}
     for name in sorted(origins.keys() - dropped):
-        path, identity = origins[name], identity_of(origins[name])
-        if identity in carried or (identity in gone and path_key(path) in needed):
-            added[name] = SourceFile.at(path, name)
+        if identity_of(origins[name]) in targets:
+            added[name] = SourceFile.at(origins[name], name)
             dropped.add(name)
 
     staying = {name: path for name, path in origins.items() if name not in dropped}
@@ -85,7 +87,7 @@ def plan_sdist(
 
 
 def _unchosen_files_to_drop(project: Project, model: ResolvedModel) -> Iterator[Path]:
-    """The rest of a model's folder, apart from what a build hook might put in the package."""
+    """The unchosen files of a model's folder, except those that may belong to a package."""
     root = project.folder.root
     if model.config.keep_path or not model.unchosen:
         return
@@ -95,6 +97,17 @@ def _unchosen_files_to_drop(project: Project, model: ResolvedModel) -> Iterator[
         above = (folder for folder in path.parents if folder.is_relative_to(root))
         if path.suffix != ".py" and not any((f / "__init__.py").exists() for f in above):
             yield path
+
+
+def _data_of_remaining_graphs(origins: Mapping[str, Path], dropped: set[str]) -> set[str]:
+    """The data files of the graphs that stay in the sdist, which a listed model may share."""
+    remaining = {
+        name: SourceFile.at(path, name)
+        for name, path in origins.items()
+        if name not in dropped and path.is_file()
+    }
+    readers = damage.readers_of(dropped, remaining, BaseWheel({}, origins))
+    return {data for _, data, _ in readers}
 
 
 def _carried_files(project: Project, models: Sequence[ResolvedModel]) -> dict[str, SourceFile]:

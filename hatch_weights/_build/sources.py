@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import os
 import posixpath
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from .._archive.reading import BaseWheel, have_same_bytes, installed_path
 from .._config.model import Where
+from .._config.paths import is_added_by_sdist
 from .._content import Blob, SourceFile, identity_of
 from .models import ModelPlan
 from .placing import kept_members
 from .resolve import ResolvedModel
 
 KeptMembers = Mapping[str, Mapping[str, str]]  # By model, and then by the file's name in it.
-_CODE = (".py", ".pyi", ".pyc", ".so", ".pyd", ".dll", ".dylib", "py.typed")
+_CODE = re.compile(r".*\.(py[icd]?|so(\.\d+)*|dll|dylib)|py\.typed")
 
 
 class SourceFiles:
@@ -31,7 +33,7 @@ class SourceFiles:
             self._weights.update((f.file.identity, model) for f in model.local(model.weights))
             companions = model.local(set(model.companions.values()) - model.project_files)
             # Code in a model's folder stays importable.
-            paths = [f.file.path for f in companions if not f.file.path.name.endswith(_CODE)]
+            paths = [f.file.path for f in companions if not _CODE.fullmatch(f.file.path.name)]
             self._others.update((path_key(path), model) for path in (*paths, *model.excluded))
 
     def with_weights(self, path: Path) -> ResolvedModel | None:
@@ -70,7 +72,7 @@ def withheld_members(
     models: Sequence[ModelPlan], origins: Mapping[str, Path], *, keeps_paths: bool
 ) -> set[str]:
     """The sources that the backend need not put in its wheel, where they would only cost time."""
-    base = BaseWheel({}, origins)
+    base = BaseWheel({}, origins).without(set(filter(is_added_by_sdist, origins)))
     kept = kept_members(models, base) if keeps_paths else {}
     # A member takes its mode from the one that it replaces, so an executable has to be there.
     in_place = {member for members in kept.values() for member in members.values()}
@@ -86,13 +88,20 @@ def is_executable(path: Path) -> bool:
 def dropped_link_warnings(
     models: Sequence[ModelPlan], base: BaseWheel, sources: Iterable[str]
 ) -> Iterator[str]:
-    """Warn of each member that goes only because it is another name for a model's weights."""
+    """Warn of each link to a model's weights, and each copy in shared data, that is left out."""
     resolved = [model.resolved for model in models]
     moving = SourceFiles(model for model in resolved if not model.config.keep_path)
     listed = {path_key(f.file.path) for model in resolved for f in model.local(model.fetched)}
     for member in sources:
         path = base.origins.get(member)
-        if path and path_key(path) not in listed and (model := moving.with_weights(path)):
+        if not (path and (model := moving.with_weights(path))):
+            continue
+        if not installed_path(member):
+            yield (
+                f"{model.config.where}: {member} is a copy of a file of this model, so it is left "
+                "out. Open the model with `load(NAME)`, and remove it from the wheel's shared data."
+            )
+        elif path_key(path) not in listed:
             yield (
                 f"{model.config.where}: {member} is another name for a file of this model, so it "
                 "is left out. If the app opens it, list it as a model with `keep-path: true`."

@@ -7,7 +7,6 @@ links. The search reads the code and never runs it, so it can miss a use.
 
 from __future__ import annotations
 
-import hashlib
 import posixpath
 import re
 from collections.abc import Iterator, Mapping
@@ -19,11 +18,11 @@ from .._convert import formats
 from .model_reads import find_reads
 
 _LARGEST_TEXT = 4 << 20
-_HASH = re.compile(
-    rb"(?<![0-9a-fA-F])(?:[0-9a-fA-F]{64}|[0-9a-fA-F]{40}|[0-9a-fA-F]{32})(?![0-9a-fA-F])"
+_HEX_DIGITS = re.compile(rb"[0-9a-fA-F]{32,}")
+_ALGORITHMS = {32: "md5", 40: "sha1", 64: "sha256", 96: "sha384", 128: "sha512"}  # By length.
+_KEEP_INLINE = (
+    "To ship the model unchanged, give it `externalize: never` and a `reason` in models.yaml."
 )
-_ALGORITHMS = {64: "sha256", 40: "sha1", 32: "md5"}  # By the number of digits.
-_KEEP_INLINE = "To keep the model as it is, give it `externalize: never` and a `reason`."
 _ADVICE = {
     "bytes": (
         "this reads a model as bytes. A converted model, such as {graph}, has a data file that "
@@ -54,7 +53,7 @@ def broken_uses(
 
     @cache
     def old_hashes(algorithm: str) -> dict[str, str]:
-        return {_digest(Content.of(c.before), algorithm): name for name, c in converted.items()}
+        return {Content.of(c.before).hexdigest(algorithm): name for name, c in converted.items()}
 
     modules = {}
     for name, text in _texts(members):
@@ -65,7 +64,7 @@ def broken_uses(
             if (member := old_hashes(algorithm).get(old)) is None:
                 continue
             after = converted[member].after
-            if (new := after and _digest(after, algorithm)) != old:
+            if (new := after and after.hexdigest(algorithm)) != old:
                 fix = f"Change it to {new}" if new else "Remove it, since that file is gone"
                 yield (
                     f"{name}:{line}: this is the {algorithm} hash that {member} had before it was "
@@ -79,8 +78,10 @@ def broken_uses(
 
 
 def _hashes_in(text: bytes) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(text.splitlines(), 1) if _HASH.search(text) else ():
-        yield from ((number, found.decode().lower()) for found in _HASH.findall(line))
+    for number, line in enumerate(text.splitlines(), 1):
+        for digits in _HEX_DIGITS.findall(line):
+            if len(digits) in _ALGORITHMS:
+                yield number, digits.decode().lower()
 
 
 def _texts(members: Mapping[str, Blob]) -> Iterator[tuple[str, bytes]]:
@@ -88,10 +89,3 @@ def _texts(members: Mapping[str, Blob]) -> Iterator[tuple[str, bytes]]:
         is_candidate = ".dist-info/" not in name and blob.size <= _LARGEST_TEXT
         if is_candidate and b"\0" not in formats.head_of(blob):
             yield name, read_all(blob)
-
-
-def _digest(content: Content, algorithm: str) -> str:
-    hasher = hashlib.new(algorithm, usedforsecurity=False)
-    for block in content.blocks():
-        hasher.update(block)
-    return hasher.hexdigest()

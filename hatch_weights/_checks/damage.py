@@ -29,6 +29,7 @@ Problem = tuple[Where, str]
 # A model wheel's version is 0 and then three numbers of 31 bits.
 _MODEL_PIN = re.compile(r"==0(\.\d+){3}")
 _LOWEST_AND_HIGHEST = "0.0.0.1", f"0.{2**31}"
+_MODULE = re.compile(r"(.*/\w+)(?:\.py|(?:\.abi3|\.cp[\w-]+)?\.(?:so|pyd))")
 
 
 @dataclass(frozen=True)
@@ -144,14 +145,18 @@ def _clashes(remaining: Mapping[str, Blob], changes: PlannedChanges) -> Iterator
 
     for member in remaining:
         occupy(member)
+    modules = {name: member for member in remaining for name in _modules_of(member)}
     for member, (content, where) in changes.added.items():
         copied = content.copied_blob
         if copied and member in remaining and have_same_bytes(remaining[member], copied):
             continue
         place = _installed_name(member)
         occupants = [files.get(place), folders.get(place), *map(files.get, _parents(place))]
-        if place.endswith("/__init__.py"):  # Python imports a package in preference to a module.
+        # Python imports only one of utils/__init__.py, utils.so, utils.py and a bare utils/.
+        if place.endswith("/__init__.py"):
             occupants.append(files.get(f"{posixpath.dirname(place)}.py"))
+        elif module := _MODULE.fullmatch(place):
+            occupants.append(modules.get(module[1]))
         if other := next(filter(None, occupants), None):
             source = f", from {copied.name}," if copied else ""
             yield (
@@ -167,6 +172,12 @@ def _installed_name(member: str) -> str:
     return case_folded(installed_path(member) or member)
 
 
+def _modules_of(member: str) -> list[str]:
+    """The paths of the module that a member is, if it is one, and of the packages above it."""
+    module = _MODULE.fullmatch(_installed_name(member))
+    return [module[1], *_parents(module[1])] if module else []
+
+
 def _parents(path: str) -> Iterator[str]:
     while path := path.rpartition("/")[0]:
         yield path
@@ -177,20 +188,31 @@ def _graphs_without_their_weights(
 ) -> Iterator[Problem]:
     """Find graphs that stay, and read a data file that would go or get other bytes."""
     changed = {**changes.sources, **{name: where for name, (_, where) in changes.added.items()}}
-    # A location cannot climb, so only a graph in a folder above a change can read it.
-    folders = {"", *(folder for name in changed for folder in _parents(name))}
-    for graph, blob in remaining.items():
-        if graph in changed or posixpath.dirname(graph) not in folders:
-            continue
-        for member, before in _data_of(graph, blob, base).items():
-            after = changes.added[member][0].copied_blob if member in changes.added else None
-            if member in changed and not (before and after and have_same_bytes(before, after)):
-                fate = "overwritten" if member in changes.added else "removed"
-                yield (
-                    changed[member],
-                    f"{graph} reads its weights from {member}, which would be {fate} for this "
-                    f"model. List {graph} as a model too, or list the folder that holds both.",
-                )
+    for graph, member, before in readers_of(changed, remaining, base):
+        after = changes.added[member][0].copied_blob if member in changes.added else None
+        if not (before and after and have_same_bytes(before, after)):
+            fate = "overwritten" if member in changes.added else "removed"
+            yield (
+                changed[member],
+                f"{graph} reads its weights from {member}, which would be {fate} for this "
+                f"model. List {graph} as a model too, or list the folder that holds both.",
+            )
+
+
+def readers_of(
+    changed: Collection[str], members: Mapping[str, Blob], base: BaseWheel
+) -> Iterator[tuple[str, str, Blob | None]]:
+    """Find the graphs among `members` that use one of the `changed` members as a data file.
+
+    Yields the graph, that data file, and the data file's content in `base` if it has any.
+    """
+    # A data file lies in its graph's folder or below it, so only the folders above need a scan.
+    folders = {folder for name in changed for folder in ("", *_parents(name))}
+    for graph, blob in members.items():
+        if graph not in changed and posixpath.dirname(graph) in folders:
+            for data, content in _data_of(graph, blob, base).items():
+                if data in changed:
+                    yield graph, data, content
 
 
 def _data_of(graph: str, blob: Blob, base: BaseWheel) -> dict[str, Blob | None]:

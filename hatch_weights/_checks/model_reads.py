@@ -8,6 +8,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
 from functools import cached_property
 from itertools import islice
 from typing import Literal, NamedTuple
@@ -15,7 +16,8 @@ from typing import Literal, NamedTuple
 from .._convert.formats import has_onnx_name
 
 _TAKES_BYTES = {"InferenceSession", "load_from_string", "load_model_from_string"}
-_GIVES_BYTES = {"read_bytes", "read", "read_binary", "get_data", "resource_string"}
+_GIVES_BYTES = {"read_bytes", "read", "read_binary", "get_data", "resource_string", "fromfile"}
+_WRAPS_BYTES = {"bytes", "bytearray", "memoryview", "BytesIO"}
 _LOADS = {"onnx.load", "onnx.load_model"}
 _PATH_KEYWORDS = {"path_or_bytes", "f", "s"}
 # An expression with one of these names starts from the package's own folder.
@@ -23,6 +25,7 @@ _ANCHORS = {"__file__", "__package__", "__path__", "files", "resources", "pkguti
 _WORTH_PARSING = re.compile(rb"(?i)onnx|InferenceSession|read_b|get_data|resource_string|.rb.\)")
 # How far names are followed from one expression, so that generated code cannot slow a build.
 _MOST_STEPS, _MOST_BRANCHES = 300, 30
+_PLACEHOLDER = re.compile(r"\{[^{}]*\}|%(\(\w+\))?[\d.]*[sdif]")
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
@@ -168,16 +171,13 @@ class _Package:
         if named := self._named(module, path):
             return named
         places = list(self._follow(module, path, ast.iter_child_nodes))
-        # A string that is only a part of an f-string is no whole name.
-        parts = {p for _, n in places if isinstance(n, ast.JoinedStr) for p in n.values}
-        for text in _strings([place for place in places if place[1] not in parts]):
-            if has_onnx_name(text) and re.match(r"\w", posixpath.basename(text)):
-                return None
+        patterns = list(_model_name_patterns(places)) or ["*"]
+        matches = (n for n in self._file_names if any(fnmatchcase(n, p) for p in patterns))
         is_anchored = any(_last_name(node) in _ANCHORS for _, node in places)
         is_given = any(owner.is_from_outside(node) for owner, node in places)
         if is_given and not is_anchored and not self._may_be_given_a_model(module, path):
             return None
-        return self._file_names[0]
+        return next(matches, None)
 
     def _named(self, module: _Module, node: ast.AST) -> str | None:
         strings = _strings(list(self._follow(module, node, ast.iter_child_nodes)))
@@ -262,10 +262,28 @@ def _same_value(node: ast.AST) -> Iterator[ast.AST]:
             yield from (first, second)
         case ast.BoolOp(values=values):
             yield from values
-        case ast.Call(func=ast.Name(id="bytes"), args=arguments):
+        case ast.Call(func=function, args=arguments) if _last_name(function) in _WRAPS_BYTES:
             yield from arguments
+        case ast.Call(func=ast.Attribute(attr="getvalue" | "tobytes", value=buffer)):
+            yield buffer
         case ast.Call(func=function) if not _gives_bytes(node):
             yield function
+
+
+def _model_name_patterns(places: Sequence[_Place]) -> Iterator[str]:
+    """A glob for each .onnx file name in an expression, with `*` for what only a run can tell."""
+    texts: dict[ast.AST, str] = {}
+    for _, node in places:
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            texts[node] = _PLACEHOLDER.sub("*", node.value)
+    for _, node in places:
+        if isinstance(node, ast.JoinedStr):
+            texts[node] = "".join(texts.pop(part, "*") for part in node.values)
+        elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add) and node.right in texts:
+            texts[node.right] = f"*{texts[node.right]}"
+    for text in filter(has_onnx_name, texts.values()):
+        name = posixpath.basename(text.replace("\\", "/"))
+        yield name if re.match(r"\w", name) else f"*{name}"  # It is a suffix, such as ".onnx".
 
 
 def _strings(places: Sequence[_Place]) -> Iterator[str]:

@@ -43,7 +43,7 @@ class Text:
         if not isinstance(node, Scalar):
             problems.append((where, f"expected one value, but found {_describe(node)}."))
             return None
-        if self.is_name and not node.is_quoted and node.text.lower() in SWITCHES:
+        if self.is_name and not node.is_quoted and node.text.lower() in (*SWITCHES, "y", "n"):
             problem = (
                 f"this takes a name, and `{node.text}` is a YAML boolean. Give a name, or remove "
                 "the key. If that really is the name, put it in quotes."

@@ -38,6 +38,11 @@ def archive_name(path: str) -> str:
     return path
 
 
+def is_added_by_sdist(name: str) -> bool:
+    """Whether a path from an sdist's root is one that the project's repository does not have."""
+    return name.partition("/")[0] in (OUTSIDE, PINS)
+
+
 def is_environment(folder: Path) -> bool:
     """Whether a folder is a virtual environment or a conda environment."""
     return any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta"))

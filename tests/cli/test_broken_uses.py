@@ -19,8 +19,14 @@ BROKEN = {
     "a name made at run time": """
         def start(name):
             return rt.InferenceSession(  # !
-                files("my_app").joinpath(f"{name}_v2.onnx").read_bytes()
+                files("my_app").joinpath(f"{name}.onnx").read_bytes()
             )
+    """,
+    "a name with a placeholder": "InferenceSession((HERE / ('m%s.onnx' % v)).read_bytes())  # !",
+    "a name that is added up": "InferenceSession((HERE / (name + '.onnx')).read_bytes())  # !",
+    "bytes in a buffer": """
+        buffer = io.BytesIO((HERE / name).read_bytes())
+        InferenceSession(buffer.getvalue())  # !
     """,
     "bytes through an attribute": """
         class Voice:
@@ -45,6 +51,8 @@ SOUND = {
     "other bytes": "image = Path(name).read_bytes()\nInferenceSession(MODEL)",
     "a companion": "(HERE / 'm.onnx.json').read_bytes()",
     "another model": "InferenceSession((HERE / 'tiny.onnx').read_bytes())",
+    "other models": "InferenceSession((HERE / f'resample_{rate}.onnx').read_bytes())",
+    "other models by format": "InferenceSession((HERE / 'r{}.onnx'.format(n)).read_bytes())",
     "comments": '"""onnx.load(MODEL)"""\n# InferenceSession(MODEL.read_bytes())',
     "only the graph": "import onnx\nonnx.load(MODEL, load_external_data=False)",
     "another load": "import json as onnx\nonnx.load(MODEL)",
@@ -76,7 +84,7 @@ def test_each_broken_use_is_named_with_its_line(case, encoding, newline, cli, tm
     assert all("my_app/m.onnx" in text and "externalize: never" in text for text in found)
 
 
-@pytest.mark.parametrize("algorithm", ["sha256", "sha1", "md5"])
+@pytest.mark.parametrize("algorithm", ["sha256", "sha512", "sha1", "md5"])
 def test_a_stored_hash_is_named_with_its_replacement(algorithm, cli, tmp_path):
     old = hashlib.new(algorithm, MODEL).hexdigest().upper()
     (warning,) = warnings(cli, tmp_path, {"pins.yaml": f"a: {'0' * len(old)}\r\nm: {old}".encode()})

@@ -39,7 +39,7 @@ def follow(heading, app, cli, *more):
 def assert_both_ways_work(wheel, site):
     (use,) = manual.blocks(GUIDE, "Use the loader", "python")
     code = f"import my_app.vad\n{use}\nprint(session.get_inputs()[0].name)"
-    assert python(code, path=unpack(wheel, site)).stdout == "x\n"
+    assert python(code, path=unpack(wheel, site), cwd=site).stdout == "x\n"
 
 
 def test_with_hatchling(app, cli, tmp_path):

@@ -87,7 +87,7 @@ def test_names_stay_text(name):
     assert parse(f"models:\n  {key}: m.onnx").models[0].name == name
 
 
-@pytest.mark.parametrize("word", ["true", "False", "no", "ON"])
+@pytest.mark.parametrize("word", ["true", "False", "no", "ON", "n"])
 @pytest.mark.parametrize(
     "text",
     [

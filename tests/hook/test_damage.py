@@ -1,6 +1,9 @@
 """Each known way to damage a package is refused or avoided, with a message that says why."""
 
+import cProfile
 import os
+import pstats
+import tarfile
 
 import pytest
 
@@ -68,6 +71,8 @@ def test_a_neighbour_may_share_data_that_is_only_copied(app):
     [
         ("utils.py", "utils.py"),
         ("utils.py", "utils/__init__.py"),
+        ("utils.py", "utils.abi3.so"),
+        ("utils/text.py", "utils.py"),
         ("Vocab.txt", "vocab.txt"),
         ("vocab/a.txt", "vocab"),
         ("vocab", "vocab/a.txt"),
@@ -105,6 +110,81 @@ def test_an_executable_in_a_models_folder_keeps_its_mode(keys, app):
     listing(app, f"source: my_app/d, {keys}", **{"my_app/d/m.onnx": LARGE})
     app.write("my_app/d/tool.py", "#!/bin/sh\n").chmod(0o755)
     assert assert_sdist_builds_the_same(app)["my_app/d/tool.py"] == (b"#!/bin/sh\n", 0o100755)
+
+
+@needs.modes
+def test_an_executable_that_moves_stays_executable_except_in_a_model_wheel(app):
+    listing(app, "source: my_app/d", **{"my_app/d/m.onnx": LARGE})
+    tool = app.write("my_app/d/tool.sh", "#!/bin/sh\n")
+    tool.chmod(0o755)
+    assert assert_sdist_builds_the_same(app)["my_app/_weights/m/tool.sh"][1] == 0o100755
+    listing(app, "source: my_app/d, wheel: my-app-m")
+    build(app.root)
+    first = app.artifact("my_app_m-*").read_bytes()
+    tool.chmod(0o644)
+    build(app.root)
+    assert app.artifact("my_app_m-*").read_bytes() == first
+
+
+def test_a_native_library_in_a_models_folder_stays_in_the_package(app):
+    listing(app, "source: my_app/d", **{"my_app/d/m.onnx": LARGE, "my_app/d/libops.so.1.2": b"x"})
+    assert "my_app/d/libops.so.1.2" in assert_sdist_builds_the_same(app)
+
+
+def test_a_model_that_leaves_the_shared_data_draws_a_warning(app):
+    listing(app, "source: m.onnx", **{"m.onnx": SMALL})
+    app.append("pyproject.toml", f'{WHEEL}shared-data]\n"m.onnx" = "share/m.onnx"\n')
+    assert "data/share/m.onnx is a copy of a file of this model" in build(app.root)[1]
+
+
+@pytest.mark.parametrize("keys", ["keep-path: true", "keep-path: false"])
+def test_the_sdists_own_files_stay_out_of_the_wheel(keys, app):
+    files = {"my_app/m.onnx": LARGE, "n.onnx": SMALL, "../a.json": b"{}", "../b.py": b""}
+    listing(app, f"source: my_app/m.onnx, {keys}, files: [../a.json, ../b.py]", **files)
+    app.add_line("  n: {source: n.onnx, wheel: my-app-n}")
+    app.append("pyproject.toml", f'{WHEEL[:-1]}]\ninclude = ["*.py", "*.json"]\n')
+    tops = {name.split("/")[0] for name in assert_sdist_builds_the_same(app)}
+    assert tops == {"my_app", "my_app-1.0.dist-info"}
+
+
+def unpacked_sdist(app):
+    with tarfile.open(build(app.root, "sdist")[0]) as sdist:
+        sdist.extractall(app.root.parent, filter="data")
+    return app.root.parent / "my_app-1.0"
+
+
+def test_the_sdist_drops_only_the_weights_that_include_passes_over(app):
+    files = {"f/a.onnx": LARGE, "f/labels.txt": b"x", "f/model.safetensors": bytes(1_000_000)}
+    listing(app, "source: f, include: a.onnx", **files)
+    models.save_external(models.mlp(8, 8), app.root / "f/b.onnx")
+    assert {path.name for path in unpacked_sdist(app).glob("f/*")} == {"a.onnx", "labels.txt"}
+
+
+def test_a_graph_in_the_sdist_keeps_the_data_that_it_shares_with_a_model_wheel(app):
+    source = models.save_external(models.mlp(20, 20), app.root / "f/a.onnx")
+    listing(app, "source: f/a.onnx, wheel: my-app-m", **{"f/b.onnx": source.read_bytes()})
+    assert models.meaning(unpacked_sdist(app) / "f/b.onnx") == models.meaning(source)
+
+
+@pytest.mark.parametrize("link", [pytest.param(os.symlink, marks=needs.symlinks), os.link])
+def test_a_link_to_a_file_that_leaves_the_sdist_becomes_a_copy(link, app):
+    listing(app, "source: f, wheel: my-app-m", **{"f/a.onnx": LARGE, "f/card.md": b"card"})
+    (app.root / "manual").mkdir()
+    link(app.root / "f/card.md", app.root / "manual/card.md")
+    assert (unpacked_sdist(app) / "manual/card.md").read_bytes() == b"card"
+
+
+def test_the_work_for_a_kept_model_grows_in_step_with_its_files(tmp_path):
+    calls = {}
+    for count in (1, 100, 400):  # The first build also imports.
+        app = App.bare(tmp_path / str(count))
+        files = {f"{top}/{n}.txt": b"x" for top in ("my_app/words", "voices") for n in range(count)}
+        files["my_app/m.onnx"] = SMALL
+        listing(app, "source: my_app/m.onnx, keep-path: true, files: voices", **files)
+        with cProfile.Profile() as profile:
+            build(app.root)
+        calls[count] = pstats.Stats(profile).total_calls
+    assert calls[400] < 4 * calls[100]
 
 
 @pytest.mark.parametrize("folder", ["f", "my_app/f"])
