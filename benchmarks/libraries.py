@@ -6,8 +6,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from hatch_weights._measure.bench import Bench, Comparison, once, size_on_disk
-from hatch_weights._measure.worker import Worker
+from hatch_weights._measure.comparison import Comparison
+from hatch_weights._measure.scratch import size_on_disk
+from hatch_weights._measure.scratch_install import ScratchInstall
+from hatch_weights._measure.worker import Worker, run_once
 
 from .apps import build
 from .processes import MIB, table, target
@@ -27,7 +29,7 @@ def main() -> None:
             source, site = recipe.install(folder)
             on_source = recipe.job(folder / "cache", source=source)
             on_folder = recipe.job(folder / "cache", site=site)
-            once(on_folder)  # Fills the cache.
+            run_once(on_folder)  # Fills the cache.
             with Worker(on_source) as worker:
                 comparison = Comparison(worker, on_source, starts=1, seconds=2)
                 before, after = comparison.reference, comparison.measure(on_folder)
@@ -79,13 +81,13 @@ def main() -> None:
 
 def _pss_of_graphs(folder: Path, site: Path) -> float:
     """What one process gains by running every graph, less what a process with none has."""
-    bench = Bench(folder)
-    bench.site, bench.loader = site, "my_app/_weights"
+    scratch = ScratchInstall(folder)
+    scratch.site, scratch.loader = site, "my_app/_weights"
     graphs = sorted((site / "my_app/_weights/t5").glob("*.onnx"))
-    inputs = {graph.name: bench.make_up_inputs(graph).path for graph in graphs}
+    inputs = {graph.name: scratch.generate_inputs(graph).path for graph in graphs}
     sizes = []
     for chosen in ({}, inputs):
-        with Worker(bench.packaged("t5", "auto", chosen)) as worker:
+        with Worker(scratch.packaged_job("t5", "auto", chosen)) as worker:
             worker.open()
             sizes.append(worker.proportional_memory())
     return (sizes[1] - sizes[0]) / MIB

@@ -79,7 +79,7 @@ class Recipe:
         environment = {"HATCH_WEIGHTS_CACHE_DIR": str(cache), "HF_HUB_OFFLINE": "1"}
         folders = {"source": source and str(source), "site": site and str(site)}
         arguments = {"code": self.code, "share": share, **folders}
-        return Job(f"{__name__}:subject", arguments, environment)
+        return Job(f"{__name__}:workload", arguments, environment)
 
 
 def _from_manual(heading: str, config: str = "") -> Recipe:
@@ -128,7 +128,7 @@ def export(name: str) -> Path:
     return _EXPORTS / name
 
 
-def subject(code: str, source: str | None, site: str | None, share: str | None) -> Start:
+def workload(code: str, source: str | None, site: str | None, share: str | None) -> Start:
     """For a worker. See `Recipe.job`."""
     imports, loading, running = code.strip().split("\n\n")
     names: dict[str, Any] = {}

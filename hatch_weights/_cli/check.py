@@ -104,10 +104,10 @@ def _run(
                 "or `hatch-weights measure` on a model."
             )
         return
-    from .._measure.model_tests import run_on_finished
+    from .._measure.model_tests import run_on_built_wheels
 
     try:
-        results = run_on_finished({path: app, **model_wheels}, loader, project)
+        results = run_on_built_wheels({path: app, **model_wheels}, loader, project)
     except WeightsError as error:
         app.problems.append(str(error))
     else:

@@ -12,8 +12,8 @@ from .._archive.partial import replacing
 from .._build.packages import PackagePaths
 from .._config.compose import Proposal, models_section
 from .._config.discover import discover, is_in_a_package
+from .._hatch.add_hook import edits_for_hook, own_requirement
 from .._hatch.project import BACKEND, TABLE, Pyproject, config_file
-from .._hatch.pyproject import edits_for_hook, own_requirement
 from .._hatch.workspace import Workspace, is_virtual
 from ..runtime._shared.errors import WeightsError
 from .printing import Outcome

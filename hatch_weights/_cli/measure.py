@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from .._measure.advice import recommend, total_memory
-from .._measure.bench import format_memory
-from .._measure.command import CommandSurvey, survey_command
-from .._measure.survey import Survey, survey
+from .._measure.command import CommandReport, measure_command
+from .._measure.model import ModelReport, measure_model
+from .._measure.processes import format_memory
 from ..runtime._shared.units import format_size
 from .printing import Outcome, bar
 
@@ -20,16 +20,16 @@ _CALLS = {"source": "as it is", "shared": "share()", "low": 'share(memory="low")
 
 def run(arguments: Namespace) -> Outcome:
     if arguments.command_line:
-        return _measure_command(arguments.command_line)
-    return _measure_model(arguments)
+        return _report_on_command(arguments.command_line)
+    return _report_on_model(arguments)
 
 
 def _say(step: str) -> None:
     print(step, file=sys.stderr)
 
 
-def _measure_command(command: list[str]) -> Outcome:
-    found = survey_command(command, _say)
+def _report_on_command(command: list[str]) -> Outcome:
+    found = measure_command(command, _say)
     first, low = found.first_start, found.rows[-1]
     lines = [
         shlex.join(command),
@@ -42,7 +42,7 @@ def _measure_command(command: list[str]) -> Outcome:
     return Outcome(lines, {"command": command, **asdict(found)})
 
 
-def _command_table(found: CommandSurvey) -> Iterator[str]:
+def _command_table(found: CommandReport) -> Iterator[str]:
     yield ""
     yield f"{'':<20} {'peak private memory':<30} {'settled':>9} {'time':>8}"
     most = max(row.peak for row in found.rows) or 1
@@ -52,8 +52,8 @@ def _command_table(found: CommandSurvey) -> Iterator[str]:
     yield ""
 
 
-def _measure_model(arguments: Namespace) -> Outcome:
-    found = survey(arguments.model, arguments.inputs, _say)
+def _report_on_model(arguments: Namespace) -> Outcome:
+    found = measure_model(arguments.model, arguments.inputs, _say)
     totals = total_memory(found, arguments.workers)
     mode, advice = recommend(found)
     lines = [f"{arguments.model.name or arguments.model}: {format_size(found.size)}"]
@@ -81,7 +81,7 @@ def _measure_model(arguments: Namespace) -> Outcome:
     return Outcome(lines, facts)
 
 
-def _model_table(found: Survey) -> Iterator[str]:
+def _model_table(found: ModelReport) -> Iterator[str]:
     for graph, modes in found.rows.items():
         yield ""
         if len(found.rows) > 1:

@@ -1,24 +1,26 @@
-"""What the figures of a survey mean: the memory of several workers, and the mode to use."""
+"""Work out from a model's figures the memory of several workers, and the mode to use."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 from .._config.model import Policy
-from .bench import Figures
-from .survey import MODES, Survey
+from .comparison import Figures
+from .model import MODES, ModelReport
 
-_WORTHWHILE = 0.8  # A mode is recommended if it keeps less than this share of private memory.
-_NOT_SLOWER = 1.15
+_MAX_PRIVATE_SHARE = 0.8  # A mode is recommended if it keeps less of the source's memory.
+_MAX_SLOWDOWN = 1.15  # Of `mapped` mode, against the source.
 
 
 class Recommendation(NamedTuple):
+    """The mode to use, and a sentence that tells the user why."""
+
     mode: str  # Or "source", if no mode saves memory.
     sentence: str
 
 
-def total_memory(found: Survey, workers: int) -> dict[str, int]:
-    """By mode. Each worker has its own private memory, and all of them share the mapped files."""
+def total_memory(found: ModelReport, workers: int) -> dict[str, int]:
+    """The memory of several workers, by mode: private memory for each, and mapped files once."""
     totals = {}
     for mode in ("source", *MODES):
         if figures := _of_every_graph(found, mode):
@@ -29,7 +31,7 @@ def total_memory(found: Survey, workers: int) -> dict[str, int]:
     return totals
 
 
-def recommend(found: Survey) -> Recommendation:
+def recommend(found: ModelReport) -> Recommendation:
     """The mode to use. It is never one that keeps more private memory than the source."""
     source, plain, mapped, prepared = (_of_every_graph(found, mode) for mode in ("source", *MODES))
 
@@ -39,13 +41,13 @@ def recommend(found: Survey) -> Recommendation:
     setting = ""
     if found.size < Policy.threshold:
         setting = ", with `externalize: always` since it is under 100 MB"
-    if share(prepared) < _WORTHWHILE:
+    if share(prepared) < _MAX_PRIVATE_SHARE:
         return Recommendation(
             "prepared",
             f"Use the default, prepared{setting}: it keeps {share(prepared):.0%} of the source's "
             "private memory.",
         )
-    if share(mapped) < _WORTHWHILE and _latency(mapped) <= _NOT_SLOWER * _latency(source):
+    if share(mapped) < _MAX_PRIVATE_SHARE and _latency(mapped) <= _MAX_SLOWDOWN * _latency(source):
         return Recommendation(
             "mapped",
             f'Use mode="mapped"{setting}: it keeps {share(mapped):.0%} of the source\'s private '
@@ -62,7 +64,7 @@ def recommend(found: Survey) -> Recommendation:
     )
 
 
-def _of_every_graph(found: Survey, mode: str) -> list[Figures]:
+def _of_every_graph(found: ModelReport, mode: str) -> list[Figures]:
     """The figures of one mode, or none if some graph lacks that mode."""
     figures = [modes[mode] for modes in found.rows.values() if mode in modes]
     return figures if len(figures) == len(found.rows) else []

@@ -1,4 +1,4 @@
-"""The step of a build that runs each model's `test` on the drafted wheels, before publishing.
+"""The step of a build that runs each model's `test` on the wheels before they reach dist/.
 
 A build without tests imports this module too, so numpy and the workers are imported late.
 """
@@ -26,7 +26,7 @@ def is_tested(model: ModelConfig) -> bool:
 def run_model_tests(
     project: Project, models: Sequence[ModelPlan], loader: str | None, drafts: Mapping[str, Draft]
 ) -> list[str]:
-    """Raise WeightsError if a model fails its test. Returns a line on each passed or skipped test.
+    """Raise WeightsError if a model fails its test. Returns a line for each other test.
 
     `loader` is the loader's folder in the app's wheel, or None if the drafts are only model wheels.
     """
@@ -36,8 +36,8 @@ def run_model_tests(
         if model.config.test and not is_tested(model.config)
     ]
     notes += [
-        f"{config.name}: test skipped, since the sdist leaves this model to the wheel "
-        f"{config.wheel}. `hatch-weights wheels` runs the test when it makes that wheel."
+        f"{config.name}: test skipped, since the sdist does not contain this model. Run "
+        f"`hatch-weights wheels` to test it and build its wheel, {config.wheel}."
         for config in project.config.models
         if config.test and config.name in project.pinned
     ]
@@ -48,7 +48,7 @@ def run_model_tests(
 
     skip = f"To build without the test, set {SKIP_VARIABLE}=1."
     try:
-        tests = [ModelTest.listed(project, model.config, model) for model in tested]
+        tests = [ModelTest.from_config(project, model.config, model) for model in tested]
         wheels = [WheelFile(draft.file, name) for name, draft in drafts.items()]
         found = run_on_wheels(wheels, loader and installed_path(loader), tests)
     except WeightsError as error:

@@ -15,9 +15,9 @@ from pathlib import Path
 from ..runtime._shared import cache
 from ..runtime._shared.errors import WeightsError
 from . import command_hook
-from .bench import size_on_disk, write_loader
-from .processes import MemorySampler, stop
-from .scratch import scratch_folder
+from .processes import MemorySampler, kill_tree
+from .scratch import scratch_folder, size_on_disk
+from .scratch_install import write_loader
 from .worker import TIMEOUT_VARIABLE, run_timeout
 
 TITLES = {"source": "as it is", "shared": "with share()", "low": 'with share(memory="low")'}
@@ -40,21 +40,23 @@ class CommandRun:
 
     mode: str
     peak: int
-    private: int  # Once it has settled.
+    private: int  # The median over the last quarter of the run.
     seconds: float
-    cpu_seconds: float  # 0 on Windows, which does not tell a parent.
+    cpu_seconds: float  # 0 on Windows, which does not report a child's CPU time.
     sessions: list[SessionStatus]
 
 
 @dataclass(frozen=True)
-class CommandSurvey:
+class CommandReport:
+    """All that `measure` found out about one command."""
+
     rows: list[CommandRun]  # One for each mode, with a filled cache.
     first_start: CommandRun  # In `low` mode, with an empty cache.
     cache_size: int
 
 
-def survey_command(command: Sequence[str], say: Callable[[str], None]) -> CommandSurvey:
-    """Raises WeightsError if the command fails, hangs or makes no session."""
+def measure_command(command: Sequence[str], say: Callable[[str], None]) -> CommandReport:
+    """Run a command in each mode. Raises WeightsError if it fails, hangs or makes no session."""
     with scratch_folder() as scratch:
         (scratch / "site").mkdir()
         shutil.copyfile(command_hook.__file__, scratch / "site/sitecustomize.py")
@@ -67,7 +69,7 @@ def survey_command(command: Sequence[str], say: Callable[[str], None]) -> Comman
 
         def run_with_filled_cache(mode: str) -> CommandRun:
             before, found = size_on_disk(cache_folder), run(mode)
-            # If it filled the cache, as an app that has the loader does, that was a first start.
+            # A run that filled the cache was a first start, so it is measured again.
             return found if size_on_disk(cache_folder) - before < 1 << 16 else run(mode, " again")
 
         source = run_with_filled_cache("source")
@@ -75,7 +77,7 @@ def survey_command(command: Sequence[str], say: Callable[[str], None]) -> Comman
         first_start = run("low", ", on an empty cache")
         cache_size = size_on_disk(cache_folder)
         rows = [source, run_with_filled_cache("shared"), run_with_filled_cache("low")]
-        return CommandSurvey(rows, first_start, cache_size)
+        return CommandReport(rows, first_start, cache_size)
 
 
 def _run(command: Sequence[str], mode: str, scratch: Path) -> CommandRun:
@@ -105,7 +107,7 @@ def _run(command: Sequence[str], mode: str, scratch: Path) -> CommandRun:
             "(seconds)."
         ) from None
     finally:
-        stop(process)
+        kill_tree(process)
     if status:
         raise WeightsError(
             f"{shown} failed with status {status} when run {TITLES[mode]}, so it cannot be "

@@ -67,15 +67,15 @@ def _on_import(onnxruntime: "Any") -> None:
 
 
 def _report(event: str, rows: "list[Any]") -> None:
-    """Add a line at once, since the process may end without running its exit handlers."""
+    """Write a line now, since the process may end without running its exit handlers."""
     import json
 
     with open(os.environ[REPORT_VARIABLE], "ab", buffering=0) as report:
         report.write(json.dumps([event, rows]).encode() + b"\n")
 
 
-def _run_hidden_sitecustomize() -> None:
-    """Run the interpreter's own `sitecustomize`, which this one comes before on the path."""
+def _run_shadowed_sitecustomize() -> None:
+    """Run the interpreter's own `sitecustomize`, which this module shadows."""
     import importlib.machinery
     import importlib.util
 
@@ -89,7 +89,7 @@ def _run_hidden_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     try:
-        _run_hidden_sitecustomize()
+        _run_shadowed_sitecustomize()
     finally:
         # The loader's child, which prepares a model, makes sessions that are not the command's.
         if MODE_VARIABLE in os.environ and not os.environ.get("HATCH_WEIGHTS_PREPARING"):

@@ -1,4 +1,4 @@
-"""Inputs for a graph: read from an .npz file, or made up from their names, types and shapes."""
+"""Inputs for a graph: read from an .npz file, or generated from their names, types and shapes."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from ..runtime._shared.errors import WeightsError
 
 Shape = Sequence[int | str | None]
 # By an input's name: its type as onnxruntime writes it, and its shape.
-Described = Mapping[str, tuple[str, Shape]]
+InputTypes = Mapping[str, tuple[str, Shape]]
 
 _DTYPES = {"float": "float32", "double": "float64", "string": "object"}
 _PAST = re.compile(r"past|cache|present")
 
 
 class _Guess(NamedTuple):
-    """The sizes of the open dimensions, by what they seem to be."""
+    """One set of sizes to try for the dynamic dimensions, by what each seems to mean."""
 
     length: int  # Of tokens, samples or frames.
     side: int = 224  # Of an image.
@@ -48,6 +48,7 @@ _GUESSES = [
 
 
 def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
+    """The arrays of an .npz file, by name."""
     try:
         with np.load(path) as arrays:
             return {name: arrays[name] for name in arrays.files}
@@ -60,11 +61,12 @@ def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
         ) from None
 
 
-def describe(inputs: Described) -> str:
+def describe(inputs: InputTypes) -> str:
+    """The names, types and shapes of inputs, on one line."""
     return ", ".join(f"{name} {kind}{list(shape)}" for name, (kind, shape) in inputs.items())
 
 
-def guesses(inputs: Described) -> Iterator[dict[str, Any]]:
+def guesses(inputs: InputTypes) -> Iterator[dict[str, Any]]:
     """Feeds to try in turn, the likeliest first."""
     has_past = any(_PAST.search(name.lower()) and len(s) > 2 for name, (_, s) in inputs.items())
     seen = set()
@@ -135,7 +137,7 @@ def _values(
     element = re.findall(r"\w+", kind)[-1]
     try:
         dtype = np.dtype(_DTYPES.get(element, element))
-    except TypeError:  # numpy lacks it. The run will fail, and the user be asked for inputs.
+    except TypeError:  # numpy lacks this type. The run fails, and the user is asked for inputs.
         dtype = np.dtype("float32")
     values: Any
     if dtype.kind == "O":
@@ -152,7 +154,7 @@ def _values(
         values = 16000
     elif "position" in name and shape:
         values = np.arange(shape[-1]) + (guess.past if has_past else 0)
-    elif "len" in name:  # That of the main input.
+    elif "len" in name:  # The length of the largest input.
         values = largest[1] if len(largest) > 1 else guess.length
     elif re.search(r"type|segment|sid|speaker|lang", name):
         values = 0

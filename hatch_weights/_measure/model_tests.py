@@ -1,4 +1,4 @@
-"""Run a packaged model through its packaged loader, and hold it to its `test`."""
+"""Run a packaged model through its packaged loader, and check it against its `test`."""
 
 from __future__ import annotations
 
@@ -15,34 +15,37 @@ from .._config.model import ArrayFile, ModelConfig, ModelTestConfig, Where
 from .._convert.structure import ScannedModel
 from ..runtime._shared.errors import WeightsError, suggestion
 from ..runtime._shared.manifest import ModelEntry
-from .bench import Bench, format_memory, once, temporary_bench
 from .inputs import read_arrays
 from .outputs import difference
-from .worker import Opened, Outputs, WorkerError
+from .processes import format_memory
+from .scratch_install import ScratchInstall, scratch_install
+from .worker import Outputs, WorkerError, WorkerReport, run_once
 
 
 @dataclass
 class ModelTestResults:
+    """The failures of some model tests, and what else there is to report."""
+
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class ModelTest:
-    """One model's `test`, with the files that it names found."""
+    """One model's `test`, with the paths of its graphs, inputs and expected outputs."""
 
     name: str
     settings: ModelTestConfig
-    graphs: Mapping[str, ScannedModel | str]  # Each one's source, or else its path in the site.
+    graphs: Mapping[str, ScannedModel | str]  # Each one's source, or else its installed path.
     inputs: Mapping[str, Path] = field(default_factory=dict)
     outputs: Mapping[str, Path] = field(default_factory=dict)
-    must_run: bool = True  # Otherwise it may only load, if no inputs can be made up.
+    must_run: bool = True  # Otherwise it may only load, if no inputs can be generated.
 
     @classmethod
-    def listed(
+    def from_config(
         cls, project: Project, config: ModelConfig, source: ResolvedModel | Mapping[str, str]
     ) -> ModelTest:
-        """The test that models.yaml gives, against the sources or else the packaged graphs."""
+        """The test in models.yaml. `source` has the graphs to compare the outputs with."""
         graphs = source.graphs if isinstance(source, ResolvedModel) else source
         test = config.test or ModelTestConfig(config.where)
 
@@ -75,79 +78,82 @@ class ModelTest:
 def run_on_wheels(
     wheels: Sequence[WheelFile], loader: str | None, tests: Sequence[ModelTest]
 ) -> ModelTestResults:
-    """`loader` is the app's, from site-packages, or None if the wheels are only model wheels."""
+    """Install wheels in a temporary folder, and run the tests there.
+
+    `loader` is the installed folder of the app's loader, or None if there are only model wheels.
+    """
     results = ModelTestResults()
-    with temporary_bench() as bench:
-        bench.install(wheels, loader)
+    with scratch_install() as scratch:
+        scratch.install(wheels, loader)
         for model_test in tests:
             try:
-                results.problems += _run(bench, model_test, results.notes)
+                results.problems += _run(scratch, model_test, results.notes)
             except WorkerError as error:
                 results.problems.append(f"{model_test.settings.where}: the model {error}.")
     return results
 
 
-def run_on_finished(
-    verdicts: Mapping[Path, gate.CheckResult], loader: str | None, project: Project | None
+def run_on_built_wheels(
+    checked: Mapping[Path, gate.CheckResult], loader: str | None, project: Project | None
 ) -> ModelTestResults:
     """Run every model of an app's wheel, which comes first, and of its model wheels.
 
     With no `loader`, the one wheel is a model wheel.
     """
     packaged = {}
-    for verdict in verdicts.values():
-        for folder, listing in verdict.manifests.items():
+    for result in checked.values():
+        for folder, listing in result.manifests.items():
             for name, entry in listing["models"].items():
                 members = gate.members_of(folder, name, entry)
                 packaged[name] = {g: str(installed_path(members[g])) for g in entry["graphs"]}
-    entries = next(iter(verdicts.values())).entries
+    entries = next(iter(checked.values())).entries
     tests = [_test_for(name, entry, packaged[name], project) for name, entry in entries.items()]
     with ExitStack() as closing:
-        wheels = [closing.enter_context(WheelFile.at(path)) for path in verdicts]
+        wheels = [closing.enter_context(WheelFile.at(path)) for path in checked]
         return run_on_wheels(wheels, loader, tests)
 
 
 def _test_for(
     name: str, entry: ModelEntry, packaged: Mapping[str, str], project: Project | None
 ) -> ModelTest:
-    """As models.yaml has it, or else by what the manifest kept of it."""
+    """A model's test from models.yaml, or else from what the manifest records of it."""
     config = next((m for m in project.config.models if m.name == name), None) if project else None
     if project and config:
         with suppress(WeightsError):  # A device may have the repository without the models.
             (source,) = resolve(project, [config])
             if list(source.graphs) == list(packaged):
-                return ModelTest.listed(project, config, source)
-        return ModelTest.listed(project, config, packaged)
-    kept = entry["test"]
-    budget = kept["max_private_memory"] if kept else None
+                return ModelTest.from_config(project, config, source)
+        return ModelTest.from_config(project, config, packaged)
+    recorded = entry["test"]
+    budget = recorded["max_private_memory"] if recorded else None
     test = ModelTestConfig(Where(f"model {name!r}", 0), max_private_memory=budget)
-    return ModelTest(name, test, packaged, must_run=bool(kept and not kept["has_inputs"]))
+    return ModelTest(name, test, packaged, must_run=bool(recorded and not recorded["has_inputs"]))
 
 
-def _run(bench: Bench, model_test: ModelTest, notes: list[str]) -> list[str]:
+def _run(scratch: ScratchInstall, model_test: ModelTest, notes: list[str]) -> list[str]:
     test = model_test.settings
     sources = {
-        graph: bench.site / source if isinstance(source, str) else bench.source_path(source)
+        graph: scratch.site / source if isinstance(source, str) else scratch.source_path(source)
         for graph, source in model_test.graphs.items()
     }
     inputs: dict[str, Path | None] = {}
     for graph, path in sources.items():
         if (feed := model_test.inputs.get(graph)) is None:
-            made_up = bench.make_up_inputs(path)
-            if (feed := made_up.path) is None:
-                advice = made_up.advice("name the file under `test: inputs:`")
+            generated = scratch.generate_inputs(path)
+            if (feed := generated.path) is None:
+                advice = generated.advice("name the file under `test: inputs:`")
                 if model_test.must_run:
                     return [f"{test.where}: {graph} does not run: {advice}."]
                 notes.append(f"{model_test.name}: {graph} was loaded and not run: {advice}")
         inputs[graph] = feed
 
-    job = bench.packaged(model_test.name, "auto", inputs)
-    packaged = once(job)
+    job = scratch.packaged_job(model_test.name, "auto", inputs)
+    packaged = run_once(job)
     if packaged.run_error:
         return [f"{test.where}: the model does not run: {packaged.run_error}. Check its inputs."]
     if test.max_private_memory is not None:
-        packaged = once(job)  # The first start prepared the model. The budget is for all others.
-    reference = once(bench.stock(sources, inputs))
+        packaged = run_once(job)  # The limit is for a start with a filled cache.
+    reference = run_once(scratch.stock_job(sources, inputs))
     if reference.run_error:
         return [f"{test.where}: the source does not run: {reference.run_error}. Check its inputs."]
 
@@ -169,7 +175,7 @@ def _run(bench: Bench, model_test: ModelTest, notes: list[str]) -> list[str]:
 
 
 def _output_problems(
-    model_test: ModelTest, found: Outputs, reference: Opened, notes: list[str]
+    model_test: ModelTest, found: Outputs, reference: WorkerReport, notes: list[str]
 ) -> Iterator[str]:
     test, (first, second) = model_test.settings, reference.runs
     for graph, outputs in found.items():
@@ -194,6 +200,6 @@ def _output_problems(
                 ):
                     yield (
                         f"{where}: against {title}, the output {name!r} of {graph} {gap}, beyond "
-                        f"the tolerance of {test.tolerance:g}. If that is meant, update `outputs` "
-                        "or raise `tolerance`."
+                        f"the tolerance of {test.tolerance:g}. If that is intended, update "
+                        "`outputs` or raise `tolerance`."
                     )

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 def difference(found: object, expected: object, tolerance: float = 0) -> str | None:
     """How two values differ by more than `tolerance * (1 + |expected|)`, if they do.
 
-    They may be arrays, or sequences and maps of them as some graphs give.
+    The values may be arrays, or sequences and maps of arrays, which some graphs return.
     """
     first, second = list(_arrays(found)), list(_arrays(expected))
     if len(first) != len(second):

@@ -66,7 +66,13 @@ class MemorySampler:
         self.largest_descendant = max([self.largest_descendant, *sizes.values()])
 
 
-def stop(process: subprocess.Popen[bytes]) -> None:
+def format_memory(size: int) -> str:
+    """A size in MiB."""
+    decimals = 1 if size < 10 << 20 else 0
+    return f"{size / 2**20:,.{decimals}f} MiB"
+
+
+def kill_tree(process: subprocess.Popen[bytes]) -> None:
     """Kill a process that was started with `start_new_session`, and what is left of its group."""
     if sys.platform == "win32":
         if process.poll() is None:  # Afterwards its id may be another process's.
@@ -81,14 +87,14 @@ def stop(process: subprocess.Popen[bytes]) -> None:
 
 
 class _ProcessTree:
-    """A process and its descendants. One stays a member when its parent ends."""
+    """A process and its descendants. A descendant still counts after its parent has ended."""
 
     def __init__(self, root: int) -> None:
         self._members = {root}
         self._parents: dict[int, int] = {}  # Of every process of the machine, as first seen.
 
     def private_sizes(self) -> dict[int, int]:
-        """By process id. A new process counts from its second sample, when it has started."""
+        """Private bytes by process id. A new process is skipped once, to let it start."""
         self._parents = _parent_ids(self._parents, self._members)
         counted = self._members & self._parents.keys()
         self._members = set(counted)

@@ -1,4 +1,4 @@
-"""A temporary folder that does not outlast its process for long, however that process ends."""
+"""A temporary folder on disk that is cleaned up however its process ends."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _PREFIX, _CONTENT, _LOCK = "hatch-weights-", "scratch", "scratch.lock"
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """SIGTERM removes the folder. After a kill, the next call finds it unlocked and removes it."""
+    """A temporary folder, removed on exit or SIGTERM. After SIGKILL, the next call removes it."""
     parent = _temporary_folder_on_disk()
     try:
         _remove_abandoned(parent)
@@ -39,6 +39,15 @@ def scratch_folder() -> Iterator[Path]:
             f"{error.filename or parent} cannot be written: {error.strerror}. Set TMPDIR to a "
             "folder with room for five times the model."
         ) from None
+
+
+def size_on_disk(folder: Path) -> int:
+    """The bytes of all files below a folder, which need not exist."""
+    total = 0
+    for path in folder.rglob("*"):
+        with suppress(FileNotFoundError):
+            total += path.stat().st_size if path.is_file() else 0
+    return total
 
 
 def _temporary_folder_on_disk() -> Path:

@@ -1,6 +1,6 @@
-"""A fresh process that opens one subject, runs it, and says what that cost.
+"""A fresh process that opens one workload, runs it, and reports its time and memory.
 
-A subject is a function that does its imports and returns `start`. Calling `start()` loads the
+A workload is a function that does its imports and returns `start`. Calling `start()` loads the
 model and returns `run`, and `run()` gives the outputs by name. Only those two are measured.
 """
 
@@ -26,12 +26,12 @@ from typing import IO, Any, NamedTuple
 from .._config.values import seconds_from
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.memory import private_memory, read_figures
-from .processes import MemorySampler, stop
+from .processes import MemorySampler, kill_tree
 from .scratch import scratch_folder
 
 TIMEOUT_VARIABLE = "HATCH_WEIGHTS_RUN_TIMEOUT"
 _TIMEOUT = 300.0
-_REPLY = b"hatch-weights reply: "  # A library may print anything else.
+_REPLY = b"hatch-weights reply: "  # Marks replies among whatever a library prints.
 
 Outputs = dict[str, Any]
 Start = Callable[[], Callable[[], Outputs]]
@@ -41,14 +41,14 @@ Start = Callable[[], Callable[[], Outputs]]
 class Job:
     """What a worker is to open."""
 
-    subject: str  # As `module:function`.
+    workload: str  # As `module:function`.
     arguments: Mapping[str, Any]
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Opened:
-    """What a worker found as it loaded its subject and ran it twice."""
+class WorkerReport:
+    """What a worker found as it loaded its workload and ran it twice."""
 
     start: float  # Seconds until it was ready.
     start_peak: int  # The most private bytes that it and its children had together until then.
@@ -63,7 +63,7 @@ class Opened:
 
 
 class WorkerError(WeightsError):
-    """The subject did not load, crashed or hung. The message is the rest of a sentence."""
+    """The workload did not load, crashed or hung. The message continues "the model ..."."""
 
 
 def run_timeout() -> float:
@@ -104,20 +104,20 @@ class Worker:
 
     def __exit__(self, *_: object) -> None:
         with self._closing:
-            stop(self._process)
+            kill_tree(self._process)
             with suppress(OSError):
                 self._input.close()
 
-    def open(self) -> Opened:
-        """Load the subject and run it twice."""
+    def open(self) -> WorkerReport:
+        """Load the workload and run it twice."""
         self.pid = self._ask("pid")  # On Windows a venv's python.exe only launches the real one.
         with MemorySampler(self.pid) as starting:
-            started = self._ask([self._job.subject, self._job.arguments])
+            started = self._ask([self._job.workload, self._job.arguments])
         if "error" in started:
             raise WorkerError(f"does not load: {started['error']}")
         with MemorySampler(self.pid) as running:
             ran = self._ask("run twice")
-        return Opened(
+        return WorkerReport(
             start=started["seconds"],
             start_peak=starting.peak,
             child_peak=starting.largest_descendant,
@@ -127,8 +127,9 @@ class Worker:
         )
 
     def time_one_run(self) -> float:
+        """Run the workload once more, and return the seconds that it took."""
         seconds: float = self._ask("time a run")
-        time.sleep(0.05)  # Its threads spin for a while, and would slow the next worker.
+        time.sleep(0.05)  # onnxruntime's threads spin after a run, and would slow the next worker.
         return seconds
 
     def proportional_memory(self) -> int:
@@ -153,7 +154,7 @@ class Worker:
             self._input.write(json.dumps(request).encode() + b"\n")
             self._input.flush()
         try:
-            # A short timeout is meant for the model, and not for Python's own start.
+            # The user's timeout is for the model, and may be too short for Python to start.
             reply = self._replies.get(timeout=_TIMEOUT if request == "pid" else self._timeout)
         except queue.Empty:
             raise WorkerError(
@@ -166,11 +167,19 @@ class Worker:
         return json.loads(reply)
 
 
+def run_once(job: Job) -> WorkerReport:
+    """Open and run a job in a process that ends afterwards."""
+    with Worker(job) as worker:
+        return worker.open()
+
+
 def _one_line(error: object) -> str:
     return " ".join(str(error).split())[-400:].rstrip(".")
 
 
 class _LoaderWarnings(logging.Handler):
+    """Collects the warnings that the loader logs."""
+
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self.messages: list[str] = []
@@ -182,18 +191,18 @@ class _LoaderWarnings(logging.Handler):
 
 def serve() -> None:
     """The worker's side: answer each line of input."""
-    subject = _Subject()
-    answers = {"pid": os.getpid, "run twice": subject.run_twice, "time a run": subject.time_a_run}
+    workload = _Workload()
+    answers = {"pid": os.getpid, "run twice": workload.run_twice, "time a run": workload.time_a_run}
     for request in map(json.loads, sys.stdin.buffer):
-        reply = answers[request]() if isinstance(request, str) else subject.start(*request)
+        reply = answers[request]() if isinstance(request, str) else workload.start(*request)
         os.write(1, b"\n" + _REPLY + json.dumps(reply).encode() + b"\n")
 
 
-class _Subject:
-    """The subject in the worker's own process."""
+class _Workload:
+    """The workload in the worker's own process."""
 
-    def start(self, subject: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        module, _, function = subject.partition(":")
+    def start(self, workload: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        module, _, function = workload.partition(":")
         try:
             start: Start = getattr(importlib.import_module(module), function)(**arguments)
             self._warnings = _LoaderWarnings()
@@ -231,6 +240,8 @@ class _Subject:
 
 
 class _Memory(NamedTuple):
+    """A process's private bytes, and the resident bytes of the files that it maps."""
+
     private: int
     mapped: int
 

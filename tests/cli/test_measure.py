@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from hatch_weights._measure.advice import recommend
-from hatch_weights._measure.bench import Figures, once
+from hatch_weights._measure.comparison import Figures
 from hatch_weights._measure.inputs import guesses
-from hatch_weights._measure.survey import Survey, survey
-from hatch_weights._measure.worker import Job
+from hatch_weights._measure.model import ModelReport, measure_model
+from hatch_weights._measure.worker import Job, run_once
 from tests.support import models, needs
 from tests.support.apps import snapshot
 from tests.support.models import floats, node, tensor
@@ -19,7 +19,7 @@ IDS, FLOATS = "tensor(int64)", "tensor(float)"
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
-    monkeypatch.setitem(survey.__kwdefaults__, "seconds", 0.01)
+    monkeypatch.setitem(measure_model.__kwdefaults__, "seconds", 0.01)
 
 
 def test_every_graph_is_measured_in_every_mode_and_nothing_is_left(cli, tmp_path, monkeypatch):
@@ -45,7 +45,7 @@ def test_every_graph_is_measured_in_every_mode_and_nothing_is_left(cli, tmp_path
 
 @needs.proc
 def test_the_peak_counts_memory_that_a_run_has_given_back():
-    opened = once(Job("tests.support.spike:subject", {"size": 100_000_000}))
+    opened = run_once(Job("tests.support.spike:workload", {"size": 100_000_000}))
     assert opened.private < 10e6 < 95e6 < opened.run_peak < 120e6
 
 
@@ -62,7 +62,7 @@ def test_the_peak_counts_memory_that_a_run_has_given_back():
 def test_a_mode_that_takes_more_memory_is_never_recommended(private, wanted):
     modes = zip(("source", "plain", "mapped", "prepared"), private, strict=True)
     rows = {mode: Figures(size, size, size, 0, 1, 1, True, [], None) for mode, size in modes}
-    assert recommend(Survey(1, {"m.onnx": rows})).mode == wanted
+    assert recommend(ModelReport(1, {"m.onnx": rows})).mode == wanted
 
 
 def test_without_usable_inputs_it_reports_the_rest_and_asks_for_them(cli, tmp_path):
@@ -90,7 +90,7 @@ def test_what_cannot_be_measured_is_an_error(cli, tmp_path):
     assert "is not an .npz file" in cli("measure", "m.onnx", "--inputs", "m.onnx", status=1)
 
 
-def test_made_up_inputs_fit_a_decoder_with_a_past():
+def test_generated_inputs_fit_a_decoder_with_a_past():
     feed = next(
         guesses(
             {
@@ -120,5 +120,5 @@ def test_made_up_inputs_fit_a_decoder_with_a_past():
         ("input_values", ["batch_size", "sequence_length"], (1, 16000)),
     ],
 )
-def test_made_up_inputs_fit_images_and_speech(name, shape, wanted):
+def test_generated_inputs_fit_images_and_speech(name, shape, wanted):
     assert wanted in [feed[name].shape for feed in guesses({name: (FLOATS, shape)})][:3]

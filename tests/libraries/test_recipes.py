@@ -6,18 +6,18 @@ import pytest
 
 from benchmarks.recipes import IN_THE_MANUAL, RECIPES
 from benchmarks.whole_app import measure_app
-from hatch_weights._measure.bench import once
 from hatch_weights._measure.outputs import difference
+from hatch_weights._measure.worker import run_once
 
 
 @pytest.mark.parametrize("title", IN_THE_MANUAL)
 def test_a_stock_library_gives_the_same_result_from_shared_weights(title, tmp_path, cache):
     source, site = RECIPES[title].install(tmp_path)
     recipe = RECIPES[title]
-    wanted = once(recipe.job(cache, source=source))
+    wanted = run_once(recipe.job(cache, source=source))
 
     def run_and_compare(**how):
-        found = once(recipe.job(cache, site=site, **how))
+        found = run_once(recipe.job(cache, site=site, **how))
         assert (wanted.run_error, found.run_error, found.log) == (None, None, [])
         assert difference(found.runs[0]["result"], wanted.runs[0]["result"]) is None
         return found

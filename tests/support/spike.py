@@ -1,9 +1,9 @@
-"""A subject for a worker, whose run takes some memory for a moment and then frees it."""
+"""A workload for a worker, whose run takes some memory for a moment and then frees it."""
 
 import time
 
 
-def subject(size):
+def workload(size):
     def run():
         taken = b"x" * size
         time.sleep(0.3)

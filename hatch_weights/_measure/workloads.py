@@ -48,7 +48,7 @@ def preparing(site: str, loader: str, model: str) -> Start:
     return start
 
 
-def making_up(path: str, to: str) -> Start:
+def generating_inputs(path: str, to: str) -> Start:
     """Find inputs that a graph runs on, and save them. Its output lists the graph's inputs."""
 
     def start() -> Callable[[], Outputs]:
@@ -71,7 +71,7 @@ def making_up(path: str, to: str) -> Start:
 
 
 def import_loader(site: str, loader: str) -> ModuleType:
-    """Import a wheel's loader without the app around it, whose own needs may not be installed."""
+    """Import a wheel's loader without the app around it, whose dependencies may be missing."""
     name = "packaged_weights"
     if name not in sys.modules:
         sys.path.insert(0, site)  # Model wheels are found there.
@@ -99,5 +99,7 @@ def _sessions(open_graph: Callable[[str], Any], inputs: _Inputs) -> Start:
 
 
 def _feed(path: Path) -> Any:
-    # Only `making_up` writes the first kind, which can hold sequences too.
-    return pickle.loads(path.read_bytes()) if path.name.endswith(".made-up") else read_arrays(path)
+    # Generated inputs are pickled, since they can be sequences. A user's file is an .npz.
+    return (
+        pickle.loads(path.read_bytes()) if path.name.endswith(".generated") else read_arrays(path)
+    )

@@ -21,16 +21,18 @@ from .._config.model import Config
 from .._convert.structure import ScannedModel
 from .._progress import Progress
 from ..runtime._shared.errors import WeightsError
-from .bench import Bench, Comparison, Figures, once, size_on_disk, temporary_bench
+from .comparison import Comparison, Figures
 from .inputs import read_arrays
-from .worker import Worker, WorkerError
+from .scratch import size_on_disk
+from .scratch_install import ScratchInstall, scratch_install
+from .worker import Worker, WorkerError, run_once
 
 MODES = ("plain", "mapped", "prepared")
 PACKAGE = "app"
 
 
 @dataclass(frozen=True)
-class Preparing:
+class PreparingCost:
     """What the first start on a machine costs. Peaks are of private memory, in bytes."""
 
     seconds: float
@@ -40,21 +42,21 @@ class Preparing:
 
 
 @dataclass
-class Survey:
+class ModelReport:
     """All that `measure` found out about one model."""
 
     size: int
     rows: dict[str, dict[str, Figures]] = field(default_factory=dict)  # By graph, then by mode.
-    preparing: Preparing | None = None
+    preparing: PreparingCost | None = None
     notes: list[str] = field(default_factory=list)
 
 
 @contextmanager
-def installed(path: Path) -> Iterator[tuple[Bench, ModelPlan]]:
+def install_alone(path: Path) -> Iterator[tuple[ScratchInstall, ModelPlan]]:
     """Build and unpack an app that has a file or a folder as its one model, externalized."""
     model = plan_path(path, LayoutSettings(), graphs_only=True)
-    with temporary_bench() as bench:
-        wheel = bench.folder / "converted.whl"
+    with scratch_install() as scratch:
+        wheel = scratch.folder / "converted.whl"
         with wheel.open("wb") as output:
             writer = WheelWriter(output, Progress("", 0))
             writer.add_text(f"{PACKAGE}/__init__.py", b"")
@@ -63,41 +65,52 @@ def installed(path: Path) -> Iterator[tuple[Bench, ModelPlan]]:
         with WheelFile.at(wheel) as base:
             build_wheel([model], Config((model.config,), model.policy, path.name), base, {}, wheel)
         with WheelFile.at(wheel) as built:
-            bench.install([built], f"{PACKAGE}/_weights")
+            scratch.install([built], f"{PACKAGE}/_weights")
         wheel.unlink()
-        yield bench, model
+        yield scratch, model
 
 
-def survey(
+def measure_model(
     path: Path,
     inputs: Path | None,
     say: Callable[[str], None],
     *,
     starts: int = 1,
     seconds: float = 2,
-) -> Survey:
-    """Each figure is the median of `starts` processes, and latency is timed for `seconds`."""
+) -> ModelReport:
+    """Measure a model in every mode.
+
+    Each figure is the median of `starts` processes, and latency is timed for `seconds`.
+    """
     given = read_arrays(inputs) if inputs else {}
     say(f"Converting {path}")
-    with installed(path) as (bench, model):
+    with install_alone(path) as (scratch, model):
         graphs = model.resolved.graphs
-        fitting = [name for name, graph in graphs.items() if inputs and _takes(graph, given)]
-        if inputs and not fitting:
+        with_given_inputs = [
+            name for name, graph in graphs.items() if inputs and _has_inputs_for(graph, given)
+        ]
+        if inputs and not with_given_inputs:
             wanted = "; ".join(", ".join(graph.graphs[0].inputs) for graph in graphs.values())
             raise WeightsError(
                 f"{inputs} has {', '.join(given) or 'no arrays'}, and {path} takes {wanted}. "
                 "Save one array for each input, under its name."
             )
-        result = Survey(model.resolved.size)
+        result = ModelReport(model.resolved.size)
         say("Preparing")
-        result.preparing = _prepare(bench, result.notes)
-        # The time for latency is shared, so that a folder takes little longer than one graph.
-        effort = _Effort(starts, seconds / len(graphs), say)
+        result.preparing = _prepare(scratch, result.notes)
+        # The graphs divide the time for latency, so that a folder takes little longer than one.
+        sampling = _Sampling(starts, seconds / len(graphs), say)
         for name, graph in graphs.items():
             label = name if model.resolved.is_folder else path.name
-            feed = _saved(given, graph, bench.folder / "given.npz") if name in fitting else None
+            feed = (
+                _save_inputs(given, graph, scratch.folder / "given.npz")
+                if name in with_given_inputs
+                else None
+            )
             try:
-                result.rows[label] = _measure(bench, name, label, graph, feed, effort, result.notes)
+                result.rows[label] = _measure_graph(
+                    scratch, name, label, graph, feed, sampling, result.notes
+                )
             except WorkerError as error:
                 result.notes.append(f"{label} {error}.")
     if not result.rows:
@@ -106,58 +119,60 @@ def survey(
     return result
 
 
-class _Effort(NamedTuple):
+class _Sampling(NamedTuple):
+    """How often and how long to measure each graph, and where to report progress."""
+
     starts: int
     seconds: float
     say: Callable[[str], None]
 
 
-def _measure(
-    bench: Bench,
+def _measure_graph(
+    scratch: ScratchInstall,
     name: str,
     label: str,
     graph: ScannedModel,
     feed: Path | None,
-    effort: _Effort,
+    sampling: _Sampling,
     notes: list[str],
 ) -> dict[str, Figures]:
-    source = bench.source_path(graph)
+    source = scratch.source_path(graph)
     if feed is None:
-        effort.say(f"Making up inputs for {label}")
-        made_up = bench.make_up_inputs(source)
-        if (feed := made_up.path) is None:
-            notes.append(f"{label}: {made_up.advice('pass --inputs')}")
-    effort.say(f"Measuring {label}: source")
-    reference = bench.stock({name: source}, {name: feed})
+        sampling.say(f"Generating inputs for {label}")
+        generated = scratch.generate_inputs(source)
+        if (feed := generated.path) is None:
+            notes.append(f"{label}: {generated.advice('pass --inputs')}")
+    sampling.say(f"Measuring {label}: source")
+    reference = scratch.stock_job({name: source}, {name: feed})
     with Worker(reference) as worker:
-        comparison = Comparison(worker, reference, starts=effort.starts, seconds=effort.seconds)
+        comparison = Comparison(worker, reference, starts=sampling.starts, seconds=sampling.seconds)
         rows = {"source": comparison.reference}
         for mode in MODES:
-            effort.say(f"Measuring {label}: {mode}")
+            sampling.say(f"Measuring {label}: {mode}")
             try:
-                rows[mode] = comparison.measure(bench.packaged(MODEL, mode, {name: feed}))
+                rows[mode] = comparison.measure(scratch.packaged_job(MODEL, mode, {name: feed}))
             except WorkerError as error:
                 notes.append(f"{label} in {mode} mode {error}.")
     notes += _notes(label, rows)
     return rows
 
 
-def _prepare(bench: Bench, notes: list[str]) -> Preparing | None:
+def _prepare(scratch: ScratchInstall, notes: list[str]) -> PreparingCost | None:
     try:
-        opened = once(bench.preparing(MODEL))
+        opened = run_once(scratch.preparing_job(MODEL))
     except WorkerError as error:
         notes.append(f"The prepared model {error}.")
         return None
     peak = opened.child_peak or opened.start_peak  # Where no child can start, the app prepares.
-    return Preparing(opened.start, peak, opened.start_peak, size_on_disk(bench.cache))
+    return PreparingCost(opened.start, peak, opened.start_peak, size_on_disk(scratch.cache))
 
 
-def _takes(graph: ScannedModel, arrays: Mapping[str, Any]) -> bool:
+def _has_inputs_for(graph: ScannedModel, arrays: Mapping[str, Any]) -> bool:
     """Whether the arrays cover the graph's inputs. One with an initializer needs none."""
     return set(graph.graphs[0].inputs) <= {*arrays, *(tensor.name for tensor in graph.tensors)}
 
 
-def _saved(arrays: Mapping[str, Any], graph: ScannedModel, path: Path) -> Path:
+def _save_inputs(arrays: Mapping[str, Any], graph: ScannedModel, path: Path) -> Path:
     np.savez(path, **{name: arrays[name] for name in graph.graphs[0].inputs if name in arrays})
     return path
 
