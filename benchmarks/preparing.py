@@ -10,8 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from hatch_weights._build.standalone import MODEL
-from hatch_weights._measure.bench import once, size_on_disk
-from hatch_weights._measure.survey import installed
+from hatch_weights._measure.model import install_alone
+from hatch_weights._measure.scratch import size_on_disk
+from hatch_weights._measure.worker import run_once
 
 from . import models
 from .processes import MIB, table, target
@@ -49,14 +50,14 @@ _COLUMNS = [
 
 
 def _measure(title: str, path: Path, cache_limit: float) -> list[str]:
-    with installed(path) as (bench, model):
+    with install_alone(path) as (scratch, model):
         graphs = model.resolved.graphs
         no_inputs = dict.fromkeys(graphs)
-        sources = {name: bench.source_path(graph) for name, graph in graphs.items()}
-        first = once(bench.preparing(MODEL))
-        cache = size_on_disk(bench.cache)
-        jobs = bench.stock(sources, no_inputs), bench.packaged(MODEL, "auto", no_inputs)
-        pairs = [[once(job) for job in jobs] for _ in range(3)]
+        sources = {name: scratch.source_path(graph) for name, graph in graphs.items()}
+        first = run_once(scratch.preparing_job(MODEL))
+        cache = size_on_disk(scratch.cache)
+        jobs = scratch.stock_job(sources, no_inputs), scratch.packaged_job(MODEL, "auto", no_inputs)
+        pairs = [[run_once(job) for job in jobs] for _ in range(3)]
         size = sum(model.files[name].size for name in (*model.graphs, *model.data))
         largest = max(tensor.size for graph in graphs.values() for tensor in graph.tensors)
     stock, warm = (statistics.median(o.start for o in each) for each in zip(*pairs, strict=True))

@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 
 from hatch_weights._build.standalone import MODEL
-from hatch_weights._measure.bench import once
-from hatch_weights._measure.subjects import import_loader
-from hatch_weights._measure.survey import MODES, installed, survey
-from hatch_weights._measure.worker import Job, Outputs, Start, Worker
+from hatch_weights._measure.model import MODES, install_alone, measure_model
+from hatch_weights._measure.worker import Job, Outputs, Start, Worker, run_once
+from hatch_weights._measure.workloads import import_loader
 
 from . import models
 from .processes import MIB, table, target
@@ -39,7 +38,7 @@ def _inputs(name: str) -> dict[str, Any]:
 
 
 def reading_tensors(site: str, loader: str) -> Start:
-    """A subject for a worker."""
+    """A workload for a worker."""
 
     def start() -> Callable[[], Outputs]:
         arrays = list(import_loader(site, loader).load(MODEL).tensors.values())
@@ -49,7 +48,7 @@ def reading_tensors(site: str, loader: str) -> Start:
 
 
 def _report(name: str, path: Path, inputs: Path, seconds: float) -> None:
-    found = survey(path, inputs, lambda _: None, starts=3, seconds=seconds)
+    found = measure_model(path, inputs, lambda _: None, starts=3, seconds=seconds)
     (modes,) = found.rows.values()
     source, prepared = modes["source"], modes["prepared"]
     ratios = {mode: (each.latency or 0) / (source.latency or 1) for mode, each in modes.items()}
@@ -72,11 +71,11 @@ def _report(name: str, path: Path, inputs: Path, seconds: float) -> None:
 
 
 def _report_workers(path: Path, inputs: Path) -> None:
-    with installed(path) as (bench, model):
+    with install_alone(path) as (scratch, model):
         feed = {model.graphs[0]: inputs}
-        jobs = {"source": bench.stock({model.graphs[0]: path}, feed)}
-        jobs.update((mode, bench.packaged(MODEL, mode, feed)) for mode in MODES)
-        once(jobs["prepared"])  # Fills the cache.
+        jobs = {"source": scratch.stock_job({model.graphs[0]: path}, feed)}
+        jobs.update((mode, scratch.packaged_job(MODEL, mode, feed)) for mode in MODES)
+        run_once(jobs["prepared"])  # Fills the cache.
         totals = {}
         for mode, job in jobs.items():
             with ExitStack() as stack:
@@ -89,9 +88,9 @@ def _report_workers(path: Path, inputs: Path) -> None:
 
 
 def _report_tensors(path: Path) -> None:
-    with installed(path) as (bench, _):
-        arguments = {"site": str(bench.site), "loader": bench.loader}
-        added = once(Job("benchmarks.sessions:reading_tensors", arguments)).private
+    with install_alone(path) as (scratch, _):
+        arguments = {"site": str(scratch.site), "loader": scratch.loader}
+        added = run_once(Job("benchmarks.sessions:reading_tensors", arguments)).private
     target("MiB added by reading every tensor", added / MIB, at_most=8)
 
 

@@ -13,10 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
-from hatch_weights._measure.bench import once
-from hatch_weights._measure.command import CommandSurvey, survey_command
-from hatch_weights._measure.subjects import import_loader
-from hatch_weights._measure.worker import Job, Outputs, Start
+from hatch_weights._measure.command import CommandReport, measure_command
+from hatch_weights._measure.worker import Job, Outputs, Start, run_once
+from hatch_weights._measure.workloads import import_loader
 
 from .processes import MIB, table, target
 from .recipes import RECIPES, Recipe
@@ -25,14 +24,14 @@ _TITLES = {"source": "stock onnxruntime", "shared": "share()", "low": 'share(mem
 _VOICE = "en_GB-cori-high.onnx"
 
 
-def measure_app(folder: Path, pages: int) -> tuple[CommandSurvey, bool]:
+def measure_app(folder: Path, pages: int) -> tuple[CommandReport, bool]:
     """Ship the app's two models, and measure it. Also tells whether all runs gave one output."""
     voice = _shipped(RECIPES["piper-tts, cori"], folder / "cori") / _VOICE
     whisper = _shipped(RECIPES["optimum, whisper-tiny"], folder / "whisper")
     digests = folder / "digests"
     program = Path(__file__).with_name("reading_app.py")
     command = [sys.executable, program, voice, whisper, digests, pages]
-    found = survey_command(list(map(str, command)), lambda step: print(step, file=sys.stderr))
+    found = measure_command(list(map(str, command)), lambda step: print(step, file=sys.stderr))
     return found, len(set(digests.read_text().split())) == 1
 
 
@@ -43,7 +42,7 @@ def _shipped(recipe: Recipe, folder: Path) -> Path:
 
 
 def speaking(site: str, source: str | None) -> Start:
-    """A subject for a worker: Piper's graph on one long sentence, from `source` if it is given."""
+    """A workload for a worker: Piper's graph on one long sentence, from `source` if it is given."""
     import onnxruntime
 
     ids = np.random.default_rng(0).integers(20, 100, (1, 400))
@@ -59,7 +58,7 @@ def speaking(site: str, source: str | None) -> Start:
     return start
 
 
-def _report_app(found: CommandSurvey, is_identical: bool) -> None:
+def _report_app(found: CommandReport, is_identical: bool) -> None:
     stock, shared, low = found.rows
     rows = [
         [
@@ -88,8 +87,8 @@ def _report_piper(folder: Path) -> None:
         Job("benchmarks.whole_app:speaking", {"site": str(site), "source": path}, environment)
         for path in (str(source / _VOICE), None)
     )
-    once(on_low)  # Fills the cache.
-    opened = {"stock onnxruntime": once(on_stock), 'session(memory="low")': once(on_low)}
+    run_once(on_low)  # Fills the cache.
+    opened = {"stock onnxruntime": run_once(on_stock), 'session(memory="low")': run_once(on_low)}
     rows = [[k, f"{v.run_peak / MIB:.0f}", f"{v.private / MIB:.0f}"] for k, v in opened.items()]
     table(["Piper alone, a long sentence", "peak added, MiB", "idle added, MiB"], rows)
     stock, low = opened.values()

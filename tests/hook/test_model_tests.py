@@ -98,8 +98,8 @@ def test_check_runs_a_model_wheel_that_is_alone(app, cli):
 @pytest.mark.parametrize("ending", ["SIGTERM", "SIGKILL"])
 def test_a_stopped_build_leaves_no_model_in_the_temporary_folder(ending, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    code = "from hatch_weights._measure.bench import temporary_bench\n"
-    code += "with temporary_bench() as bench: print(bench.folder, flush=True), input()"
+    code = "from hatch_weights._measure.scratch_install import scratch_install\n"
+    code += "with scratch_install() as made: print(made.folder, flush=True), input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     environment = {**os.environ, "TMPDIR": str(tmp_path)}
     with subprocess.Popen([sys.executable, "-c", code], env=environment, **pipes) as build:
