@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -176,9 +177,19 @@ def _backend_of(root: Path, table: Mapping[str, Any]) -> str:
     return "poetry" if "poetry" in table.get("tool", {}) else BACKEND
 
 
+def _has_bom(path: Path) -> bool:
+    return path.read_bytes().startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+
+
 @contextmanager
 def _explained(root: Path) -> Iterator[None]:
     try:
         yield
-    except (ValueError, TypeError, AttributeError, OSError) as error:  # Hatchling's ways to refuse.
-        raise WeightsError(f"{root / 'pyproject.toml'}: {error}. Correct it.") from None
+    except (ValueError, TypeError, AttributeError, OSError) as error:  # Hatchling raises all four.
+        path = root / "pyproject.toml"
+        if isinstance(error, ValueError) and path.is_file() and _has_bom(path):
+            raise WeightsError(
+                f"{path} starts with a byte order mark (BOM), which Hatchling cannot read. Save "
+                "it as UTF-8 without a BOM."
+            ) from None
+        raise WeightsError(f"{path}: {error}. Correct it.") from None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import difflib
 import glob
 import posixpath
@@ -134,12 +133,11 @@ def _add_cache_keys(document: Any, paths: Iterator[str]) -> list[Change]:
 
 
 def _dump_like(raw: bytes, document: Any) -> bytes:
-    """The edited document, with the BOM and the line endings of the file that it was read from."""
-    encoding = "utf-8-sig" if raw.startswith(codecs.BOM_UTF8) else "utf-8"
-    old, new = raw.decode(encoding), tomlkit.dumps(document)
+    """The edited document, with the line endings of the file that it was read from."""
+    old, new = raw.decode(), tomlkit.dumps(document)
     if old.count("\r\n") == old.count("\n") > 0:  # tomlkit ends new lines with LF alone.
         new = re.sub(r"\r?\n", "\r\n", new)
-    return _keep_comments_with_headers(old, new).encode(encoding)
+    return _keep_comments_with_headers(old, new).encode()
 
 
 def _keep_comments_with_headers(old: str, new: str) -> str:

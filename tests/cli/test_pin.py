@@ -227,6 +227,15 @@ def test_pyproject_gets_the_pin_and_keeps_its_layout(newline, split, cli):
         split.write("models/big.json", "{}")
 
 
+@pytest.mark.parametrize("command", ["pin", "init"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_bom_in_pyproject_is_named_as_the_cause(encoding, command, split, cli):
+    models.save(text_of(split, "pyproject.toml").encode(encoding), split.root / "pyproject.toml")
+    before = snapshot(split.root)
+    assert "pyproject.toml starts with a byte order mark" in cli(command, split.root, status=1)
+    assert snapshot(split.root) == before
+
+
 def test_a_new_key_does_not_part_a_comment_from_its_table(split, cli):
     split.edit("models.yaml", "    files:", "    extra: voice\n    files:")
     split.edit("pyproject.toml", "[tool.hatch", "# The hook.\n[tool.hatch")
