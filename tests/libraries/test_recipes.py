@@ -23,8 +23,9 @@ def test_a_stock_library_gives_the_same_result_from_shared_weights(title, tmp_pa
         return found
 
     found = run_and_compare()
-    (data,) = cache.glob("prepared-2/**/*.data")
-    assert found.mapped > data.stat().st_size / 8
+    # The entry has the packed weights in one file, and the original weights in another.
+    largest = max(path.stat().st_size for path in cache.glob("prepared-2/**/*.data"))
+    assert found.mapped > largest / 8
     assert found.private < wanted.private
 
     if "genai" not in title:  # It makes its sessions in C++, where `share()` cannot see them.
