@@ -56,11 +56,15 @@ def _parse(words: list[str]) -> argparse.Namespace:
         end = words.index("--")
         if not _names_one_model(words[end + 1 :]):
             words, command_line = words[:end], words[end + 1 :]
-    arguments = parser.parse_args(words)
-    if arguments.command == "measure":
-        if (arguments.model is None) == (not command_line):
-            parser.error("measure takes either a model, or `--` and then a command to run")
-        arguments.command_line = command_line
+    if words[:1] != ["measure"]:
+        return parser.parse_args(words)
+    arguments, unknown = parser.parse_known_args(words)
+    if unknown or (arguments.model is None) == (not command_line):
+        found = f"unrecognized arguments: {' '.join(unknown)}. " if unknown else ""
+        parser.error(f"{found}measure takes either a model, or `--` and then a command to run")
+    if command_line and (arguments.inputs or arguments.workers):
+        parser.error("--inputs and --workers are for measuring a model, not a command")
+    arguments.command_line = command_line
     return arguments
 
 
@@ -203,7 +207,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     summary = "also show the total memory of this many processes (default: 8)"
     measure.add_argument(
-        "--workers", type=_argument_type(_positive_integer), default=8, metavar="N", help=summary
+        "--workers", type=_argument_type(_positive_integer), metavar="N", help=summary
     )
 
     convert = command("convert", "externalize and page-align one model")

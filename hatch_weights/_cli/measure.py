@@ -9,13 +9,11 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from .._measure.advice import recommend, total_memory
-from .._measure.command import CommandReport, measure_command
+from .._measure.command import MODE_NAMES, CommandReport, measure_command
 from .._measure.model import ModelReport, measure_model
 from .._measure.processes import format_memory
 from ..runtime._shared.units import format_size
 from .printing import Outcome, bar
-
-_CALLS = {"source": "as it is", "shared": "share()", "low": 'share(memory="low")'}
 
 
 def run(arguments: Namespace) -> Outcome:
@@ -35,9 +33,13 @@ def _report_on_command(command: list[str]) -> Outcome:
         shlex.join(command),
         *_command_table(found),
         f"First start:  peak {format_memory(first.peak)}, {first.seconds:.1f} s, "
-        f"with {_CALLS['low']}",
+        f"with {MODE_NAMES['low']}",
         f"Cache:        {format_memory(found.cache_size)}",
-        *(f"Not shared:   {each.path}: {each.reason}" for each in low.sessions if each.reason),
+        *(
+            f"Not shared:   {each.path or 'a model given as bytes'}: {each.reason}"
+            for each in low.sessions
+            if each.reason
+        ),
     ]
     return Outcome(lines, {"command": command, **asdict(found)})
 
@@ -48,13 +50,15 @@ def _command_table(found: CommandReport) -> Iterator[str]:
     most = max(row.peak for row in found.rows) or 1
     for row in found.rows:
         peak = f"{format_memory(row.peak):>9} {bar(row.peak / most)}"
-        yield f"{_CALLS[row.mode]:<20} {peak} {format_memory(row.private):>9} {row.seconds:>6.1f} s"
+        settled = format_memory(row.private)
+        yield f"{MODE_NAMES[row.mode]:<20} {peak} {settled:>9} {row.seconds:>6.1f} s"
     yield ""
 
 
 def _report_on_model(arguments: Namespace) -> Outcome:
     found = measure_model(arguments.model, arguments.inputs, _say)
-    totals = total_memory(found, arguments.workers)
+    workers = arguments.workers or 8
+    totals = total_memory(found, workers)
     mode, advice = recommend(found)
     lines = [f"{arguments.model.name or arguments.model}: {format_size(found.size)}"]
     lines += _model_table(found)
@@ -63,7 +67,7 @@ def _report_on_model(arguments: Namespace) -> Outcome:
         lines.append(f"Cache:      {format_memory(cost.cache_size)}")
         lines.append(f"Preparing:  {cost.seconds:.1f} s once{peak if cost.peak_memory else ''}")
     shown = ", ".join(f"{name} {format_memory(size)}" for name, size in totals.items())
-    lines += [f"{f'{arguments.workers} workers:':<11} {shown}", "", *found.notes, advice]
+    lines += [f"{f'{workers} workers:':<11} {shown}", "", *found.notes, advice]
     rows = [
         {"graph": graph, "mode": name, **asdict(figures)}
         for graph, modes in found.rows.items()
@@ -73,7 +77,7 @@ def _report_on_model(arguments: Namespace) -> Outcome:
         "size": found.size,
         "rows": rows,
         "preparing": found.preparing and asdict(found.preparing),
-        "workers": {"count": arguments.workers, "total": totals},
+        "workers": {"count": workers, "total": totals},
         "recommended": mode,
         "recommendation": advice,
         "notes": found.notes,

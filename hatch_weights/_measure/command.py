@@ -20,7 +20,7 @@ from .scratch import scratch_folder, size_on_disk
 from .scratch_install import write_loader
 from .worker import TIMEOUT_VARIABLE, run_timeout
 
-TITLES = {"source": "as it is", "shared": "with share()", "low": 'with share(memory="low")'}
+MODE_NAMES = {"source": "as it is", "shared": "share()", "low": 'share(memory="low")'}
 _SHOWN_OUTPUT = 2000  # Bytes from the end of a failed command's output.
 
 
@@ -28,7 +28,7 @@ _SHOWN_OUTPUT = 2000  # Bytes from the end of a failed command's output.
 class SessionStatus:
     """What the loader's `status()` said of one of the command's sessions."""
 
-    path: str
+    path: str | None  # None for a model that was given as bytes.
     mode: str
     reason: str | None
     shared_bytes: int
@@ -64,7 +64,7 @@ def measure_command(command: Sequence[str], say: Callable[[str], None]) -> Comma
         cache_folder = scratch / "cache"
 
         def run(mode: str, purpose: str = "") -> CommandRun:
-            say(f"Running the command {TITLES[mode]}{purpose}")
+            say(f"Running the command {_how(mode)}{purpose}")
             return _run(command, mode, scratch)
 
         def run_with_filled_cache(mode: str) -> CommandRun:
@@ -78,6 +78,10 @@ def measure_command(command: Sequence[str], say: Callable[[str], None]) -> Comma
         cache_size = size_on_disk(cache_folder)
         rows = [source, run_with_filled_cache("shared"), run_with_filled_cache("low")]
         return CommandReport(rows, first_start, cache_size)
+
+
+def _how(mode: str) -> str:
+    return MODE_NAMES[mode] if mode == "source" else f"with {MODE_NAMES[mode]}"
 
 
 def _run(command: Sequence[str], mode: str, scratch: Path) -> CommandRun:
@@ -102,16 +106,16 @@ def _run(command: Sequence[str], mode: str, scratch: Path) -> CommandRun:
         seconds = time.perf_counter() - started
     except subprocess.TimeoutExpired:
         raise WeightsError(
-            f"{shown} did not end within {timeout:g} s when run {TITLES[mode]}. Measure a command "
+            f"{shown} did not end within {timeout:g} s when run {_how(mode)}. Measure a command "
             f"that does some work and exits. If it is only slow, raise {TIMEOUT_VARIABLE} "
             "(seconds)."
         ) from None
     finally:
         kill_tree(process)
     if status:
+        ending = f"was killed by signal {-status}" if status < 0 else f"failed with status {status}"
         raise WeightsError(
-            f"{shown} failed with status {status} when run {TITLES[mode]}, so it cannot be "
-            f"measured. {_end_of(log)}"
+            f"{shown} {ending} when run {_how(mode)}, so it cannot be measured. {_end_of(log)}"
         )
     sessions = _sessions(report, shown)
     cpu_seconds = _cpu_of_children() - cpu_before
@@ -148,7 +152,8 @@ def _sessions(report: Path, shown: str) -> list[SessionStatus]:
     if not any(event == "session" for event, _ in events):
         raise WeightsError(
             f"{shown} made no onnxruntime session, so there is nothing to share. Give a command "
-            "that opens its models with onnxruntime.InferenceSession and runs them."
+            "that opens its models with onnxruntime.InferenceSession and runs them. Sessions that "
+            "a library makes in C++, as sherpa-onnx does, cannot be seen."
         )
     return list(dict.fromkeys(SessionStatus(*row) for _, rows in events for row in rows))
 

@@ -59,7 +59,7 @@ def _on_import(onnxruntime: "Any") -> None:
     def initialize_and_report(*arguments: object, **keywords: object) -> None:
         initialize(*arguments, **keywords)
         live = loader.status() if loader else ()
-        rows = [(str(each.path), each.mode, each.reason, each.shared_bytes) for each in live]
+        rows = [(s.path and str(s.path), s.mode, s.reason, s.shared_bytes) for s in live]
         _report("session", [row for row in rows if row not in reported])
         reported.update(rows)
 

@@ -28,8 +28,9 @@ def test_measure_takes_a_model_or_a_command(cli, tmp_path):
         for words in ([str(path)], ["--", str(path)]):
             arguments = _parse(["measure", *words])
             assert (arguments.model, arguments.command_line) == (path, [])
-    for words in ([], ["--"], ["a.onnx", "--", "app"]):
+    for words in ([], ["--"], ["a.onnx", "--", "app"], ["python", "app.py"]):
         assert "either a model" in cli("measure", *words, status=2)
+    assert "not a command" in cli("measure", "--workers", "4", "--", "app", status=2)
 
 
 def test_convert(cli, tmp_path):

@@ -51,6 +51,7 @@ def test_it_may_be_another_venvs_python_with_a_sitecustomize_of_its_own(cli, tmp
         assert sitecustomize.OWN and "onnxruntime" not in sys.modules
         assert not importlib.util.find_spec("hatch_weights")
         {OPEN}
+        from_bytes = onnxruntime.InferenceSession(open("m.onnx", "rb").read())
     """
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", site)  # Debian's own sitecustomize would come before the venv's.
@@ -61,7 +62,7 @@ def test_it_may_be_another_venvs_python_with_a_sitecustomize_of_its_own(cli, tmp
         'share(memory="low") ',
         "First start:",
         "Cache:",
-        "Not shared:",
+        "Not shared:   a model given as bytes:",
     )
     assert all(f"\n{start}" in output for start in starts)
 
@@ -77,6 +78,11 @@ def test_a_command_that_cannot_be_measured_is_reported_as_that(cli, small_model,
     assert "when run with share(" in measure(cli, only_once, "--json", status=1).error
     monkeypatch.setenv("HATCH_WEIGHTS_RUN_TIMEOUT", "0.3")
     assert "did not end within 0.3 s" in measure(cli, "import time; time.sleep(99)", status=1)
+
+
+@needs.signals
+def test_a_command_that_is_killed_is_reported_as_that(cli):
+    assert "killed by signal 9" in measure(cli, "import os; os.kill(os.getpid(), 9)", status=1)
 
 
 @needs.proc
