@@ -35,7 +35,7 @@ def read_all(blob: Blob) -> bytes:
 
 
 def identity_of(path: Path) -> object:
-    """A value that is the same for every link to one file."""
+    """A key that is equal for every hard or symbolic link to one file."""
     with suppress(OSError):
         status = path.stat()
         if status.st_ino:  # Some network file systems give every file 0.
@@ -45,7 +45,7 @@ def identity_of(path: Path) -> object:
 
 @dataclass(frozen=True)
 class SourceFile:
-    """A file as it was when the plan was made."""
+    """A file on disk. Reading it fails if it has changed since the plan was made."""
 
     path: Path
     name: str  # What messages call it.
@@ -161,7 +161,7 @@ class PieceReader:
         return self._current[1]
 
     def chunks(self, piece: Piece, first: int = BLOCK) -> Iterator[bytes]:
-        """Yield a piece. Where it can choose, it gives `first` bytes and then whole blocks."""
+        """Yield a piece's bytes: `first` bytes and then whole blocks, if the piece allows that."""
         if isinstance(piece, bytes):
             yield piece
         elif isinstance(piece, Zeros):
@@ -197,7 +197,7 @@ class PieceReader:
 
 
 class Content:
-    """A sequence of pieces. Nothing is read until its bytes are asked for."""
+    """A planned file, as a sequence of pieces. Nothing is read until its bytes are needed."""
 
     def __init__(self, pieces: Iterable[Piece]) -> None:
         self.pieces = tuple(piece for piece in pieces if size_of(piece))

@@ -62,7 +62,7 @@ def is_worth_deflating(content: Content, compression: Compression) -> bool:
 def deflated(blocks: Iterable[bytes], *, is_portable: bool = False) -> Iterator[bytes]:
     """Compress blocks into a stretch of a deflate stream. More may follow it, or END.
 
-    A portable stream is the same on every CPU. It takes zlib, since ISA-L's differs on Arm.
+    With `is_portable` it uses zlib, whose output is the same on every CPU. ISA-L's is not.
     """
     engine, level = (zlib, _ZLIB_LEVEL) if is_portable else (_fastest, _FASTEST_LEVEL)
     return threaded_map(
@@ -71,7 +71,7 @@ def deflated(blocks: Iterable[bytes], *, is_portable: bool = False) -> Iterator[
 
 
 def deflated_text(block: bytes) -> bytes:
-    """For source code, which is small enough to be worth zlib's best."""
+    """Compress a small text at zlib's highest level, as a stretch of a deflate stream."""
     return _deflate(zlib, 9, block)
 
 

@@ -38,11 +38,11 @@ class Metadata:
 
 def compose(name: str, version: str, fields: Iterable[tuple[str, str]] = ()) -> bytes:
     """Write a METADATA file. Each value is put on one line, so it cannot begin another field."""
-    lines = [("Metadata-Version", "2.1"), ("Name", name), ("Version", version), *fields]
+    lines = [("Metadata-Version", "2.4"), ("Name", name), ("Version", version), *fields]
     return "".join(f"{key}: {' '.join(value.split())}\n" for key, value in lines).encode()
 
 
-def requirement_of(pin: WheelPin) -> str:
+def _requirement_of(pin: WheelPin) -> str:
     marker = f"; extra == '{pin['extra']}'" if pin["extra"] else ""
     return f"{pin['name']}=={pin['version']}{marker}"
 
@@ -73,14 +73,14 @@ def _extra_in_marker(requirement: str) -> str | None:
 
 
 def with_pins(text: bytes, pins: Iterable[WheelPin], extras: Iterable[str]) -> bytes:
-    """Require the model wheels. Earlier lines for them go, so doing this twice changes nothing."""
+    """Add the model wheels' pins and extras to METADATA, replacing any earlier lines for them."""
     pins, extras = list(pins), list(dict.fromkeys(extras))
     newline = b"\r\n" if text.partition(b"\n")[0].endswith(b"\r") else b"\n"
     header, gap, body = text.partition(newline * 2)
     places = {(pin["name"], pin["extra"]) for pin in pins}
     wheels = {name for name, _ in places}
 
-    def is_ours(line: bytes) -> bool:
+    def is_replaced(line: bytes) -> bool:
         key, _, value = line.decode(errors="replace").partition(":")
         name = project_name(value)
         if key.lower() == "requires-dist" and name in wheels:
@@ -88,7 +88,7 @@ def with_pins(text: bytes, pins: Iterable[WheelPin], extras: Iterable[str]) -> b
             return bool(exact_version(value)) or (name, _extra_in_marker(value)) in places
         return key.lower() == "provides-extra" and name in extras
 
-    lines = [line for line in header.removesuffix(newline).split(newline) if not is_ours(line)]
+    lines = [line for line in header.removesuffix(newline).split(newline) if not is_replaced(line)]
     lines += [f"Provides-Extra: {extra}".encode() for extra in extras]
-    lines += dict.fromkeys(f"Requires-Dist: {requirement_of(pin)}".encode() for pin in pins)
+    lines += dict.fromkeys(f"Requires-Dist: {_requirement_of(pin)}".encode() for pin in pins)
     return newline.join(lines) + (gap or newline) + body

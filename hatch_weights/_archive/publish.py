@@ -41,6 +41,7 @@ class Draft:
         return self.file.seek(0, os.SEEK_END)
 
     def publish(self, name: str) -> Path:
+        """Give the finished artifact its name, replacing any earlier file of that name."""
         target = self._folder / name
         with explain_write_errors(target):
             if self._nameless:
@@ -54,7 +55,7 @@ class Draft:
 
 @contextmanager
 def explain_write_errors(target: Path) -> Iterator[None]:
-    """Explain a failure to write an artifact."""
+    """Turn an error in writing `target` into a WeightsError that says what to do."""
     try:
         yield
     except (OSError, zipfile.BadZipFile) as error:
@@ -68,8 +69,8 @@ def explain_write_errors(target: Path) -> Iterator[None]:
 def _exchange(first: Path, second: Path) -> bool:
     """Swap two files in one step, where the system can.
 
-    ext4 writes a file out before it lets a rename replace another, which doubles a build's time.
-    Removing the old one first would leave a moment with none, on which a second build trips.
+    ext4 flushes a file to disk before a rename replaces another, which doubles a build's time.
+    Deleting the old file first avoids that too, but a concurrent build could then find no file.
     """
     if sys.platform == "linux":
         with suppress(ImportError, OSError, AttributeError):
@@ -81,7 +82,7 @@ def _exchange(first: Path, second: Path) -> bool:
 
 
 def _open_nameless(folder: Path) -> IO[bytes] | None:
-    """A file that not even a kill leaves behind, where the system has such a thing."""
+    """On Linux, open a file with no name, so that a killed build leaves nothing behind."""
     if sys.platform == "linux":
         with suppress(OSError):
             return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o644), "w+b")

@@ -40,7 +40,7 @@ class WheelFile:
         with self._reading():
             self._zip = zipfile.ZipFile(file)
             self.infos = self._zip.infolist()
-            # zipfile shifts every offset by the bytes that are missing, and then seeks below 0.
+            # If bytes are missing from the file, zipfile computes negative offsets.
             if not all(0 <= info.header_offset < self._zip.start_dir for info in self.infos):
                 raise zipfile.BadZipFile("its directory points outside the file")
         files = (info for info in self.infos if not info.filename.endswith("/"))
@@ -71,7 +71,7 @@ class WheelFile:
 
     @cached_property
     def record_files(self) -> set[str]:
-        """The RECORD and its signatures. They have no hash in it, and go when it is rewritten."""
+        """RECORD and its signature files, which RECORD does not hash and a rewrite drops."""
         return {self.record.filename + suffix for suffix in ("", ".jws", ".p7s")}
 
     def record_rows(self) -> list[list[str]]:
@@ -94,14 +94,14 @@ class WheelFile:
         return self._digests[member, algorithm]
 
     def packed_blocks(self, info: zipfile.ZipInfo) -> Iterator[bytes]:
-        """A member's bytes as they lie in the archive."""
+        """A member's bytes as the archive stores them, still compressed."""
         start = data_offset(self._file, info.header_offset)
         for done in range(0, info.compress_size, BLOCK):
             self._file.seek(start + done)
             yield self._file.read(min(BLOCK, info.compress_size - done))
 
     def unpack(self, site: Path) -> None:
-        """Put the importable files in a folder, as an installer would. Names must be safe."""
+        """Unpack the importable files as an installer would. Check `unsafe_members` first."""
         for name in self.members:
             if place := installed_path(name):
                 (site / place).parent.mkdir(parents=True, exist_ok=True)
@@ -119,7 +119,7 @@ class WheelFile:
                 self._file.seek(data_offset(self._file, info.header_offset) + offset)
                 return self._file.read(size)
             if offset + size <= BLOCK and info.filename not in self._unpacked:
-                with self._zip.open(info) as stream:  # Most members are only glanced at.
+                with self._zip.open(info) as stream:  # Most reads need only a file's start.
                     return stream.read(offset + size)[offset:]
             if info.filename not in self._unpacked:
                 copy = self._closing.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -152,6 +152,11 @@ def installed_path(member: str) -> str | None:
     return path if scheme in ("purelib", "platlib") else None
 
 
+def is_package_member(member: str) -> bool:
+    """Whether a member is installed in a folder of site-packages other than .dist-info."""
+    return "/" in (installed_path(member) or "") and ".dist-info/" not in member
+
+
 @dataclass(frozen=True, eq=False)
 class Member:
     """One file of a wheel, as a blob."""
@@ -176,10 +181,11 @@ class BaseWheel:
     """The wheel that the build backend has made, or would make."""
 
     members: Mapping[str, Blob]
-    origins: Mapping[str, Path]  # The file behind each member where known, withheld ones too.
+    origins: Mapping[str, Path]  # The project's file behind each member, where known.
+    # `origins` also has the models' sources that the hook kept out of `members` to save time.
 
     def has(self, blob: Blob) -> bool:
-        """Whether the blob is a member, as the source of a model that `repair` found there is."""
+        """Whether the blob is one of the members, as a model that `repair` finds in a wheel is."""
         return self.members.get(blob.name) is blob
 
     def without(self, names: Container[str]) -> BaseWheel:
@@ -190,7 +196,7 @@ class BaseWheel:
 
 
 def have_same_bytes(first: Blob, second: Blob) -> bool:
-    """Compare two files or members, reading them only if nothing else can tell."""
+    """Compare two files or members, and hash them only if size and identity do not decide."""
     if first.size != second.size:
         return False
     identities = [b.identity if isinstance(b, SourceFile) else b for b in (first, second)]

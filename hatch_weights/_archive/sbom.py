@@ -18,12 +18,11 @@ ALLOWED_LICENSES = "hatch-weights:policy:licenses"
 ORIGIN = "hatch-weights:origin"
 
 _MEMBER = re.compile(rf"[^/]+\.dist-info/{re.escape(PATH)}")
-_LARGEST = 64_000_000
 
 
 @dataclass(frozen=True)
 class SbomFacts:
-    """What only the SBOM records. A wheel without an SBOM has neither."""
+    """The facts that only the SBOM records. Both are empty for a wheel without an SBOM."""
 
     allowed_licenses: tuple[str, ...] | None  # The `policy.licenses` that it was built with.
     origins: Mapping[str, str]  # By model name.
@@ -33,8 +32,6 @@ class SbomFacts:
         member = next(filter(_MEMBER.fullmatch, members), None)
         if member is None:
             return cls(None, {})
-        if members[member].size > _LARGEST:
-            raise WeightsError(f"{member} is over 64 MB, which no real SBOM is. {REBUILD}")
         try:
             document = json.loads(read_all(members[member]))
             policy = _property(document["metadata"], ALLOWED_LICENSES)

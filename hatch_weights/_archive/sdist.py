@@ -67,7 +67,7 @@ def rewrite_sdist(
 
 
 class _GzipStream:
-    """One deflate stream may switch between compressed and stored blocks as it goes."""
+    """Writes one gzip stream in which each member may be compressed or stored."""
 
     def __init__(self, output: IO[bytes], mtime: int) -> None:
         self._output = output
@@ -95,9 +95,9 @@ class _GzipStream:
 
     def close(self) -> None:
         self._flush_text()
-        # A zip is known by a record near its end. A stored member that is itself a zip, such as an
-        # .npz, can leave one there, and PyPI and pip then refuse the sdist. Empty deflate
-        # blocks push it out of reach.
+        # Tools recognize a zip by a record near the end of the file. A stored member that is a
+        # zip, such as an .npz, can leave that record there, and PyPI and pip then refuse the
+        # sdist. Empty deflate blocks move the end of the file far enough away from it.
         self._output.seek(max(self._output.tell() - _ZIP_SEARCH, 0))
         if b"PK\5\6" in self._output.read():
             self._output.write(_EMPTY_BLOCK * (_ZIP_SEARCH // len(_EMPTY_BLOCK) + 1))

@@ -26,8 +26,9 @@ def record_hash(digest: bytes) -> str:
 
 
 class WheelWriter:
-    """With a `base`, a member keeps the date and the mode of the one that it replaces there.
+    """Writes a wheel's members and its RECORD.
 
+    With a `base` wheel, a member keeps the date and the mode of the member that it replaces.
     Without one, as for a model wheel, the bytes depend on neither the time nor the machine.
     """
 
@@ -62,7 +63,7 @@ class WheelWriter:
         return hasher.hexdigest()
 
     def add_text(self, name: str, text: bytes) -> None:
-        """Without a base it is stored, so that the wheel is the same with every zlib."""
+        """Write a small member. A model wheel stores it, so its bytes do not depend on zlib."""
         member = self._member(name, DEFLATED if self._base else STORED, len(text))
         member.crc = zlib.crc32(text)
         packed = [deflate.deflated_text(text), deflate.END] if self._base else [text]
@@ -70,7 +71,7 @@ class WheelWriter:
         self._note(member, hashlib.sha256(text).digest())
 
     def finish_with_base(self, dropped: Container[str], replaced: dict[str, bytes]) -> None:
-        """Copy what the base has and this wheel lacks, metadata last, and close the wheel.
+        """Copy the base wheel's remaining members, with .dist-info last, and close the wheel.
 
         A member of `replaced` that the base does not have comes just before the RECORD.
         """

@@ -30,14 +30,14 @@ DateTime = tuple[int, int, int, int, int, int]
 
 @dataclass
 class MemberHeader:
-    """What the zip headers say of one member."""
+    """The fields of one member's zip headers."""
 
     name: str
     date_time: DateTime
     method: int
     size: int
     attributes: int = REGULAR_FILE
-    system: int = _UNIX  # The one that wrote it, which says how to read the attributes.
+    system: int = _UNIX  # The system that wrote it, which decides what `attributes` means.
     crc: int = 0  # May be set while the member is being written.
     packed_size: int = 0
     offset: int = 0
@@ -66,6 +66,7 @@ class ZipWriter:
         self._members: list[MemberHeader] = []
 
     def add(self, member: MemberHeader, packed: Iterable[bytes], *, align: bool = False) -> None:
+        """Write a member. With `align`, its data starts on a page boundary."""
         member.offset = self._output.tell()
         # Deflate can grow its input a little, and the header's length cannot change afterwards.
         zip64 = member.size + (member.size // 8 if member.method != STORED else 0) >= _LIMIT

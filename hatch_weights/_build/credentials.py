@@ -1,4 +1,4 @@
-"""models.yaml as an artifact may carry it: without the credentials in its URLs."""
+"""Remove the credentials from the URLs in any copy of models.yaml that ships."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ _IS_URL = re.compile(r"(?i)https?://")
 
 
 def public_config(config: ConfigFile) -> bytes:
-    """The file's own bytes, if it has nothing to hide."""
-    # These go into the manifest, where a link's query is part of what it says.
+    """The bytes of models.yaml without credentials. A file that has none is returned unchanged."""
+    # A link in a licence or a reason is meant for readers, so it keeps its query string.
     prose = {text for model in config.models for text in (model.license, model.reason)}
 
     def public(value: str) -> str:
@@ -42,7 +42,7 @@ def public_config(config: ConfigFile) -> bytes:
 
 
 def public_copies(config: ConfigFile, files: Mapping[str, Blob]) -> dict[str, bytes]:
-    """What replaces each copy of models.yaml among some files, under whatever name."""
+    """Find copies of models.yaml by content, and return the credential-free bytes for each."""
     size = len(config.raw)
     copies = [n for n, blob in files.items() if blob.size == size and read_all(blob) == config.raw]
     if not size or not copies or (public := public_config(config)) == config.raw:

@@ -1,4 +1,4 @@
-"""An editable wheel. It is not a release, so it is neither weighed nor tested.
+"""Build an editable wheel. It is not a release, so its size is not checked and no test runs.
 
 The source tree shadows anything installed inside the app's package, and output written into the
 tree would leak into builds. So the models go in a top-level package of their own, which an import
@@ -50,14 +50,15 @@ def build_editable_wheel(
     config = project.config
     plan = _plan_wheel(models, project, BaseWheel(base.members, origins))
     with explain_write_errors(target), Draft(target.parent) as draft:
-        with Progress(target.name, members.size_of(plan.models)) as progress:
+        with Progress(target.name, members.total_size(plan.models)) as progress:
             writer = WheelWriter(draft.file, progress, base)
             entries = {**project.pinned, **members.add_models(writer, plan.models)}
         members.add_loader(writer, plan.folder, config, entries)
         _add_import_hook(writer, project, plan)
         replaced = dict(plan.replaced)
         if any(model.wheel for model in config.models):
-            # Only an install from an sdist has pins, but every extra must exist.
+            # The models are installed here, so a model wheel is required only when building
+            # from an sdist, which lacks them. The extras are declared either way.
             pins = [pin for entry in project.pinned.values() if (pin := entry["wheel"])]
             replaced[plan.metadata.member] = with_pins(plan.metadata.text, pins, config.extras)
         writer.finish_with_base(plan.dropped, replaced)
@@ -113,5 +114,5 @@ def _add_import_hook(wheel: WheelWriter, project: Project, plan: WheelPlan) -> N
 
 def _watched(fetched: Fetched) -> staleness.Watched:
     file = fetched.file
-    digest = fetched.sha256 or file.sha256()  # A given hash has just been checked.
+    digest = fetched.sha256 or file.sha256()  # A hash in models.yaml is already verified.
     return staleness.Watched(size=file.size, modified=file.modified, sha256=digest)

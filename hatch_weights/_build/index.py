@@ -1,4 +1,4 @@
-"""The manifest's tensor index: where each tensor's bytes lie in the shipped files."""
+"""Build the manifest's tensor index: the shipped file and the offset of each tensor."""
 
 from __future__ import annotations
 
@@ -18,8 +18,9 @@ def tensor_index(
     data: Sequence[str],
     places: Mapping[Tensor, Reference],
 ) -> list[TensorEntry]:
-    """Index graphs that ship as `files` has them, with the tensors in `places` in the `data` files.
+    """List the file and offset of every tensor that the loader can map.
 
+    `files` has the graphs as they ship, and `places` says where tensors lie in the `data` files.
     A name that stands for different tensors in several graphs is given as `graph/name`.
     """
     numbers = {name: number for number, name in enumerate([*graphs, *data])}
@@ -35,7 +36,7 @@ def tensor_index(
             elif isinstance(tensor.values, Extent):
                 file, offset = graph, in_graph.of(tensor.values)
             else:
-                continue  # Strings, and integers that are still varints.
+                continue  # Strings and varint-encoded integers cannot be mapped.
             shape = list(tensor.dims)
             entry = TensorEntry(name, tensor.data_type, shape, numbers[file], offset, tensor.size)
             by_name[name][graph] = entry
@@ -50,7 +51,7 @@ def tensor_index(
 
 
 def _names(model: ScannedModel) -> dict[Tensor, str]:
-    """A tensor goes by its own name, unless it is below the main graph and shares that name."""
+    """Give each tensor a unique name. A repeated name in a subgraph gets the subgraph's path."""
     paths = {tensor: tensor.graph.path for tensor in model.tensors if tensor.graph}
     uses = Counter(tensor.name for tensor in paths)
     names: dict[Tensor, str] = {}
@@ -66,7 +67,7 @@ def _names(model: ScannedModel) -> dict[Tensor, str]:
 
 
 class _GraphOffsets:
-    """Where a range of the source has ended up in the graph that ships."""
+    """Translates the position of an inline tensor in the source to its position in the output."""
 
     def __init__(self, model: ScannedModel, graph: Content) -> None:
         self._whole: dict[Extent, int] = {}  # For values that were brought in from a data file.

@@ -14,7 +14,7 @@ from .sources import is_executable
 _LOADER = Path(__file__).parent.parent / "runtime"
 
 
-def size_of(models: Sequence[PlacedModel]) -> int:
+def total_size(models: Sequence[PlacedModel]) -> int:
     """The bytes that `add_models` will write, before compression."""
     return sum(content.size for _, content, _ in planned_files(models))
 
@@ -64,6 +64,7 @@ def add_loader(
 
 
 def manifest_of(config: Config, entries: Mapping[str, manifest.ModelEntry]) -> manifest.Manifest:
+    """The manifest of a wheel that holds these entries."""
     return manifest.Manifest(
         format=manifest.FORMAT,
         version=None,

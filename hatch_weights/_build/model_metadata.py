@@ -6,7 +6,7 @@ import re
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 
-from .._archive import sbom
+from .._archive import metadata, sbom
 from .._checks.licenses import spdx_expression
 from .._content import Content
 from .placing import PlacedModel
@@ -30,7 +30,7 @@ def license_files(models: Sequence[PlacedModel]) -> dict[str, Content]:
     for model in (placed.model for placed in models):
         for name in filter(_LICENSE_FILE.fullmatch, model.resolved.companions):
             if model.files[name].size <= _LARGEST_LICENSE_FILE:
-                # A License-File must not contain `..`, and readers change its odd spaces.
+                # License-File forbids `..`, and parsers collapse runs of white space in it.
                 path = re.sub(r"\.\.|[^\S ]| (?= )", "_", f"{model.name}/{name}")
                 found[path] = model.files[name]
     return found
@@ -39,12 +39,9 @@ def license_files(models: Sequence[PlacedModel]) -> dict[str, Content]:
 def compose(
     name: str, version: str, licenses: Mapping[str, str | None], files: Iterable[str]
 ) -> bytes:
-    """`licenses` has every model by name, and `files` are the paths of the licence files."""
+    """Write METADATA, given each model's licence by name and the paths of the licence files."""
     summary = f"ONNX models: {', '.join(licenses)}"
     fields = [
-        ("Metadata-Version", "2.4"),
-        ("Name", name),
-        ("Version", version),
         ("Summary", textwrap.shorten(summary, _LONGEST_SUMMARY, placeholder=" ...")),
         *_license_field(licenses),
         *(("License-File", path) for path in files),
@@ -56,12 +53,11 @@ def compose(
         "",
         *licenses,
     ]
-    lines = [*(f"{key}: {value}" for key, value in fields), "", *description, ""]
-    return "\n".join(lines).encode()
+    return metadata.compose(name, version, fields) + "\n".join(["", *description, ""]).encode()
 
 
 def _license_field(licenses: Mapping[str, str | None]) -> list[tuple[str, str]]:
-    """The field that is true of the whole wheel. If one model states no licence, there is none."""
+    """The licence field that covers every model. There is none if a model has no licence."""
     texts = {name: _one_line(license or "") for name, license in licenses.items()}
     if not all(texts.values()):
         return []

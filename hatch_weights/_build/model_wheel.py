@@ -1,4 +1,4 @@
-"""A wheel that holds only models. Its bytes, and so its version, depend on nothing but them."""
+"""Write a wheel that holds only models. Its version is a hash of its content."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from . import members, model_metadata, sbom
 from .placing import planned_files
 from .plan import ModelWheelPlan
 
-# The version covers every member's name, content and place. Raise this when the zip writer would
-# give other bytes for the same members, since a version is never used twice.
+# Part of the version's hash. Raise it when the zip writer would give other bytes for the same
+# members, because one version must never name two different files.
 _LAYOUT = 2
 _WHEEL = b"Wheel-Version: 1.0\nGenerator: hatch-weights\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
@@ -31,14 +31,14 @@ class ModelWheel:
     plan: ModelWheelPlan
     listing: manifest.Manifest
     entries: Mapping[str, manifest.ModelEntry]  # As they would be in the app's own wheel.
-    texts: Mapping[str, bytes]  # By member: all that follows the models, but for the RECORD.
+    texts: Mapping[str, bytes]  # The members other than the models' files and RECORD.
 
     @property
     def file_name(self) -> str:
         return wheel_file_name(self.plan.name, str(self.listing["version"]))
 
     def pinned_entries(self, app: str) -> dict[str, manifest.ModelEntry]:
-        """What the app's manifest says of these models."""
+        """The entries for the app's manifest, which name this wheel instead of listing files."""
         pinned: dict[str, manifest.ModelEntry] = {}
         for each in self.plan.models:
             name, extra = each.model.name, each.model.config.extra
@@ -51,7 +51,8 @@ class ModelWheel:
 
 
 def write_model_wheel(config: Config, plan: ModelWheelPlan, output: IO[bytes]) -> ModelWheel:
-    with Progress(plan.name, members.size_of(plan.models)) as progress:
+    """Write a model wheel to `output`. Its version, and so its file name, is known only then."""
+    with Progress(plan.name, members.total_size(plan.models)) as progress:
         writer = WheelWriter(output, progress)
         wheel = _with_metadata(config, plan, members.add_models(writer, plan.models))
     for member, text in wheel.texts.items():
@@ -61,7 +62,7 @@ def write_model_wheel(config: Config, plan: ModelWheelPlan, output: IO[bytes]) -
 
 
 def describe_model_wheel(config: Config, plan: ModelWheelPlan) -> ModelWheel:
-    """What `write_model_wheel` would return, for the cost of hashing alone."""
+    """Compute a model wheel's version and manifest without writing the wheel."""
     hashes = {member: content.sha256() for member, content, _ in planned_files(plan.models)}
     return _with_metadata(config, plan, members.entries_of(plan.models, hashes))
 
@@ -99,7 +100,7 @@ def _with_metadata(
 
 
 def _version_of(plan: ModelWheelPlan, texts: Mapping[str, bytes]) -> str:
-    """A hash of the whole wheel. The manifest among `texts` has the hashes of the models' files."""
+    """Hash the whole wheel. The models' files count through their hashes in the manifest."""
     files = [(member, is_deflated) for member, _, is_deflated in planned_files(plan.models)]
     compressor = _compressor_fingerprint() if any(each for _, each in files) else None
     hashes = [(member, hashlib.sha256(text).hexdigest()) for member, text in texts.items()]
@@ -110,7 +111,7 @@ def _version_of(plan: ModelWheelPlan, texts: Mapping[str, bytes]) -> str:
 
 
 def _compressor_fingerprint() -> str:
-    """Tell zlib from zlib-ng, which some Pythons use in its place and which gives other bytes."""
+    """Identify the compressor: some Pythons use zlib-ng, whose output differs from zlib's."""
     sample = " ".join(str(number**3 % 9973) for number in range(10_000)).encode()
     return hashlib.sha256(b"".join(deflate.deflated([sample], is_portable=True))).hexdigest()
 

@@ -73,18 +73,20 @@ class ModelPlan:
             sum(self.files[name].size for name in self.data if name not in names)
             > self.inline_bytes
         ):
-            # The graph holds the small tensors. Stored like the data, the whole model can be
-            # mapped from the archive.
+            # Most of the model is stored uncompressed. Store the graphs too, so that the loader
+            # can map the whole model from the archive.
             names -= set(self.graphs)
         return frozenset(names)
 
     def summary(self) -> str:
+        """The line that a build prints for this model."""
         action = "copied as it is" if self.action == "copied" else self.action
         sizes = self.resolved.size, self.external_bytes, self.inline_bytes
         size, external, inline = map(format_size, sizes)
         return f"{self.name}: {size}, {action} ({external} external, {inline} inline)"
 
     def manifest_entry(self, hashes: Mapping[str, str], paths: Mapping[str, str]) -> ModelEntry:
+        """The model's entry in the manifest, given the SHA-256 of each of its files."""
         config, scans = self.config, self.resolved.graphs
         test = None
         if config.test:
@@ -116,7 +118,7 @@ class ModelPlan:
 
 
 def plan_models(models: Iterable[ResolvedModel], policy: Policy) -> list[ModelPlan]:
-    """Plan each model and hold it to the policy."""
+    """Plan each model, and raise WeightsError if any plan breaks the policy."""
     plans, problems = [], []
     for resolved in models:
         config = resolved.config
@@ -140,14 +142,15 @@ def _action_for(resolved: ResolvedModel, policy: Policy) -> Action:
     if config.externalize == "always" or rules.reaches_threshold(resolved.size, policy.threshold):
         return "externalized"
     if config.keep_path:
-        # Its data keeps its name too, unless hard links would keep onnxruntime from opening it.
+        # A small kept model is copied, unless a subgraph has external tensors: onnxruntime refuses
+        # to read those from a hard-linked file, and uv installs by hard link.
         tensors = (tensor for graph in resolved.graphs.values() for tensor in graph.tensors)
         return "repacked" if any(t.reference and t.is_nested for t in tensors) else "copied"
     return "repacked" if resolved.data else "copied"
 
 
 def plan_model(resolved: ResolvedModel, policy: Policy) -> ModelPlan:
-    """Decide one model's files, without holding the result to the policy."""
+    """Decide one model's files, without checking them against the policy."""
     config, action = resolved.config, _action_for(resolved, policy)
     graphs = {name: Content.of(graph.file) for name, graph in resolved.graphs.items()}
     data: list[tuple[str, Content]] = []

@@ -15,7 +15,7 @@ from .project import Project
 
 
 def project_of(wheel: Path, projects: Iterable[Project]) -> Project | None:
-    """The project that has this wheel as its own or as a model wheel."""
+    """The project that this wheel was built from, as its app wheel or as a model wheel."""
     name = project_name(wheel.name.split("-")[0])
     for project in projects:
         if any(model.wheel == name for model in project.config.models):
@@ -35,13 +35,13 @@ def _name_in_setup_cfg(root: Path) -> str | None:
 
 
 def _has_the_code_of(wheel: Path, root: Path) -> bool:
-    """Only running a setup.py tells its project's name, so look for most of the wheel's modules."""
+    """Whether most of the wheel's modules are in the project, for one named only in setup.py."""
     try:
         with zipfile.ZipFile(wheel) as archive:
             members = archive.namelist()
         sites = [root, *(folder for folder in root.iterdir() if folder.is_dir())]
     except (OSError, ValueError, RuntimeError, zipfile.BadZipFile):
-        return False  # Whatever reads the wheel next says what is wrong with it.
+        return False  # `check` or `repair` reports the damaged wheel when it opens it.
     paths = [path for path in map(installed_path, members) if path and not path.endswith("/")]
     paths = [path for path in paths if ".dist-info/" not in path and "/_weights/" not in path]
     paths = [path for path in paths if path.endswith(".py")] or paths

@@ -1,4 +1,4 @@
-"""Where things lie among the app's packages: the loader's place, and that of kept models."""
+"""Find the package that gets the loader, and the path in the wheel of a `keep-path` model."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import posixpath
 from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
 
-from .._archive.reading import installed_path
+from .._archive.reading import installed_path, is_package_member
 from .._config.model import Config
 from ..runtime._shared.errors import WeightsError, suggestion
 
@@ -17,7 +17,7 @@ def find_package(
 ) -> tuple[str, str]:
     """The package that gets `_weights`, as it is imported and as a folder of the wheel.
 
-    Of several, it is the one that holds the first of the `kept` members.
+    If the wheel has several packages, it is the one that holds the first of the `kept` members.
     """
     installed = {path: member for member in members if (path := installed_path(member))}
     found = _top_packages(installed)
@@ -27,7 +27,7 @@ def find_package(
         for package in found
         if (path or "").startswith(f"{package.replace('.', '/')}/")
     )
-    # A package that holds nothing but models has no Python file to be known by.
+    # A package that holds only models has no Python file, so `found` lacks it.
     bare = (top for path in map(installed_path, kept) if (top := (path or "").split("/")[0]))
     package = config.package or (found[0] if len(found) == 1 else next(holding, None))
     package = package or next(filter(str.isidentifier, bare), None)
@@ -55,27 +55,26 @@ def _top_packages(paths: Collection[str]) -> list[str]:
 
 
 class PackagePaths:
-    """Tells the member that a file of the project is, or would be, inside the app's packages."""
+    """Maps a file of the project to the path that it has, or would have, in the wheel."""
 
     def __init__(self, origins: Mapping[str, Path]) -> None:
         self._files: dict[Path, str] = {}
         self._folders: dict[Path, str] = {}
         for member, origin in origins.items():
-            if "/" not in (installed_path(member) or "") or ".dist-info/" in member:
+            if not is_package_member(member):
                 continue
             path = Path(os.path.abspath(origin))
             self._files.setdefault(path, member)
-            # Only Python files say what a folder is: any other may have been forced in.
-            while member.endswith(".py") or path != Path(os.path.abspath(origin)):
-                if path.name != posixpath.basename(member) or "/" not in (
-                    installed_path(member) or ""
-                ):
-                    break
+            # Learn the folders only from Python files. A data file may be force-included from
+            # a folder that is no package.
+            if not member.endswith(".py"):
+                continue
+            while path.name == posixpath.basename(member) and is_package_member(member):
                 path, member = path.parent, posixpath.dirname(member)
                 self._folders.setdefault(path, member)
 
     def member_for(self, file: Path) -> str | None:
-        """It need not be selected itself: models are often git-ignored."""
+        """The file's path in the wheel, even if the backend skips the file as git-ignored."""
         path = Path(os.path.abspath(file))
         if path in self._files:
             return self._files[path]

@@ -57,6 +57,7 @@ def read_pyproject(project: Project) -> Any:
 
 
 def declared_requirements(document: Any) -> Requirements:
+    """The static requirements of a pyproject.toml, by extra."""
     table = document.get("project", {})
     lists: list[tuple[str | None, Any]] = [(None, table.get("dependencies", []))]
     extras = table.get("optional-dependencies", {})
@@ -109,7 +110,7 @@ def orphaned_pins(declared: Requirements, pins: Sequence[WheelPin]) -> Iterator[
     names = {pin["name"] for pin in pins}
     for extra, items in declared.items():
         for item in items:
-            # No other project has three such long numbers in its version.
+            # A version made from a hash has three long numbers, which marks the pin as ours.
             is_ours = re.fullmatch(r"0(\.\d{4,10}){3}", metadata.exact_version(item) or "")
             if is_ours and project_name(item) not in names:
                 yield PinChange(extra, item, None)
@@ -139,7 +140,7 @@ def check_declared_pins(
 ) -> list[str]:
     """Refuse a build whose pyproject.toml pins an earlier model. Returns warnings of missing pins.
 
-    `built_metadata` is the backend's METADATA, which shows what dynamic requirements came to.
+    `built_metadata` is the backend's METADATA, which has the dynamic requirements too.
     """
     if not pins or project.folder.is_sdist:
         return []
@@ -173,8 +174,8 @@ def pyproject_for_sdist(text: bytes, pins: Sequence[WheelPin]) -> bytes:
     import tomlkit
 
     document: Any = tomlkit.parse(text)
-    # uv turns to PKG-INFO by itself if the requirements are dynamic. And a hook that needs the
-    # app's requirements to build must not wait for a model wheel that is yet to be published.
+    # With dynamic requirements, uv reads PKG-INFO anyway. With `require-runtime-dependencies`, a
+    # pin here would make the build itself need a model wheel that may not be published yet.
     dynamic = document["project"].get("dynamic", ())
     if {"dependencies", "optional-dependencies"} & set(dynamic) or b"require-runtime-" in text:
         return text

@@ -1,4 +1,4 @@
-"""Give each file of a model its member in the wheel, among those that the backend has made."""
+"""Choose the path in the wheel of each file of a model."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from .._archive.reading import BaseWheel, have_same_bytes, installed_path
+from .._archive.reading import BaseWheel, have_same_bytes, installed_path, is_package_member
 from .._checks.gate import find_manifests, members_of
 from .._config.load import config_error
 from .._config.model import Where
@@ -21,7 +21,7 @@ from .packages import PackagePaths
 
 @dataclass(frozen=True)
 class PlacedModel:
-    """A model with the member that each of its files becomes."""
+    """A planned model, with the path in the wheel of each of its files."""
 
     model: ModelPlan
     members: Mapping[str, str]  # By the file's name in the model's folder.
@@ -29,7 +29,7 @@ class PlacedModel:
 
 
 def place(model: ModelPlan, folder: str, kept: Mapping[str, str] | None = None) -> PlacedModel:
-    """Put a model below the manifest's folder, unless it has members to keep."""
+    """Place a model's files below the loader's `folder`, or at the `kept` paths if given."""
     if kept is None:
         members = {name: f"{folder}/{model.name}/{name}" for name in model.files}
         return PlacedModel(model, members, {})
@@ -38,7 +38,7 @@ def place(model: ModelPlan, folder: str, kept: Mapping[str, str] | None = None) 
 
 
 def planned_files(models: Sequence[PlacedModel]) -> Iterator[tuple[str, Content, bool]]:
-    """Each member with its content and whether to deflate it. Kept models may share some."""
+    """Yield each member once, with its content and whether to deflate it."""
     seen = set()
     for each in models:
         for name, member in each.members.items():
@@ -67,7 +67,7 @@ def added_members(models: Sequence[PlacedModel]) -> dict[str, tuple[Content, Whe
 
 
 def kept_members(models: Sequence[ModelPlan], base: BaseWheel) -> dict[str, dict[str, str]]:
-    """For each model with keep-path, the member that each of its files is."""
+    """For each `keep-path` model, the path in the wheel of each of its files."""
     keeping = [model for model in models if model.config.keep_path]
     paths = PackagePaths(base.origins if keeping else {})
     return {model.name: _members_kept_by(model, base, paths) for model in keeping}
@@ -103,16 +103,19 @@ def _beside(graph: str, location: str) -> str:
 
 
 def _packaged_copy(graph: Blob, base: BaseWheel) -> str | None:
-    """The member that links to a graph. An sdist may have made a copy of the link."""
+    """Find the member with a graph's bytes: a link to it, or the sdist's copy of that link."""
     for member, path in base.origins.items():
-        is_packaged = "/" in (installed_path(member) or "") and ".dist-info/" not in member
-        if is_packaged and path.is_file() and have_same_bytes(SourceFile.at(path), graph):
+        if (
+            is_package_member(member)
+            and path.is_file()
+            and have_same_bytes(SourceFile.at(path), graph)
+        ):
             return member
     return None
 
 
 def earlier_manifest(base: BaseWheel, folder: str) -> manifest.Manifest | None:
-    """The manifest of a wheel that the hook or `repair` has completed before."""
+    """The wheel's manifest, if the hook or `repair` has already processed this wheel."""
     member = f"{folder}/{manifest.NAME}"
     if member not in base.members or member in base.origins:
         return None
@@ -120,7 +123,7 @@ def earlier_manifest(base: BaseWheel, folder: str) -> manifest.Manifest | None:
 
 
 def earlier_output(base: BaseWheel, folder: str, placed: Sequence[PlacedModel]) -> set[str]:
-    """What an earlier pass put in this wheel. This pass writes it again."""
+    """The members that an earlier build or `repair` added, which this one replaces."""
     if (earlier := earlier_manifest(base, folder)) is None:
         return set()
     ours = [n for n in base.members if n.startswith(f"{folder}/") and n not in base.origins]

@@ -1,4 +1,4 @@
-"""The plan of a wheel: each file that it gains or loses, as a frozen value that met the rules."""
+"""Plan every file that an app's wheel gains or loses, and check that plan against the rules."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class WheelPlan:
     dropped: frozenset[str]
     replaced: Mapping[str, bytes]
     warnings: tuple[str, ...]
-    earlier_manifest: manifest.Manifest | None = None  # If the base has been completed before.
+    earlier_manifest: manifest.Manifest | None = None  # If the base wheel has one already.
 
 
 def plan_wheel(
@@ -122,7 +122,7 @@ def plan_model_wheels(
 
 
 def without_credentials(project: Project | None, model: ModelPlan) -> ModelPlan:
-    """A glob or a folder can bring models.yaml along as one of a model's files."""
+    """Remove the credentials from models.yaml, if a glob or a folder made it a companion."""
     copies = public_copies(project.config, model.resolved.companions) if project else {}
     files = {name: Content.of(MemoryBlob(name, text)) for name, text in copies.items()}
     return replace(model, files={**model.files, **files}) if files else model
@@ -145,7 +145,7 @@ def _broken_use_warnings(
     searched = dict(remaining)
     for each in kept:
         searched.update((each.members[n], b) for n, b in each.model.resolved.companions.items())
-    if converted and project:  # A `sha256` in models.yaml is meant to be the source's.
+    if converted and project:  # The `sha256` in models.yaml is rightly the source's old hash.
         own = MemoryBlob(project.config.file, project.config.raw)
         searched = {n: blob for n, blob in searched.items() if not have_same_bytes(blob, own)}
     return broken_uses(converted, searched)
@@ -158,7 +158,7 @@ def _check_unlisted_files(
     placed: Sequence[PlacedModel],
     origins: Mapping[str, Path],
 ) -> list[str]:
-    """Hold the backend's members and the models' companions to the rules. Returns the warnings."""
+    """Check the backend's members and the models' companions, and return the warnings."""
     unlisted, origins = dict(remaining), dict(origins)
     for each in placed:
         resolved = each.model.resolved

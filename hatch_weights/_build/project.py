@@ -1,4 +1,4 @@
-"""An app's project, as far as a build needs to know it."""
+"""The facts about an app's project that a build needs."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .._config.model import ConfigFile, ModelConfig
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.manifest import ModelEntry
 
-# The key in an sdist's pins that is no model's name. See `Project.files_of_model_wheels`.
+# The key under which an sdist's `paths.PINS` file lists `Project.files_of_model_wheels`.
 MOVED_FILES = "_moved_files"
 
 
@@ -25,7 +25,7 @@ class Project:
 
     folder: paths.ProjectFolder
     config: ConfigFile
-    name: str | None  # Normalized. A setup.py does not tell it.
+    name: str | None  # Normalized. None if only running setup.py could tell.
 
     @cached_property
     def pinned(self) -> dict[str, ModelEntry]:
@@ -53,10 +53,11 @@ class Project:
         return [model for model in self.config.models if model.name not in self.pinned]
 
     def path_of(self, address: str) -> str:
-        """A path that models.yaml gives, from the project's root."""
+        """Turn a path relative to models.yaml into one relative to the project's root."""
         return paths.join(posixpath.dirname(self.config.file), address)
 
     def locate(self, address: str) -> Path:
+        """The file that a path in models.yaml names."""
         return self.folder.locate(self.path_of(address))
 
     def address_of(self, path: Path) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from .._archive.metadata import Metadata
 from .._archive.publish import Draft, explain_write_errors
-from .._archive.reading import WheelFile, installed_path
+from .._archive.reading import WheelFile, installed_path, is_package_member
 from .._checks import integrity, rules
 from .._checks.gate import check_wheel, find_manifests
 from .._config.compose import model_names
@@ -61,7 +61,7 @@ def repair(
 
 
 def _copy_unchanged(path: Path, target: Path, threshold: int | None) -> BuildResult:
-    """A wheel with no large model, or one that has a manifest already, only has to pass."""
+    """Check and copy a wheel that has no large model, or that has a manifest already."""
     result = check_wheel(path, threshold, None)
     if result.problems:
         raise WeightsError("\n".join(f"{path}: {problem}" for problem in result.problems))
@@ -77,7 +77,7 @@ def _copy_unchanged(path: Path, target: Path, threshold: int | None) -> BuildRes
 
 
 def _large_models(wheel: WheelFile, threshold: int) -> list[ResolvedModel]:
-    """Each model from the threshold up, as if it were listed with keep-path."""
+    """The wheel's models at or over the threshold, as if each were listed with `keep-path`."""
     groups = [
         group
         for group in _grouped_by_data(wheel)
@@ -86,7 +86,7 @@ def _large_models(wheel: WheelFile, threshold: int) -> list[ResolvedModel]:
     where, models = Where(Path(wheel.name).name, 0), []
     for name, group in zip(model_names(next(iter(g)) for g in groups), groups, strict=True):
         first = next(iter(group))
-        if "/" not in (installed_path(first) or ""):
+        if not is_package_member(first):
             raise WeightsError(
                 f"{wheel.name}: {first} is at or over the threshold and lies outside any package, "
                 "where the loader cannot serve it. Move it into a package, and build again."
@@ -99,7 +99,7 @@ def _large_models(wheel: WheelFile, threshold: int) -> list[ResolvedModel]:
 
 
 def _grouped_by_data(wheel: WheelFile) -> list[dict[str, ScannedModel]]:
-    """The wheel's graphs by member. Those that share a data file are one model, and keep it so."""
+    """Group the wheel's graphs into models. Graphs that share a data file form one model."""
     groups: list[dict[str, ScannedModel]] = []
     for member, model in rules.find_models(wheel.members).items():
         if isinstance(model, WeightsError):
@@ -132,7 +132,7 @@ def _guess_origins(
         for path, name in installed.items()
         if (site / path).is_file()
     }
-    # A backend can also copy a file from anywhere, and then only its content gives it away.
+    # A backend can also copy a model in from any other path, so match the rest by content.
     known, unknown_by_size = set(origins.values()), defaultdict(list)
     for name in set(installed.values()) - origins.keys():
         unknown_by_size[wheel.members[name].size].append(name)

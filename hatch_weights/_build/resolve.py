@@ -35,21 +35,22 @@ _SMALLEST_CHECKPOINT = 1_000_000
 
 @dataclass(frozen=True)
 class ResolvedModel:
-    """A model's sources, at hand and understood. Names are those in its shipped folder."""
+    """A model whose files have been fetched and scanned. Each file is named as it will ship."""
 
     config: ModelConfig
     graphs: Mapping[str, ScannedModel]
     companions: Mapping[str, Blob] = field(default_factory=dict)
-    companion_data: Mapping[str, Sequence[str]] = field(default_factory=dict)  # Of graphs there.
+    # For each companion that is itself a graph, the locations of its data files.
+    companion_data: Mapping[str, Sequence[str]] = field(default_factory=dict)
     # Companions that a folder or glob around the whole project matched. The app may need them too.
     project_files: frozenset[Blob] = frozenset()
     is_folder: bool = False
-    from_folder: frozenset[str] = frozenset()  # The names that the folder has, and not `files`.
+    from_folder: frozenset[str] = frozenset()  # The names that come from the folder itself.
     fetched: Mapping[Blob, Fetched] = field(default_factory=dict)  # Where each file came from.
     excluded: tuple[Path, ...] = ()  # The graphs and data that `exclude` names in a local folder.
     # The files of a local folder that `exclude` names, and the weights that `include` omits.
     unchosen: tuple[Path, ...] = ()
-    patterns: Mapping[str, list[str]] = field(default_factory=dict)
+    patterns: Mapping[str, list[str]] = field(default_factory=dict)  # Each glob's matches.
     warnings: tuple[str, ...] = ()
 
     @property
@@ -70,7 +71,7 @@ class ResolvedModel:
         return sum(blob.size for blob in set(self.weights))
 
     def local(self, blobs: Iterable[Blob]) -> list[Fetched]:
-        """Those of the blobs that are files of the project, and not downloads."""
+        """Select the blobs that are local files rather than downloads."""
         found = (self.fetched.get(blob) for blob in blobs)
         return [fetched for fetched in found if fetched and fetched.local is not None]
 
@@ -225,12 +226,12 @@ class _Resolver:
             )
 
     def _data_of_unchosen_graphs(self, folder: Folder) -> set[str]:
-        """A data file follows its graph, and so stays behind if the graph does."""
+        """The data files of the graphs that `include` or `exclude` leave out. These go too."""
         graphs = list(filter(formats.has_onnx_name, [*folder.excluded, *folder.others]))
         names = {*folder.chosen, *folder.excluded, *folder.others}
         names -= {*self._graphs, *self._data, *graphs}
         unchosen_data = {name for name in names if is_named_as_data_of(name, graphs)}
-        # A remote graph would have to be downloaded to tell, so there its name has to do.
+        # Scan a local graph for its data files. For a remote one, that would need a download.
         if folder.path is not None and any(
             not n.endswith(_TEXT_SUFFIXES) for n in names - unchosen_data
         ):
@@ -244,7 +245,7 @@ class _Resolver:
         return unchosen_data & names
 
     def _paths_in(self, folder: Folder, names: set[str]) -> tuple[Path, ...]:
-        """Where these files of a local folder are, apart from those that a chosen graph needs."""
+        """The paths of these files of a local folder, except the data that a chosen graph reads."""
         if folder.path is None:
             return ()
         paths = [join(folder.path, name) for name in sorted(names - self._data.keys())]
@@ -257,7 +258,7 @@ class _Resolver:
             self._problems.append((self._config.where, problem))
 
     def _renamed_graph_warnings(self) -> Iterator[str]:
-        """Libraries such as Piper look for a graph's settings under the graph's own name."""
+        """Warn if renaming a graph breaks a pair such as Piper's voice.onnx and voice.onnx.json."""
         old = file_name_of(self._config.source)
         for new in self._graphs:
             stems = [(old, new), (posixpath.splitext(old)[0], posixpath.splitext(new)[0])]
@@ -265,8 +266,9 @@ class _Resolver:
                 renamed = (b + name[len(a) :] for a, b in stems if name.startswith(f"{a}."))
                 if (fitting := next(renamed, name)) not in self._companions:
                     yield (
-                        f"{self._config.where}: {old} ships as {new}, which parts it from {name}. "
-                        f"If a library looks for that beside the graph, give it `name: {fitting}`."
+                        f"{self._config.where}: {old} ships as {new}, and {name} keeps its name. "
+                        "If a library finds that file by the graph's name, "
+                        f"give it `name: {fitting}`."
                     )
 
     def _unpinned_data_warnings(self) -> Iterator[str]:

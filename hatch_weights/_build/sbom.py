@@ -70,10 +70,10 @@ def encode(
     components: Sequence[Component],
     allowed_licenses: Sequence[str] | None = None,
 ) -> bytes:
-    """The SBOM of the wheel of one project."""
+    """Serialize the SBOM of one wheel."""
     project = _package(name, version)
     metadata: Component = {"component": project}
-    if allowed_licenses is not None:  # For a `check` that has no models.yaml at hand.
+    if allowed_licenses is not None:  # `check` reads this when it runs outside the project.
         metadata |= _property(sbom.ALLOWED_LICENSES, json.dumps(list(allowed_licenses)))
     document = {
         "bomFormat": "CycloneDX",
@@ -91,7 +91,7 @@ def encode(
 def model_component(
     placed: PlacedModel, entry: ModelEntry, *, names_local_source: bool = True
 ) -> Component:
-    """A listed model. Its parts are the files that ship, and its ancestors those of the source."""
+    """Describe a listed model: its files as components, and its source files as ancestors."""
     model = placed.model
     component = _model(model.name, entry)
     if model.config.source.kind == "path" and not names_local_source:

@@ -1,4 +1,4 @@
-"""An sdist build: what it carries so that the same wheel can be built from it."""
+"""Build an sdist that carries what is needed to build the same wheel from it."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _PYPROJECT = "pyproject.toml"
 
 
 def summary(model: ResolvedModel) -> str:
-    """A line on what the sdist does with a model."""
+    """The line that an sdist build prints for a model."""
     if model.config.wheel:
         fate = f"left to the wheel {model.config.wheel}"
     else:
@@ -44,7 +44,7 @@ def summary(model: ResolvedModel) -> str:
 def pinned_entries(project: Project, models: Sequence[ResolvedModel]) -> dict[str, ModelEntry]:
     """The app's manifest entries of the models that have wheels, without writing those wheels."""
     config, entries = project.config, dict(project.pinned)
-    # They have to be converted for the hashes that their versions come from.
+    # A model wheel's version is a hash of the converted files, so plan the conversions.
     in_wheels = plan_models([model for model in models if model.config.wheel], config.policy)
     for plan in plan_model_wheels(project, in_wheels, project.name):
         entries.update(describe_model_wheel(config, plan).pinned_entries(str(project.name)))
@@ -111,7 +111,7 @@ def _warnings(
         for source in project.config.sources
         if source.public != source.address
     ]
-    # An sdist is not installed, and holds even the listed models unconverted.
+    # An unlisted large model draws only a warning here, since an sdist is never installed.
     found = rules.unlisted_files(
         others,
         project.config.policy.threshold,

@@ -17,7 +17,7 @@ from .project import Project
 from .resolve import ResolvedModel
 from .sources import SourceFiles, path_key
 
-# A model wheel may take these along, and a metadata hook of the app may still read them.
+# The sdist keeps these even if a model wheel ships them, since a metadata hook may read them.
 _METADATA_FILE = re.compile(r"(?i)readme|licen[cs]e|copying|notice|authors")
 
 
@@ -36,7 +36,7 @@ class SdistPlan:
 
     added: Mapping[str, SourceFile]
     dropped: set[str]
-    moved: list[str]  # The files that stay, though a model wheel ships them and the app does not.
+    moved: list[str]  # Files that stay in the sdist, and that only a model wheel may ship.
 
 
 def plan_sdist(

@@ -21,9 +21,10 @@ _CODE = re.compile(r".*\.(py[icd]?|so(\.\d+)*|dll|dylib)|py\.typed")
 
 
 class SourceFiles:
-    """The files that ship as part of some model, or not at all, whatever the backend selects.
+    """The local files that belong to some models, which the backend's selection must not add.
 
-    Weights are known by identity, so no link to one ships it again. Other files go by path.
+    Graphs and data files are matched by inode, so that a link cannot ship them a second time.
+    Companions are matched by path.
     """
 
     def __init__(self, models: Iterable[ResolvedModel]) -> None:
@@ -46,7 +47,7 @@ class SourceFiles:
 
 
 def path_key(path: Path) -> str:
-    """The same for every way to write one path. Links are not followed."""
+    """A key that is equal for every spelling of one path. Links are not followed."""
     return os.path.normcase(os.path.abspath(path))
 
 
@@ -57,7 +58,7 @@ def source_members(
     moving = SourceFiles(model.resolved for model in models if model.name not in kept)
     found = {}
     for member, path in base.origins.items():
-        # A licence in .dist-info, a script and shared data each have a purpose of their own.
+        # A companion that is also the app's licence, script or shared data stays there too.
         is_packaged = installed_path(member) and ".dist-info/" not in member
         if model := moving.owner(path) if is_packaged else moving.with_weights(path):
             found[member] = model.config.where
@@ -71,10 +72,10 @@ def source_members(
 def withheld_members(
     models: Sequence[ModelPlan], origins: Mapping[str, Path], *, keeps_paths: bool
 ) -> set[str]:
-    """The sources that the backend need not put in its wheel, where they would only cost time."""
+    """The models' sources, which the backend should skip: compressing them only wastes time."""
     base = BaseWheel({}, origins).without(set(filter(is_added_by_sdist, origins)))
     kept = kept_members(models, base) if keeps_paths else {}
-    # A member takes its mode from the one that it replaces, so an executable has to be there.
+    # A kept file copies its mode from the backend's member, so executables are not skipped.
     in_place = {member for members in kept.values() for member in members.values()}
     executables = {name for name in in_place & origins.keys() if is_executable(origins[name])}
     return source_members(models, base, kept).keys() - executables
@@ -111,7 +112,7 @@ def dropped_link_warnings(
 def _sources_in_place(
     model: ResolvedModel, base: BaseWheel, members: Mapping[str, str]
 ) -> Iterator[str]:
-    """A kept model gives up only the members at its own paths, and the graphs that it excludes."""
+    """The members that a `keep-path` model replaces: its own files, and graphs under `exclude`."""
     places: list[tuple[str, Blob]] = [(members[n], blob) for n, blob in model.companions.items()]
     for name, graph in model.graphs.items():
         folder = posixpath.dirname(members[name])

@@ -1,4 +1,4 @@
-"""A file or folder that no models.yaml lists, for the commands that take a model's path."""
+"""Plan or convert a model given by its path, for the commands that need no models.yaml."""
 
 from __future__ import annotations
 

@@ -24,8 +24,9 @@ from .plan import plan_model_wheels, plan_wheel
 from .project import Project
 from .resolve import ResolvedModel, resolve
 
-# Runs each model's `test` on the drafts, given the loader's folder in the app's wheel, or None if
-# there are only model wheels. It returns lines to print, and raises WeightsError on a failure.
+# Runs each model's `test` on the unpublished wheels. Its third argument is the loader's folder in
+# the app's wheel, or None if only model wheels are built. It returns lines to print, and raises
+# WeightsError if a test fails.
 TestStep = Callable[[Project, Sequence[ModelPlan], str | None, Mapping[str, Draft]], list[str]]
 
 
@@ -33,7 +34,7 @@ TestStep = Callable[[Project, Sequence[ModelPlan], str | None, Mapping[str, Draf
 class BuildResult:
     """The artifacts that a build has published, and what it has to tell the user."""
 
-    artifacts: list[Path]  # The app's own comes last.
+    artifacts: list[Path]  # The app's wheel or sdist comes last.
     warnings: list[str]
     notes: Sequence[str] = ()
 
@@ -44,7 +45,7 @@ def plan_project(project: Project) -> list[ModelPlan]:
 
 
 def resolve_release(project: Project, models: Iterable[ModelConfig]) -> list[ResolvedModel]:
-    """Fetch and scan some models, once the licence of every model has met the policy."""
+    """Check every model's licence against the policy, then fetch and scan `models`."""
     licenses.require_allowed(project.config.models, project.config.policy.licenses)
     return resolve(project, models)
 
@@ -86,7 +87,7 @@ def build_wheel(
 
         # The app's wheel gets its own models, the loader, and then what the backend had made.
         draft = drafts[target.name] = cleanup.enter_context(Draft(target.parent))
-        with Progress(target.name, members.size_of(plan.models)) as progress:
+        with Progress(target.name, members.total_size(plan.models)) as progress:
             writer = WheelWriter(draft.file, progress, base)
             entries.update(members.add_models(writer, plan.models))
         members.add_loader(writer, plan.folder, config, entries)
@@ -108,7 +109,7 @@ def build_wheel(
 
 
 def build_model_wheels(project: Project, folder: Path, test: TestStep) -> BuildResult:
-    """The model wheels alone, as `build_wheel` writes and tests them."""
+    """Write and test only the model wheels, exactly as `build_wheel` would."""
     config = project.config
     if project.pinned:
         raise WeightsError(

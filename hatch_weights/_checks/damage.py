@@ -37,8 +37,8 @@ class PlannedChanges:
     """What a plan does to the backend's wheel. Each change names the model that it is for."""
 
     added: Mapping[str, tuple[Content, Where]]
-    sources: Mapping[str, Where]  # The members that go because they are a model's source files.
-    stale: Collection[str]  # What an earlier pass wrote, which this one writes again.
+    sources: Mapping[str, Where]  # The members that are dropped as a model's source files.
+    stale: Collection[str]  # The output of an earlier build or `repair`, which is replaced.
 
     def remaining(self, base: BaseWheel) -> dict[str, Blob]:
         """The backend's members that must stay as they are."""
@@ -69,7 +69,7 @@ def requirement_problems(
 
 
 def lost_model_problems(earlier: Manifest | None, config: Config) -> Iterator[Problem]:
-    """Refuse to complete a wheel again without a model that it has."""
+    """Refuse to repair a wheel that has a model which models.yaml no longer lists."""
     listed = {model.name for model in config.models}
     for name in sorted(earlier["models"].keys() - listed) if earlier else ():
         yield (
@@ -82,19 +82,20 @@ def lost_model_problems(earlier: Manifest | None, config: Config) -> Iterator[Pr
 def changed_model_warnings(
     earlier: Manifest | None, entries: Mapping[str, ModelEntry], config: Config
 ) -> Iterator[str]:
-    """Warn where completing a wheel again gives one of its models other files."""
+    """Warn if repairing a wheel a second time gives one of its models different files."""
     for name, before in earlier["models"].items() if earlier else ():
         if (before["files"], before["wheel"]) != (entries[name]["files"], entries[name]["wheel"]):
             yield (
-                f"{config.file}: the wheel had the model {name!r} with other files, and now has "
-                "the project's. If that is not meant, check out the sources that it was built from."
+                f"{config.file}: the wheel had the model {name!r} with other files, which were "
+                "replaced with the project's. To keep them, check out the sources that the wheel "
+                "was built from, and repair it again."
             )
 
 
 def unplanned_differences(
     base: WheelFile, result: WheelFile, named: Collection[str], loader: str
 ) -> Iterator[str]:
-    """Compare a written wheel with its base. The plan has `named` some members as different."""
+    """Compare a written wheel with the backend's. Only `named` and the loader may differ."""
 
     def facts(wheel: WheelFile, name: str) -> tuple[int, int, int] | None:
         member = wheel.members.get(name)
@@ -121,7 +122,7 @@ def _could_be_a_model_wheel(text: str) -> bool:
 
 
 def _mismatched_sources(base: BaseWheel, changes: PlannedChanges) -> Iterator[Problem]:
-    """A member may go as a source only if it has that source's bytes. An old wheel may not."""
+    """Refuse to replace a member with a source file that differs, as in an outdated wheel."""
     for name, where in changes.sources.items():
         if name in base.members and name in base.origins and name not in changes.stale:
             source = SourceFile.at(base.origins[name])
@@ -155,7 +156,7 @@ def _clashes(remaining: Mapping[str, Blob], changes: PlannedChanges) -> Iterator
         # Python imports only one of utils/__init__.py, utils.so, utils.py and a bare utils/.
         if place.endswith("/__init__.py"):
             occupants.append(files.get(f"{posixpath.dirname(place)}.py"))
-        elif module := _MODULE.fullmatch(place):
+        elif member not in changes.sources and (module := _MODULE.fullmatch(place)):
             occupants.append(modules.get(module[1]))
         if other := next(filter(None, occupants), None):
             source = f", from {copied.name}," if copied else ""
@@ -168,7 +169,7 @@ def _clashes(remaining: Mapping[str, Blob], changes: PlannedChanges) -> Iterator
 
 
 def _installed_name(member: str) -> str:
-    """The same for members that install as one file on some system."""
+    """A key that is equal for members that some system would install as the same file."""
     return case_folded(installed_path(member) or member)
 
 
@@ -216,7 +217,7 @@ def readers_of(
 
 
 def _data_of(graph: str, blob: Blob, base: BaseWheel) -> dict[str, Blob | None]:
-    """The members that a file reads if it is a graph, each as it was before the build."""
+    """If a member is a graph, its data files with their content before the build."""
     found: dict[str, Blob | None] = {}
 
     def find(location: str) -> Blob:

@@ -1,4 +1,4 @@
-"""The release gate: hold a finished wheel or model, whoever made it, to the rules."""
+"""Check a finished wheel or a model file against the rules, whichever tool made it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from . import integrity, licenses, rules
 
 @dataclass
 class CheckResult(rules.Findings):
-    """All that `check` has learned of one wheel or model."""
+    """What `check` found in one wheel or model."""
 
     notes: list[str] = field(default_factory=list)
     manifests: dict[str, manifest.Manifest] = field(default_factory=dict)  # By folder.
@@ -54,13 +54,13 @@ def members_of(folder: str, model: str, entry: manifest.ModelEntry) -> dict[str,
 
 
 def check_model(graphs: Sequence[ScannedModel], threshold: int) -> CheckResult:
-    """A bare file, or the graphs of a folder together."""
+    """Check a model outside any wheel: one file, or the graphs of a folder together."""
     problems = list(rules.layout_problems(rules.Layout.unconverted(graphs), threshold, None))
     return CheckResult(problems, models=[graph.file.name for graph in graphs])
 
 
 def check_wheel(path: Path, threshold: int | None, config: Config | None) -> CheckResult:
-    """`config` is the models.yaml that the wheel should have been built from, if it is known."""
+    """Check a wheel, also against the models.yaml that it was built from if `config` gives it."""
     result = CheckResult()
     try:
         with WheelFile.at(path) as wheel:
@@ -162,11 +162,11 @@ def _missing_models(config: Config, shipped: Mapping[str, manifest.ModelEntry]) 
                 "run `hatch-weights repair` on it."
             )
         elif pinned and shipped[model.name]["origin"]["sha256"] not in (None, pinned):
-            yield f"{model.where}: the wheel has this model from another sha256. {REBUILD}"
+            yield f"{model.where}: the wheel's source for it had another sha256. {REBUILD}"
 
 
 def loader_folder(result: CheckResult) -> str | None:
-    """Where an app's wheel puts its loader, from site-packages."""
+    """The loader's folder in an app's wheel, relative to site-packages."""
     folders = (folder for folder, each in result.manifests.items() if not each["version"])
     return next(map(installed_path, folders), None)
 
@@ -174,11 +174,11 @@ def loader_folder(result: CheckResult) -> str | None:
 def pin_problems(
     app: CheckResult, pin: manifest.WheelPin, others: Mapping[Path, CheckResult]
 ) -> list[str]:
-    """What is wrong between an app's wheel and the model wheels that are at hand."""
+    """Check that an app's wheel requires a model wheel, and that one of `others` matches it."""
     wanted, problems = f"{pin['name']}=={pin['version']}", []
     required = app.metadata.requirements if app.metadata else ()
     if not any(item.replace(" ", "").partition(";")[0] == wanted for item in required):
-        problems.append(f"Its manifest needs {wanted}, and its METADATA lacks that. {REBUILD}")
+        problems.append(f"Its models need {wanted}, which its METADATA lacks. {REBUILD}")
     if not wheel_for(pin, others):
         named = [p.name for p in others if project_name(p.name.split("-")[0]) == pin["name"]]
         found = f"does not match {', '.join(named)}" if named else "is missing"

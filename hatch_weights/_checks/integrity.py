@@ -21,14 +21,14 @@ _STRONG_HASHES = {
 _LARGEST_METADATA = 16 << 20
 _LARGEST_MANIFEST = 128 << 20
 _RECORD_SLACK = 1 << 20
-_LONGEST_ROW = 200  # Without its name.
+_LONGEST_ROW = 200  # Of RECORD, not counting the member's name.
 
 
 def unsafe_members(wheel: WheelFile) -> Iterator[str]:
     """Find members that an installer could write outside their place, or twice."""
     counts = Counter(info.filename for info in wheel.infos)
     for info in wheel.infos:
-        name = info.orig_filename  # zipfile cuts `filename` at a NUL, and on Windows mends slashes.
+        name = info.orig_filename  # `filename` is cleaned of NULs and backslashes.
         parts = name.removesuffix("/").split("/")
         if re.match(r"[/\\]|[A-Za-z]:", name):
             fault = "is an absolute path"
@@ -64,7 +64,7 @@ def oversized_members(wheel: WheelFile) -> Iterator[str]:
 
 
 def record_problems(wheel: WheelFile) -> Iterator[str]:
-    """Hold every member to the hash and the size in its row of RECORD."""
+    """Check every member against its hash and size in RECORD."""
     listed = set()
     for row in wheel.record_rows():
         member, hash_text, size = [*row, "", ""][:3]

@@ -1,4 +1,4 @@
-"""The models of a finished wheel, with what a licence review asks of each."""
+"""The models of a finished wheel, with each one's size, licence and origin."""
 
 from __future__ import annotations
 
@@ -8,11 +8,14 @@ from pathlib import Path
 from .._archive.reading import WheelFile
 from .._archive.sbom import SbomFacts
 from .._convert.structure import ScannedModel
-from . import gate, rules
+from ..runtime._shared.errors import WeightsError
+from . import gate, integrity, rules
 
 
 @dataclass(frozen=True)
 class ShippedModel:
+    """One model of a wheel, as `inspect` shows it."""
+
     name: str  # For a graph that models.yaml does not list, its path in the wheel.
     size: int | None  # Of all its files. None if they are in a model wheel.
     license: str | None = None
@@ -24,6 +27,8 @@ def models_in(path: Path) -> list[ShippedModel]:
     """The models of the wheel's manifests, and then any other ONNX graph in it."""
     models = []
     with WheelFile.at(path) as wheel:
+        for problem in integrity.oversized_members(wheel):
+            raise WeightsError(f"{path}: {problem}")
         unlisted = dict(wheel.members)
         recorded_origins = SbomFacts.from_members(wheel.members).origins
         for folder, listing in gate.find_manifests(wheel.members).items():

@@ -41,7 +41,7 @@ def wheel_problems(
     unlisted_graphs: Iterable[str],
     allowed: Allowed,
 ) -> Iterator[str]:
-    """Judge a finished wheel by the project's policy, or else by the policy in its SBOM."""
+    """Check a wheel's licences against `allowed`, or else against the policy in its SBOM."""
     if allowed is None:
         allowed = SbomFacts.from_members(members).allowed_licenses
     for name, entry in entries.items():

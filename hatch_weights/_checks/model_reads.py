@@ -56,7 +56,8 @@ class _Module:
         self.imports: dict[str, str] = {}
         self.functions: dict[ast.AST, _Function | None] = {}  # The one around each node.
         self.top_names: dict[ast.AST, str] = {}  # Of the top-level definition around each node.
-        # By function and name. Attributes, and the results of functions, are under None.
+        # What is assigned to each name, by function. Globals, attributes and the values that
+        # functions return are under None.
         self.values: dict[tuple[_Function | None, str], list[ast.expr]] = defaultdict(list)
         for top in tree.body:
             pending: list[tuple[ast.AST, _Function | None]] = [(top, None)]
@@ -124,7 +125,7 @@ _Place = tuple[_Module, ast.AST]
 
 
 class _Package:
-    """The modules that may have to do with a model, and the names that they share."""
+    """The modules that may read a model, with the global names that they define."""
 
     def __init__(self, sources: Mapping[str, bytes], file_names: Sequence[str]) -> None:
         self._file_names = file_names
@@ -167,7 +168,7 @@ class _Package:
         return ModelRead(module.member, call.lineno, "bytes", file_name) if file_name else None
 
     def _model_behind(self, module: _Module, path: ast.expr) -> str | None:
-        """The model that an expression may name, unless it is clearly some other file."""
+        """The converted model that a path expression may stand for, or None if it cannot."""
         if named := self._named(module, path):
             return named
         places = list(self._follow(module, path, ast.iter_child_nodes))
@@ -184,7 +185,7 @@ class _Package:
         return next((match[1] for text in strings if (match := self._mention.search(text))), None)
 
     def _may_be_given_a_model(self, module: _Module, node: ast.AST) -> bool:
-        """Whether any code that knows a model's path also knows the definition around a node."""
+        """Whether a module that names a model may call the function or class around `node`."""
         users = self._users_of_a_path
         if not users:
             return True  # The path is put together, or comes from a configuration file.

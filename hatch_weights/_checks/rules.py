@@ -1,6 +1,6 @@
-"""The release policy. Each rule is here once, over the files that a wheel has or would have.
+"""The release policy. Each rule is written once, in terms of the files of a wheel.
 
-The build, `plan`, `repair` and `check` differ only in where those files come from.
+The build, `plan`, `repair` and `check` all call these rules, on planned or on finished files.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _LOWER_MINIMUM = "Lower `min-tensor-size` and build with this threshold, or give
 
 
 class ListedSettings(NamedTuple):
-    """What models.yaml or a manifest says of how a model is stored."""
+    """The settings in models.yaml or a manifest that decide how a model must be stored."""
 
     externalize: str
     reason: str | None
@@ -46,12 +46,12 @@ class Findings:
 
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    models: list[str] = field(default_factory=list)  # The graphs that were judged.
+    models: list[str] = field(default_factory=list)  # The graphs that were checked.
 
 
 @dataclass(frozen=True)
 class Layout:
-    """How a model lies in the files that ship."""
+    """How a model's tensors are divided between its graphs and its data files."""
 
     name: str
     graphs: Sequence[ScannedModel]
@@ -62,7 +62,7 @@ class Layout:
 
     @classmethod
     def unconverted(cls, graphs: Sequence[ScannedModel]) -> Layout:
-        """The layout of graphs as they lie, without any conversion."""
+        """The layout that these graphs have now, without any conversion."""
         data = {blob.name: blob.size for graph in graphs for blob in graph.data_files.values()}
         places = {tensor: place for graph in graphs for tensor, place in graph.places.items()}
         name = ", ".join(graph.file.name for graph in graphs)
@@ -96,9 +96,9 @@ def reaches_threshold(size: int, threshold: int) -> bool:
 def layout_problems(
     layout: Layout, threshold: int, listing: ListedSettings | None
 ) -> Iterator[str]:
-    """From the threshold, a model is external and aligned, unless its listing gives a reason.
+    """Check that a model at or over the threshold is external and aligned, or has a `reason`.
 
-    A bare file, and a model in a wheel that has no manifest, have no listing.
+    `listing` is None for a model outside a wheel, or in a wheel that has no manifest.
     """
     if not reaches_threshold(layout.size, threshold):
         return
@@ -124,10 +124,10 @@ def layout_problems(
 
 
 def _excess_inline(layout: Layout, threshold: int) -> int:
-    """The movable inline weights, if they are too much, and otherwise 0.
+    """The bytes of inline weights that could be external, or 0 if the policy allows them.
 
-    Beside a data file, weights may stay inline while they are under the threshold and no more
-    than half of the model.
+    A model that has a data file may keep weights inline, if they total less than the threshold
+    and no more than half of the model.
     """
 
     def is_excess(size: int) -> bool:
@@ -140,7 +140,7 @@ def _excess_inline(layout: Layout, threshold: int) -> int:
 
 
 def data_finder(members: Mapping[str, Blob], graph: str) -> DataFinder:
-    """Find a graph's data files among the other members."""
+    """Return a function that finds a graph's data files among a wheel's members."""
 
     def find(location: str) -> Blob:
         member = posixpath.join(posixpath.dirname(graph), location)
@@ -152,7 +152,7 @@ def data_finder(members: Mapping[str, Blob], graph: str) -> DataFinder:
 
 
 def find_models(members: Mapping[str, Blob]) -> dict[str, ScannedModel | WeightsError]:
-    """The members that are ONNX models by their content, each scanned or with its fault."""
+    """Find the ONNX models by content. Each maps to its scan, or to the error if it is faulty."""
     found: dict[str, ScannedModel | WeightsError] = {}
     for name, blob in members.items():
         try:
@@ -170,7 +170,10 @@ def unlisted_files(
     has_manifest: bool = True,
     source_of: Callable[[str], str] = str,
 ) -> Findings:
-    """Judge all but the listed models' own weights. `source_of` names one for models.yaml."""
+    """Check the members that are not a listed model's graph or data.
+
+    `source_of` gives a member's path as models.yaml would have it, for the lines to paste.
+    """
     models, large = find_models(members), {}
     findings = Findings(models=list(models))
     for name, blob in members.items():
@@ -196,7 +199,7 @@ def unlisted_files(
 
 
 def _non_model_warnings(name: str, blob: Blob, threshold: int) -> Iterator[str]:
-    """Warn of a file that is no ONNX model, and is likely to be taken for one."""
+    """Warn of a file that looks like a model but is not ONNX, such as a Git LFS pointer."""
     head = formats.head_of(blob)
     if problem := formats.lfs_pointer_problem(head):
         yield f"{name} {problem}"
@@ -246,7 +249,7 @@ def loader_requirement_warnings(metadata: Metadata) -> Iterator[str]:
 
     declared = set(map(project_name, metadata.requirements))
     for name, purpose in LOADER_REQUIREMENTS.items():
-        # onnxruntime-gpu and its kin provide the same module.
+        # Variants such as onnxruntime-gpu provide the same module.
         if not any(item == name or item.startswith(f"{name}-") for item in declared):
             yield (
                 f"pyproject.toml does not declare {name}, which the loader needs for {purpose}. "

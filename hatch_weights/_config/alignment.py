@@ -9,7 +9,7 @@ from ..runtime._shared.errors import WeightsError
 
 PAGE = 4096
 # onnxruntime before 1.23 maps only at multiples of 64 KiB on Windows, and copies otherwise.
-# Giving every tensor that alignment would add up to a third to a model; these few add little.
+# Aligning every tensor so would grow a model by up to a third, so only large ones get it.
 LARGE_TENSOR = 1 << 20
 LARGE_ALIGNMENT = 1 << 16
 ALIGNMENTS = [1 << power for power in range(6, 31)]

@@ -21,7 +21,7 @@ class Proposal(NamedTuple):
 
     source: str
     keep_path: bool = False
-    files: tuple[str, ...] = ()  # Each is named after the graph: its name with a suffix.
+    files: tuple[str, ...] = ()  # Files named after the graph, such as voice.onnx.json.
     exclude: tuple[str, ...] = ()
 
 
@@ -44,7 +44,7 @@ def models_section(models: Iterable[Proposal | str]) -> str:
             renamed = f"{name}.onnx{file.removeprefix(model.source)}"
             if model.keep_path or renamed == posixpath.basename(file):
                 lines.append(f"      - {yaml_scalar(file)}")
-            else:  # The graph ships under the model's name, and this has to follow it.
+            else:  # The graph is renamed after the model, so rename this file to match.
                 lines += [
                     f"      - source: {yaml_scalar(file)}",
                     f"        name: {yaml_scalar(renamed)}",

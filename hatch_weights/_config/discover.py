@@ -24,11 +24,14 @@ _UNMERGED = re.compile(r"(?P<folder>(?:.*/)?)decoder(?:_with_past)?_model(?P<var
 def discover(
     root: Path, config_folder: Path, is_packaged: Callable[[Path], bool]
 ) -> list[Proposal]:
-    """A model inside a package keeps its path and all its files, since the app may open them."""
+    """Propose an entry for each model below `root`.
+
+    A model inside a package keeps its path and all its files, since the app may open them.
+    """
     sources: dict[Path, list[Path]] = {}
     for graph in _without_second_names(list(_graphs_below(root)), is_packaged):
         sources.setdefault(_export_of(graph, root) or graph, []).append(graph)
-    for inner in list(sources):  # An export takes in whatever lies below it.
+    for inner in list(sources):  # Graphs below an exported folder belong to that folder's model.
         if outer := next((each for each in reversed(inner.parents) if each in sources), None):
             sources[outer] += sources.pop(inner)
     proposals = []
@@ -43,7 +46,7 @@ def discover(
 
 
 def is_in_a_package(root: Path, file: Path) -> bool:
-    """A guess from the usual layouts, for a backend that cannot be asked."""
+    """Guess from the folder layout whether a file ships, for backends other than Hatchling."""
     folders = file.relative_to(root).parts[:-1]
     if not folders or folders[0] in _NOT_SHIPPED:
         return False
@@ -58,7 +61,7 @@ def _is_package(folder: Path) -> bool:
 def _without_second_names(
     graphs: list[Path], is_packaged: Callable[[Path], bool]
 ) -> Iterator[Path]:
-    """Each file under one name, except in a package, where the app may open any of its names."""
+    """Skip links to a graph already seen, except in a package, where the app may open any name."""
     seen = {identity_of(graph) for graph in graphs if is_packaged(graph)}
     for graph in graphs:
         if is_packaged(graph) or identity_of(graph) not in seen:

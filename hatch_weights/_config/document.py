@@ -168,7 +168,7 @@ class Composer(yaml.BaseLoader):
         return super().scan_plain_spaces(indent, start_mark) or (gap and [gap[0]])
 
     def scan_flow_scalar(self, style: str) -> Any:
-        # "C:\Users\me" is not valid YAML, but what its writer meant is plain.
+        # "C:\Users\me" is not valid YAML, so read it as a path without escapes.
         quoted = _QUOTED.match(self._text, self.index)
         if not quoted or _VALID_ESCAPES.fullmatch(quoted[1]):
             return super().scan_flow_scalar(style)

@@ -1,4 +1,4 @@
-"""Kinds of value. Each reads itself from the tree and describes itself in JSON Schema."""
+"""The kinds of value in models.yaml. Each has a reader and a description in JSON Schema."""
 
 from __future__ import annotations
 
@@ -26,8 +26,11 @@ class ParsedValue(NamedTuple):
 class Kind(Protocol):
     """One kind of value that a key can have."""
 
-    def read(self, node: Node, where: Where, problems: Problems) -> Any: ...
-    def schema(self) -> Schema: ...
+    def read(self, node: Node, where: Where, problems: Problems) -> Any:
+        """Return the node's value, and add anything that is wrong with it to `problems`."""
+
+    def schema(self) -> Schema:
+        """Describe the valid values in JSON Schema."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Text:
     convert: Callable[[str], object] = str.strip
     describe: Schema = field(default_factory=lambda: {"type": "string"})
     is_path: bool = False
-    is_name: bool = False  # Whoever writes `true` for a name has taken the key for a switch.
+    is_name: bool = False  # If so, an unquoted boolean such as `wheel: true` is refused.
 
     def read(self, node: Node, where: Where, problems: Problems) -> object:
         if not isinstance(node, Scalar):

@@ -15,10 +15,10 @@ Externalize = Literal["auto", "always", "never"]
 
 @dataclass(frozen=True)
 class Where:
-    """A place in models.yaml, with which a message begins."""
+    """A line and key of models.yaml, which an error message starts with."""
 
     file: str
-    line: int  # 0 for what no file lists.
+    line: int  # 0 if there is no line to point to.
     key: str = ""
 
     def __str__(self) -> str:
@@ -26,6 +26,7 @@ class Where:
         return f"{place}: {self.key}" if self.key else place
 
     def below(self, key: str, line: int) -> Where:
+        """The place of a key that is nested in this one."""
         shown = key if key.isprintable() and len(key) <= 80 else repr(key[:80])
         return Where(self.file, line, f"{self.key}.{shown}" if self.key else shown)
 

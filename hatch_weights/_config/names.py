@@ -32,7 +32,7 @@ def path_problem(path: str) -> str | None:
 
 
 def case_folded(name: str) -> str:
-    """The same for names that macOS or Windows take to be one file."""
+    """A key that is equal for names that macOS or Windows treat as the same file."""
     return unicodedata.normalize("NFC", name).casefold()
 
 

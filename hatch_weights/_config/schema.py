@@ -88,7 +88,7 @@ _TEST = Table(
         Key(
             "inputs",
             _ARRAYS,
-            "An .npz file of inputs, or one for each graph. Default: made up from the graph.",
+            "An .npz file of inputs, or one for each graph. Default: generated from the graph.",
         ),
         Key(
             "outputs",
@@ -98,7 +98,7 @@ _TEST = Table(
         Key(
             "tolerance",
             Text(values.tolerance, {"type": ["number", "string"], "minimum": 0}),
-            "An output may be off by this times (1 + its expected size). Default: 1e-4.",
+            "Used as both atol and rtol when outputs are compared. Default: 1e-4.",
         ),
         Key(
             "max-private-memory",
@@ -125,19 +125,31 @@ _MODEL = Table(
         Key(
             "externalize",
             choice(get_args(Externalize), _SWITCHES),
-            "auto externalizes from the threshold up. Default: auto.",
+            "auto converts a model at or over the threshold. Default: auto.",
         ),
         Key("reason", Text(), "Why a model at or over the threshold has `externalize: never`."),
-        Key("license", Text(is_name=True), "The model's licence, for the manifest."),
-        Key("files", ListOf(_FILE), "What else ships in the model's folder."),
+        Key(
+            "license",
+            Text(is_name=True),
+            "The model's licence, as an SPDX expression or free text.",
+        ),
+        Key(
+            "files",
+            ListOf(_FILE),
+            "Other files that ship in the model's folder, such as a tokenizer.",
+        ),
         Key("include", _PATTERNS, "The files of a folder that ship. Default: all but hidden ones."),
         Key("exclude", _PATTERNS, "The files of a folder that do not ship."),
         Key(
             "keep-path",
             Text(values.switch, _SWITCH),
-            "Ship it where it lies in the package, and not under `_weights`. Default: false.",
+            "Ship the model at its path in the package, not under `_weights`. Default: false.",
         ),
-        Key("wheel", _PROJECT, "The name of a wheel of its own, which the app requires."),
+        Key(
+            "wheel",
+            _PROJECT,
+            "The name of a separate wheel, which the app then requires.",
+        ),
         Key("extra", _PROJECT, "Require that wheel only for this extra of the app."),
         Key(
             "test",

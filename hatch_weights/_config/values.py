@@ -59,7 +59,7 @@ def positive_size(text: str) -> int:
 
 def alignment(text: str) -> int:
     """A size that is a power of two."""
-    count = size(text, always_binary=True)  # Nobody who writes 4K here means 4000.
+    count = size(text, always_binary=True)  # Here 4K can only mean 4096.
     if count not in ALIGNMENTS:
         raise ValueError(f"{text!r} is not a power of two from 64 to 1GiB. The usual is 4KiB.")
     return count
@@ -88,7 +88,7 @@ def project(text: str) -> str:
     """The normalized name of a project or an extra."""
     if not re.fullmatch(r"(?ai)[a-z0-9]([\w.-]{0,98}[a-z0-9])?", text.strip()):
         raise ValueError(
-            f"{text[:80]!r} is not a name that an index takes. Use letters, digits and hyphens."
+            f"{text[:80]!r} is not a valid project or extra name. Use letters, digits and hyphens."
         )
     return names.project_name(text)
 

@@ -17,7 +17,7 @@ DataFinder = Callable[[str], Blob]
 
 
 def beside(model: SourceFile) -> Callable[[str], SourceFile]:
-    """Look beside the model, and then beside the file that it links to."""
+    """Return a function that finds data files beside a model, or beside its link's target."""
 
     def find(location: str) -> SourceFile:
         path = model.path.parent / location
@@ -54,7 +54,7 @@ class DataFiles:
         if size is None:
             size = length or max(blob.size - offset, 0)
         if offset + size > blob.size:
-            # Asked only now, since a sound data file may begin with a tensor of such text.
+            # Test for a web page only now: a valid data file may begin with bytes like HTML.
             self._refuse(blob, formats.web_page_problem(formats.head_of(blob)))
             raise WeightsError(
                 f"{where} ends at byte {offset + size:,}, past the end of {blob.name} "

@@ -37,14 +37,14 @@ def head_of(blob: Blob) -> bytes:
 
 
 def lfs_pointer_problem(head: bytes) -> str | None:
-    """The rest of a sentence that says so, if a file is a Git LFS pointer."""
+    """If a file is a Git LFS pointer, the error text to put after its name."""
     if head.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer, not the file itself. Run `git lfs pull`, then try again."
     return None
 
 
 def web_page_problem(head: bytes) -> str | None:
-    """The rest of a sentence that says so, if a file is an HTML or XML page."""
+    """If a file is an HTML or XML page, the error text to put after its name."""
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if re.match(rb"<(!doctype|\?xml|!--|(html|head|body|meta|title|script|form|div|h1)\b)", text):
         return (
@@ -55,7 +55,7 @@ def web_page_problem(head: bytes) -> str | None:
 
 
 def wrong_format_problem(head: bytes) -> str | None:
-    """What a file that failed to parse is instead, as the rest of a sentence."""
+    """If a file has a known format other than ONNX, the error text to put after its name."""
     if not head:
         return "is empty. Download or export the model again."
     if problem := lfs_pointer_problem(head) or web_page_problem(head):

@@ -66,7 +66,7 @@ def write_model(
 
 
 class _CallerError(Exception):
-    """Carries an OSError of the caller's past the code that explains our own."""
+    """Wraps an OSError from the caller's iterator, so that it is not reported as a write error."""
 
     def __init__(self, error: OSError) -> None:
         self.error = error

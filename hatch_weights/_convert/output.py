@@ -19,7 +19,7 @@ from .layout import shard_name
 
 @contextmanager
 def staged_output(destination: Path) -> Iterator[Path]:
-    """Yield an empty folder. Its files replace the destination's when the block ends well."""
+    """Yield an empty folder. Its files replace the destination's unless the block raises."""
     if destination.is_dir():
         raise WeightsError(f"{destination} is a folder. Name the .onnx file to write.")
     work = destination.with_name(f".{destination.name}.partial")

@@ -20,7 +20,7 @@ TRAINING = "training_info"
 FUNCTION_DEFAULT = "default attributes of functions"
 FUNCTION_INITIALIZER = "initializers inside functions"
 UNKNOWN_LAYOUT = "tensors in segments or of an unknown type"
-# onnxruntime refuses their data file once it has a second hard link, as uv gives it.
+# onnxruntime refuses to read these from a hard-linked data file, and uv installs by hard link.
 NESTED = "tensors in subgraphs of a model with keep-path"
 STRUCTURE = "nodes, names and metadata"
 MOVABLE = "weights that could be external"
@@ -44,7 +44,7 @@ class Placement:
     def reason_for(
         self, graph: Graph | None, name: str, data_type: int, dims: tuple[int, ...], size: int
     ) -> str | None:
-        """Why a tensor that is free to move stays inline all the same, if it does."""
+        """Why a tensor stays inline because of its size or its use, or None if it can move."""
         if size < self._min_size:
             return SMALL
         if graph and self._shape_inputs.reads(graph, name, data_type, dims, size):
@@ -52,6 +52,7 @@ class Placement:
         return None
 
     def reason(self, tensor: Tensor) -> str | None:
+        """Why a scanned tensor stays inline, or None if it can move to a data file."""
         if self._nested_inline and tensor.is_nested:
             return tensor.inline_reason or NESTED
         return tensor.inline_reason or self.reason_for(
@@ -84,7 +85,7 @@ class ByteBreakdown:
 
 
 def byte_breakdown(model: ScannedModel, min_tensor_size: int) -> ByteBreakdown:
-    """Account for every byte of a model as it lies on disk."""
+    """Count a model's external, padding and inline bytes, as it is now on disk."""
     placement = Placement(model, min_tensor_size)
     inline = {}
     ranges = defaultdict(list)

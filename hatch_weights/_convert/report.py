@@ -20,7 +20,7 @@ class Report:
     """The size of the graph file."""
     padding_bytes: int
     duplicate_bytes: int
-    """What storing identical tensors once saved."""
+    """The bytes saved by storing identical tensors once."""
     inline_reasons: Mapping[str, int]
     """`inline_bytes` by the reason that they stayed, most first."""
     warning: str | None = field(init=False)

@@ -19,7 +19,7 @@ def reference_fields(reference: Reference, size: int) -> bytes:
 
 
 def rewrite(model: ScannedModel, places: Mapping[Tensor, Reference]) -> Content:
-    """Point the tensors in `places` there, and bring every other external tensor inline."""
+    """The new graph, in which the tensors in `places` are external and all others inline."""
     bodies: dict[Frame, list[Piece]] = {}
     for tensor in model.tensors:
         storage: list[Piece]

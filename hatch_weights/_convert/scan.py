@@ -54,24 +54,24 @@ def scan(file: Blob, find: DataFinder) -> ScannedModel:
 
 
 def require_whole(file: Blob) -> None:
-    """Raise unless a file is a model from end to end. This looks at its top level alone."""
+    """Raise WeightsError if a model is cut off. Only its top-level fields are read."""
     with _explained(file), file.open() as stream:
         _Scanner(file, Reader(stream), lambda _: file).top_level()
 
 
 def scan_if_model(file: Blob, find: DataFinder) -> ScannedModel | None:
-    """Scan a file of any name. None if it is no model, and WeightsError if it is a faulty one."""
+    """Scan a file of any name. Returns None if it is not ONNX, and raises if it is faulty ONNX."""
     head = formats.head_of(file)
     if not head or head[0] & 7 not in (VARINT, BYTES):
         return None
     earlier: list[int] = []
     with suppress(WireError), file.open() as stream:
-        # The end is left open, so that a model which is cut short still shows its graph.
+        # Read with no end limit, so that a truncated model is still recognized by its graph.
         for field, _, value, end in islice(Reader(stream).fields(0, 1 << 62), _MOST_BEFORE_GRAPH):
             if field == onnx.MODEL_GRAPH:
                 stream.seek(value)
                 is_plausible = end > value and stream.read(1) in _GRAPH_OPENINGS
-                # Other formats can open like this by chance, but hardly after an IR version too.
+                # With an IR version before the graph, this is ONNX, so any fault is reported.
                 if earlier[:1] == [tag(1, VARINT)] and head[1] < 64 and is_plausible:
                     return scan(file, find)
                 with suppress(WeightsError):
@@ -163,7 +163,7 @@ class _Scanner:
         if tag(7) not in parts:
             raise WireError("it has no graph")
         versions = [self._reader.number(f.body, f.end) for f in parts.get(tag(1, VARINT), [])]
-        # Opsets follow the graph, so this is how a cut at the graph's very end shows.
+        # Opsets follow the graph, so a file that was cut right after the graph lacks them.
         if tag(8) not in parts and versions and versions[-1] >= 3:
             raise WireError("it has no opset_import")
         return parts

@@ -53,11 +53,11 @@ class _Fields:
         elif field == onnx.EXTERNAL_DATA:
             key, text = onnx.read_entry(reader, value, end)
             self.entries[key] = text
-        elif field == onnx.DATA_LOCATION and (place := _int32(reader.number(value, end))) in (
-            0,
-            1,
-        ):
-            self.external = place == 1  # Any other value is an unknown field in proto2.
+        elif field == onnx.DATA_LOCATION:
+            place = _int32(reader.number(value, end))
+            if place not in (0, 1):
+                return False  # proto2 treats any other value as an unknown field.
+            self.external = place == 1
         else:
             return field == _STRING_DATA
         return True
@@ -88,6 +88,7 @@ class TensorScanner:
         inline_reason: str | None,
         name: str | None = None,
     ) -> Tensor:
+        """Read the tensor in `frames`. For a Constant, `name` is the node's output."""
         fields = _Fields(self._reader, frames)
         name = name or fields.name
         kind = None if fields.segmented else onnx.DATA_TYPES.get(fields.data_type)

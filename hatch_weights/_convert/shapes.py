@@ -1,7 +1,8 @@
 """Find the values that shape inference may read.
 
-It cannot read a data file, so onnxruntime refuses a model in which such a value is external.
-It runs again after each optimization, so a value counts if it can end up at such an input.
+Shape inference cannot read a data file, so onnxruntime refuses a model in which such a value is
+external. Inference runs again after each optimization, so a value also counts if an optimizer
+could connect it to such an input.
 """
 
 from __future__ import annotations
@@ -47,7 +48,7 @@ _SHORT = 1024
 # onnxruntime merges equal constants of up to this many elements, and may keep the external one.
 _MERGED_ELEMENTS = 8
 
-# How far a value is read: only if it is a short list of integers, or whatever it is.
+# When inference reads a value: only if it is a short list of integers, or always.
 _IF_SHORT, _ALWAYS = 1, 2
 _Value = tuple[Graph, str]
 _PendingValue = tuple[Graph, str, int]
@@ -87,6 +88,7 @@ class ShapeInputs:
     def reads(
         self, graph: Graph, name: str, data_type: int, dims: tuple[int, ...], size: int
     ) -> bool:
+        """Whether inference may read this tensor, or a small one that it may be merged with."""
         may_be_merged = self._awaits_tensors or (data_type, dims) in self._merged_kinds
         if may_be_merged and math.prod(dims) <= _MERGED_ELEMENTS:
             return True

@@ -23,6 +23,7 @@ class Frame:
     end: int
 
     def child(self, tag: int, start: int, body: int, end: int) -> Frame:
+        """The frame of a field of this message."""
         return Frame(self, self.depth + 1, tag, start, body, end)
 
 

@@ -31,7 +31,7 @@ _VALUE_PATTERNS = {
 
 
 def runs(*tags: int) -> Runs:
-    """Patterns that let a Reader pass over unpacked lists at the speed of C."""
+    """Regular expressions with which a Reader skips an unpacked list in one step."""
     return {t: re.compile(rb"(?s)(?:\x%02x%b)+" % (t, _VALUE_PATTERNS[t & 7])) for t in tags}
 
 
@@ -59,7 +59,7 @@ def expected_values(kind: DataType, elements: int) -> int:
 
 @dataclass(frozen=True, slots=True)
 class TypedValues:
-    """The raw form of a tensor whose values do not lie flat in the file."""
+    """Computes the raw bytes of a tensor that is stored as varints or in several fields."""
 
     blob: Blob
     size: int
