@@ -11,6 +11,8 @@ from tests.support.apps import App, members
 from tests.support.builds import build
 from tests.support.zips import write_wheel
 
+pytestmark = pytest.mark.fast
+
 NAME = "my_app-1.0-py3-none-any.whl"
 MODEL = models.mlp(60, 60).SerializeToString()
 PATHS = "from pathlib import Path\nHERE = Path(__file__).parent\nMODEL = HERE / 'm.onnx'\n"

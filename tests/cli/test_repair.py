@@ -91,6 +91,7 @@ def test_with_models_yaml_it_gives_what_the_hook_gives(cli, app, tmp_path):
         }
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("command", ["repair", "check"])
 @pytest.mark.parametrize(
     ("harm", "message"),
@@ -128,6 +129,7 @@ def rewritten(wheel, ending, change):
 EMPTY_ROW = b"sha256=47DEQpj8HBSa-_TImW-5JCeuQeRkm5NMpJWZG3hSuFU,0"
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("command", ["repair", "check"])
 @pytest.mark.parametrize(
     ("row", "message"),
@@ -145,6 +147,7 @@ def test_a_weak_hash_or_a_wrong_size_is_refused(row, message, command, cli, tmp_
     assert message in cli(command, wheel, status=1)
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("command", ["repair", "check"])
 @pytest.mark.parametrize("member", ["RECORD", "METADATA"])
 def test_oversized_metadata_is_refused(member, command, cli, tmp_path):
@@ -152,6 +155,7 @@ def test_oversized_metadata_is_refused(member, command, cli, tmp_path):
     assert f"dist-info/{member} is too large" in cli(command, wheel, status=1)
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("command", ["repair", "check"])
 def test_a_wheel_that_lost_bytes_anywhere_is_refused(command, cli, tmp_path):
     files = {**FILES, "my_app/data/large.bin": b""}

@@ -14,6 +14,8 @@ from hatch_weights._config.model import Policy
 from hatch_weights._config.schema import json_schema
 from tests.support.apps import MODELS, REPOSITORY
 
+pytestmark = pytest.mark.fast
+
 
 def parse(text):
     return parse_config(text.encode())

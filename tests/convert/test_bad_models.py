@@ -14,6 +14,8 @@ from tests.convert import fuzz
 from tests.support import needs
 from tests.support.models import floats, mlp, model, point, save, tensor
 
+pytestmark = pytest.mark.fast
+
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 9\n"
 HTML = b"\n<!DOCTYPE html><html><body>404</body></html>"
 

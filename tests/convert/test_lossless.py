@@ -11,6 +11,8 @@ from tests.support import cases, models, needs
 from tests.support.apps import snapshot
 from tests.support.models import floats, meaning, model, places, point, save, tensor
 
+pytestmark = pytest.mark.fast
+
 ALL_CASES = {**cases.RUNNABLE, **cases.OTHERS}
 
 

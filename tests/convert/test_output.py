@@ -10,6 +10,8 @@ from tests.support import needs
 from tests.support.apps import python, snapshot
 from tests.support.models import meaning, mlp, save, save_external
 
+pytestmark = pytest.mark.fast
+
 
 @pytest.fixture
 def earlier(tmp_path):

@@ -10,6 +10,8 @@ from tests.support import models
 from tests.support.apps import snapshot
 from tests.support.models import floats, model, node, tensor
 
+pytestmark = pytest.mark.fast
+
 
 @pytest.fixture
 def result(tmp_path):

@@ -11,6 +11,8 @@ from tests.support import models, needs
 from tests.support.apps import App, members
 from tests.support.builds import Refusal, build, files_of, wheel_from_sdist
 
+pytestmark = pytest.mark.fast
+
 LARGE, SMALL = models.mlp(60, 60).SerializeToString(), models.mlp(4, 4).SerializeToString()
 WHEEL = "[tool.hatch.build.targets.wheel."
 

@@ -12,10 +12,18 @@ from hatch_weights._build import model_metadata
 from hatch_weights._checks.licenses import listed_problem
 from tests.support import models
 from tests.support.apps import call, members
+from tests.support.builds import InProcessApp
 from tests.support.zips import write_wheel
+
+pytestmark = pytest.mark.fast
 
 OWN, MODEL = "my_app-*.whl", "my_app_big-*.whl"
 MODEL_TYPE = "machine-learning-model"
+
+
+@pytest.fixture
+def app(tmp_path):
+    return InProcessApp.standard(tmp_path / "project")
 
 
 def sha256(data):

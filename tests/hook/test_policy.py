@@ -3,6 +3,14 @@ import pytest
 from hatch_weights._checks import rules
 from tests.support import models
 from tests.support.apps import members, unpack
+from tests.support.builds import InProcessApp
+
+pytestmark = pytest.mark.fast
+
+
+@pytest.fixture
+def app(tmp_path):
+    return InProcessApp.standard(tmp_path / "project")
 
 
 @pytest.mark.parametrize("store", [models.save, models.save_external])

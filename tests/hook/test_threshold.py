@@ -9,6 +9,8 @@ from tests.support.apps import App, members, unpack
 from tests.support.builds import Refusal, build
 from tests.support.zips import write_wheel
 
+pytestmark = pytest.mark.fast
+
 MODEL = models.mlp(60, 60).SerializeToString()
 NAME = "my_app-1.0-py3-none-any.whl"
 at_and_under = pytest.mark.parametrize(
@@ -76,6 +78,17 @@ def test_less_than_the_threshold_may_stay_inline(threshold, is_refused, app, cli
             build(app.root)
     else:
         build(app.root)
+
+
+@pytest.mark.parametrize(("size", "is_refused"), [(80_000, False), (79_999, True)])
+def test_half_of_a_model_may_stay_inline(size, is_refused, cli, tmp_path):
+    inline, external = (
+        models.tensor(name, models.floats(n)) for name, n in (("a", 10_000), ("b", 9))
+    )
+    models.point(external, location="w.bin")
+    graph = models.save(models.model(initializers=[inline, external]), tmp_path / "m.onnx")
+    models.save(bytes(size - graph.stat().st_size), tmp_path / "w.bin")
+    cli("check", graph, "--threshold", "50kB", status=is_refused)
 
 
 @pytest.mark.parametrize("reason", ["", "reason: a vendor's tool"])
