@@ -6,13 +6,12 @@ That is so in an archive, and behind the links that onnxruntime refuses.
 from __future__ import annotations
 
 import os
-import shutil
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from .._shared import cache
-from .._shared.disk import below, flush
+from .._shared.disk import below, flush, remove_folder
 from .._shared.errors import WeightsError
 from .model_files import ModelFiles
 from .store import Archive, Span
@@ -88,11 +87,19 @@ def copy_to_temporary_folder(model: ModelFiles) -> Path:
 
     if (folder := _temporary_folders.get(model.fingerprint)) and folder.is_dir():
         return folder
+    maker = os.getpid()
+
+    def remove() -> None:
+        if os.getpid() == maker:
+            remove_folder(made, ignore_errors=True)
+
     try:
-        made, maker = Path(tempfile.mkdtemp(prefix="hatch-weights-")), os.getpid()
-        atexit.register(lambda: shutil.rmtree(made, True) if os.getpid() == maker else None)
-        for name in model.files:
-            model.copy(name, below(made, name))
+        with ExitStack() as on_failure:
+            made = Path(tempfile.mkdtemp(prefix="hatch-weights-"))
+            on_failure.callback(remove)
+            for name in model.files:
+                model.copy(name, below(made, name))
+            atexit.register(on_failure.pop_all().close)
     except OSError as error:
         raise WeightsError(
             f"Model {model.name!r} has to be copied to a folder, and neither the cache nor a "

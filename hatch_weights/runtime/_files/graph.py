@@ -58,8 +58,9 @@ def file_of(graph: str, location: str) -> str:
     return posixpath.normpath(posixpath.join(posixpath.dirname(graph), location.replace("\\", "/")))
 
 
-def external_tensors(message: Message) -> Iterator[ExternalTensor]:
-    for tensor in message.walk("Tensor", b"location"):
+def external_tensors(message: Message, containing: bytes = b"location") -> Iterator[ExternalTensor]:
+    """The tensors whose values are in a file. Those that lack `containing` may be skipped."""
+    for tensor in message.walk("Tensor", containing):
         entries = tensor.external_data()
         if entries and tensor.number(onnx.DATA_LOCATION) != 1:
             # Protobuf could merge these entries into another tensor, where nothing checks them.

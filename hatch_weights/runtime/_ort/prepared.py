@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import sys
 import time
 from contextlib import suppress
@@ -14,7 +13,7 @@ from .._files.graph import file_of
 from .._files.message import Message
 from .._files.model_files import ModelFiles, ReplacedError
 from .._shared import cache, memory, onnx
-from .._shared.disk import below, is_in_memory
+from .._shared.disk import below, free_space, is_in_memory
 from .._shared.errors import CacheUnavailableError, WeightsError
 from .._shared.log import warn_once
 from .._shared.manifest import fingerprint
@@ -214,7 +213,7 @@ class Preparation:
             if draft.name.startswith(self.key.name):
                 cache.discard(draft)
         prune(self.key, is_building=True)
-        if shutil.disk_usage(self.path.parent).free < 2 * self._model.size:
+        if free_space(self.path.parent) < 2 * self._model.size:
             prune(self.key, is_short_of_disk=True)
         draft = cache.new_draft(self.path)
         try:

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 import stat
 import sys
 import time
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
+from .disk import remove_folder
 from .errors import CacheUnavailableError
 from .lock import Lease, locked, without_leases
 
@@ -151,10 +151,10 @@ def discard(entry: Path, *, is_damaged: bool = False) -> None:
     with suppress(OSError):
         for path in [path for path in doomed.iterdir() if path.name != _MARKER]:
             if path.is_dir():
-                shutil.rmtree(path)
+                remove_folder(path)
             else:
                 path.unlink()
-        shutil.rmtree(doomed)
+        remove_folder(doomed)
 
 
 def age(path: Path) -> float:

@@ -58,6 +58,18 @@ def flush(path: Path) -> None:
             os.fsync(file.fileno())
 
 
+def free_space(folder: Path) -> int:
+    import shutil  # It brings three compression libraries, which a warm start has no use for.
+
+    return shutil.disk_usage(folder).free
+
+
+def remove_folder(folder: Path, *, ignore_errors: bool = False) -> None:
+    import shutil
+
+    shutil.rmtree(folder, ignore_errors)
+
+
 def is_in_memory(path: Path) -> bool:
     """Whether a path is on a file system that keeps its files in RAM. Only Linux can tell."""
     if sys.platform == "linux":

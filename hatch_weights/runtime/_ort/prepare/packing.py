@@ -8,6 +8,7 @@ finds. A form that it does not find costs private memory, and never changes an a
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -17,11 +18,11 @@ from ..._files.message import Message
 from ..._files.store import Span
 from ..._shared import onnx
 from ..._shared.wire import encode_fields
-from ..names import uses_by_name, value_names
+from ..names import Use, uses_in, value_names
 from .datafile import DataFile
 
 BATCH = 32 << 20
-_SMALL = 64 << 10  # Weights under this size, such as biases and scales, are in every batch.
+_SMALL = 64 << 10  # Weights under this size, such as biases and scales, are never left out.
 # onnxruntime lists a form as `prepacked_N`: OpType+hash|offset;length;checksum|offset;...
 _PACKED = "prepacked_"
 # Weights that only these operators read, or only a graph's output, need no batch.
@@ -29,12 +30,13 @@ _NEVER_PACKING = {"Add", "Conv", "DequantizeLinear", "FusedConv", "Gather", "Mul
 
 
 class Batch(NamedTuple):
-    packed: set[str]  # The large weights whose forms come from this batch.
-    present: set[str]  # Those and the other large inputs of their nodes, which a kernel may need.
+    packed: set[str]  # The weights whose forms come from this batch.
+    present: set[str]  # The large inputs of the nodes that read them, which a kernel may need.
+    nodes: set[Message]  # The main graph's nodes that read them, or whose subgraphs do.
 
 
 class Batches:
-    """Graphs that each have the whole model's nodes, but only some of its weights."""
+    """Graphs that each have some of a model's weights, and the nodes that lead up to them."""
 
     def __init__(self, model: Message, data: DataFile) -> None:
         self._data = data
@@ -44,9 +46,13 @@ class Batches:
         self.weights = {t.name: t for t in external_tensors(main) if t.message in own}
         self._large = {name for name, weight in self.weights.items() if weight.size >= _SMALL}
         self._inputs = set(value_names(main, onnx.GRAPH_INPUT))
-        self.all = list(self._divide(main))
+        self._uses = {node: list(uses_in(node)) for node in main.all(onnx.GRAPH_NODE)}
+        self._makers = {name: node for node in self._uses for name in node.texts(onnx.NODE_OUTPUT)}
+        self.all = list(self._divide())
         main.remove(weight.message for weight in self.weights.values())
-        self._rest = model.encode()
+        self._without_weights = model.encode()
+        main.remove([*self._uses, *main.all(onnx.GRAPH_OUTPUT)])
+        self._without_nodes = model.encode()
 
     def graph(self, batch: Batch) -> Message:
         """The large weights outside the batch become inputs, which onnxruntime does not pack."""
@@ -56,18 +62,23 @@ class Batches:
             for name, t in self.weights.items()
             if name in absent and name not in self._inputs
         )
-        fields = encode_fields(*((onnx.GRAPH_INPUT, value) for value in inputs))
-        return Message.parse(self._with(self.weights.keys() - absent, fields))
+        nodes = self._with_ancestors(batch.nodes)
+        output = encode_fields((onnx.VALUE_NAME, max(nodes[-1].texts(onnx.NODE_OUTPUT))))
+        ends = encode_fields(*((onnx.GRAPH_INPUT, i) for i in inputs), (onnx.GRAPH_OUTPUT, output))
+        fields = b"".join(node.encode() for node in nodes) + ends
+        read = {use.name for node in nodes for use in self._uses[node]} | self._inputs
+        return Message.parse(self._without_nodes + self._graph_with(read - absent, fields))
 
     def whole_graph(self) -> bytes:
         """The graph with all its weights, and with a list of the forms that were stored."""
         listed = {f"{_PACKED}{n}": form for n, form in enumerate(sorted(self._forms.values()))}
-        return self._with(self.weights, _form_carrier(listed, self._data) if listed else b"")
+        carrier = _form_carrier(listed, self._data) if listed else b""
+        return self._without_weights + self._graph_with(self.weights, carrier)
 
     def store_forms(self, batch: Batch, saved: Message, file: Path) -> None:
         """Move the forms that onnxruntime saved for a batch from its file into the data file."""
         found = {}
-        for tensor in external_tensors(saved):
+        for tensor in external_tensors(saved, _PACKED.encode()):
             if tensor.name in batch.packed or tensor.name not in self._large:
                 entries = tensor.entries.items()
                 for key, *parts in (v.split("|") for k, v in entries if k.startswith(_PACKED)):
@@ -82,28 +93,49 @@ class Batches:
     def size_of(self, names: Iterable[str]) -> int:
         return sum(self.weights[name].size for name in names)
 
-    def _with(self, names: Container[str], more: bytes) -> bytes:
+    def _graph_with(self, names: Container[str], more: bytes) -> bytes:
         # Protobuf joins this second `graph` field to the first. A reader that only wants the
         # weights, as every warm start does, can then skip the nodes.
         weights = b"".join(t.message.encode() for name, t in self.weights.items() if name in names)
-        return self._rest + encode_fields((onnx.MODEL_GRAPH, weights + more))
+        return encode_fields((onnx.MODEL_GRAPH, weights + more))
 
-    def _divide(self, main: Message) -> Iterator[Batch]:
-        uses = uses_by_name(main)
-        batch, has_work = Batch(set(), set()), False
-        for name, weight in self.weights.items():
-            is_half = weight.message.number(onnx.DATA_TYPE) == onnx.FLOAT16  # Its Conv packs.
-            nodes = [u.reader for u in uses[name] if is_half or u.operator not in _NEVER_PACKING]
-            if nodes and name in self._large:
-                needed = {n for node in nodes for n in node.texts(onnx.NODE_INPUT)} & self._large
-                if batch.packed and self.size_of(batch.present | needed) > BATCH:
-                    yield batch
-                    batch = Batch(set(), set())
-                batch.packed.add(name)
-                batch.present.update(needed)
-            has_work = has_work or bool(nodes)
-        if has_work:
+    def _with_ancestors(self, nodes: set[Message]) -> list[Message]:
+        """onnxruntime picks a node's kernel by its types, which it infers from the inputs on."""
+        needed, pending = set(), list(nodes)
+        while pending:
+            if (node := pending.pop()) not in needed:
+                needed.add(node)
+                pending += [
+                    self._makers[u.name] for u in self._uses[node] if u.name in self._makers
+                ]
+        return [node for node in self._uses if node in needed]
+
+    def _divide(self) -> Iterator[Batch]:
+        readers = defaultdict(list)
+        for node, uses in self._uses.items():
+            for use in filter(self._may_pack, uses):
+                readers[use.name].append((node, use.reader))
+        batch = Batch(set(), set(), set())
+        for name, pairs in readers.items():
+            needed = {n for _, reader in pairs for n in reader.texts(onnx.NODE_INPUT)} & self._large
+            if (
+                batch.present
+                and needed - batch.present
+                and self.size_of(batch.present | needed) > BATCH
+            ):
+                yield batch
+                batch = Batch(set(), set(), set())
+            batch.packed.add(name)
+            batch.present.update(needed)
+            batch.nodes.update(node for node, _ in pairs)
+        if batch.packed:
             yield batch
+
+    def _may_pack(self, use: Use) -> bool:
+        if use.name not in self.weights:
+            return False
+        is_half = self.weights[use.name].message.number(onnx.DATA_TYPE) == onnx.FLOAT16
+        return is_half or use.operator not in _NEVER_PACKING  # A float16 Conv does pack.
 
 
 def _form_carrier(forms: dict[str, str], data: DataFile) -> bytes:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 import posixpath
-import shutil
 import sys
 from contextlib import ExitStack
 from functools import partial
@@ -19,7 +18,7 @@ from ..._files.message import Message
 from ..._files.model_files import ModelFiles
 from ..._files.store import Span
 from ..._shared import cache, onnx
-from ..._shared.disk import BLOCK, below
+from ..._shared.disk import BLOCK, below, free_space, remove_folder
 from ..._shared.errors import CacheUnavailableError
 from ..._shared.manifest import FileEntry
 from ..._shared.units import format_size
@@ -69,11 +68,11 @@ class EntryBuilder:
                     self.refused[graph] = self._refusal(error)
         finally:
             self._runner.stop()
-        shutil.rmtree(self._scratch)
+        remove_folder(self._scratch)
         if self.prepared:
             self.files.update((name, data.describe()) for name, data in self._data_files.items())
         else:
-            shutil.rmtree(self._folder)
+            remove_folder(self._folder)
 
     def _prepare(self, graph: str) -> PreparedGraph:
         data, extra = self._data_file_for(graph), DataFile(self._scratch / f"{self._data_name}.tmp")
@@ -221,7 +220,7 @@ class EntryBuilder:
         return self._data_files[name]
 
     def _require_disk(self, size: int) -> None:
-        if (free := shutil.disk_usage(self._scratch).free) < size + BLOCK:
+        if (free := free_space(self._scratch)) < size + BLOCK:
             raise CacheUnavailableError(
                 f"Preparing needs {format_size(size + BLOCK - free)} more disk space than "
                 f"{cache.root()} has. {cache.RELOCATE}"

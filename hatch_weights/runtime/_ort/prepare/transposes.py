@@ -33,10 +33,17 @@ class Transposes:
     def fold(self, model: Message, span_of: Callable[[ExternalTensor], Span]) -> None:
         """Replace each Transpose that leads from a weight to a MatMul with a weight on disk."""
         main = model.main_graph()
-        # Before IR 4, a new initializer would have to be an input too.
-        if model.number(onnx.MODEL_IR_VERSION) < 4 or not model.contains(b"Transpose"):
-            return
         graphs = [main, *main.subgraphs()]
+        nodes = main.walk("Node", b"Transpose")
+        read = {
+            node.text(onnx.NODE_INPUT)
+            for node in nodes
+            if node.text(onnx.NODE_OP_TYPE) == "Transpose"
+        }
+        has_work = any(w.name in read for graph in graphs for w in _constant_matrices(graph))
+        # Before IR 4, a new initializer would have to be an input too.
+        if model.number(onnx.MODEL_IR_VERSION) < 4 or not has_work:
+            return
         uses = {graph: uses_by_name(graph) for graph in graphs}
         owners = {node: graph for graph in graphs for node in graph.all(onnx.GRAPH_NODE)}
         for graph in graphs:
