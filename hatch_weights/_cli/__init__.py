@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one subcommand, print its report, and return the exit code."""
     arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     if "paths" in arguments:
-        arguments.paths = [path for pattern in arguments.paths for path in _expanded(pattern)]
+        arguments.paths = [path for pattern in arguments.paths for path in _expand_pattern(pattern)]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Tensor names can be any bytes.
     try:
@@ -75,11 +75,11 @@ def _names_one_model(words: list[str]) -> bool:
     (word,) = words
     if os.path.isfile(word) and word.lower().endswith((".onnx", ".ort")):
         return True
-    # A folder or a plain file can have the name of a program on PATH, which is then meant.
+    # If a folder or a file has the name of a program on PATH, the program is meant.
     return os.path.exists(word) and not shutil.which(word)
 
 
-def _expanded(pattern: Path) -> list[Path]:
+def _expand_pattern(pattern: Path) -> list[Path]:
     """Expand `dist/*`, which cmd and PowerShell do not. A pattern that matches nothing is kept."""
     found = [] if os.path.lexists(pattern) else sorted(glob.glob(str(pattern)))
     return list(map(Path, found)) or [pattern]
@@ -92,7 +92,7 @@ def _positive_integer(text: str) -> int:
 
 
 def _argument_type(read: Callable[[str], int]) -> Callable[[str], int]:
-    """Have argparse show a reader's own error message."""
+    """Wrap a parsing function, so that argparse shows that function's own error message."""
 
     def convert(text: str) -> int:
         try:
@@ -135,10 +135,10 @@ def _parser() -> argparse.ArgumentParser:
     init.add_argument(
         "--requirement",
         metavar="SPEC",
-        help="how builds get hatch-weights (default: from where this copy was installed)",
+        help="how to require hatch-weights (default: the path or commit it was installed from)",
     )
     plan = command("plan", "show what a build would do, without building")
-    wheels = command("wheels", "build and test the model wheels alone, without the app")
+    wheels = command("wheels", "build and test only the model wheels")
     pin = command("pin", "write down the commits, hashes and model wheel versions of a release")
     pin.add_argument(
         "--upgrade", action="store_true", help="move hf:// sources to their newest commit"
@@ -146,7 +146,7 @@ def _parser() -> argparse.ArgumentParser:
     pin.add_argument(
         "--check",
         action="store_true",
-        help="change nothing, and exit with 1 if a pin is missing or stale",
+        help="change nothing, and exit with 1 if a pin is missing or out of date",
     )
     for sub in (init, plan, wheels, pin):
         summary = "the app's folder (default: the current one)"
@@ -167,7 +167,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="WHEEL_OR_MODEL",
         help="a wheel, a model or a folder of models",
     )
-    threshold = "models from this size must have external data (default: the project's, or 100MB)"
+    threshold = "models of this size or more need external data (default: the project's, or 100MB)"
     size(check, "--threshold", values.size, None, threshold)
     check.add_argument(
         "--run", action="store_true", help="also run each model through the wheel's loader"
@@ -182,12 +182,12 @@ def _parser() -> argparse.ArgumentParser:
         (repair, "wheelhouse", "wheelhouse"),
         (wheels, None, "the app's dist"),
     ):
-        summary = f"where to write (default: {shown})"
+        summary = f"the folder to write the wheels to (default: {shown})"
         sub.add_argument(
             "-w", "--wheel-dir", type=Path, default=folder, metavar="DIR", help=summary
         )
 
-    measure = command("measure", "show the memory and speed of a model or a command, by mode")
+    measure = command("measure", "show the memory and speed of a model or a whole program")
     measure.usage = (
         "%(prog)s [-h] [--json] [--inputs NPZ] [--workers N] MODEL_OR_FOLDER\n"
         "       %(prog)s [-h] [--json] -- COMMAND [ARG ...]"
@@ -203,14 +203,14 @@ def _parser() -> argparse.ArgumentParser:
         "--inputs",
         type=Path,
         metavar="NPZ",
-        help="the model's inputs, by name (default: generated)",
+        help="an .npz file with an array for each of the model's inputs (default: generated)",
     )
     summary = "also show the total memory of this many processes (default: 8)"
     measure.add_argument(
         "--workers", type=_argument_type(_positive_integer), metavar="N", help=summary
     )
 
-    convert = command("convert", "externalize and page-align one model")
+    convert = command("convert", "convert one model to page-aligned external data")
     convert.add_argument(
         "source", type=Path, metavar="SOURCE", help="a model or a folder of models"
     )
@@ -218,8 +218,10 @@ def _parser() -> argparse.ArgumentParser:
         "destination", type=Path, metavar="DESTINATION", help="the new model or folder"
     )
     for sub in (convert, inspect):
-        size(sub, "--min-tensor-size", values.size, "1KiB", "smaller tensors stay in the graph")
-    size(convert, "--alignment", values.alignment, "4KiB", "tensors start at multiples of this")
+        size(sub, "--min-tensor-size", values.size, "1KiB", "keep smaller tensors in the graph")
+    size(
+        convert, "--alignment", values.alignment, "4KiB", "start each tensor at a multiple of this"
+    )
     size(
         convert,
         "--shard-size",

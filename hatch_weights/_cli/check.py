@@ -23,31 +23,31 @@ from .printing import Outcome
 
 def run(arguments: Namespace) -> Outcome:
     """Check each path, match the wheels with their model wheels, and run them if asked to."""
-    around = surrounding_project()
-    projects = list(filter(None, [around, *workspace_projects(Path.cwd())]))
-    owners = {p: project_of(p, projects) if _is_wheel(p) else around for p in arguments.paths}
-    verdicts = {path: _check(path, arguments.threshold, owners[path]) for path in owners}
-    pinned = {p: _check_model_wheels(p, verdicts, arguments.threshold, owners[p]) for p in owners}
-    run_with_an_app = {each for model_wheels in pinned.values() for each in model_wheels}
+    current = surrounding_project()
+    projects = list(filter(None, [current, *workspace_projects(Path.cwd())]))
+    owners = {p: project_of(p, projects) if _is_wheel(p) else current for p in arguments.paths}
+    checked = {path: _check(path, arguments.threshold, owners[path]) for path in owners}
+    required = {p: _check_model_wheels(p, checked, arguments.threshold, owners[p]) for p in owners}
+    run_with_an_app = {each for model_wheels in required.values() for each in model_wheels}
     for path in owners if arguments.run else ():
         if path not in run_with_an_app:
-            _run(
-                path, verdicts[path], {each: verdicts[each] for each in pinned[path]}, owners[path]
+            _run_models(
+                path, checked[path], {each: checked[each] for each in required[path]}, owners[path]
             )
     lines, results = [], []
-    for path, verdict in verdicts.items():
-        summary = "FAILED" if verdict.problems else f"ok, models checked: {len(verdict.models)}"
-        details = [*verdict.problems, *(f"warning: {w}" for w in verdict.warnings), *verdict.notes]
+    for path, found in checked.items():
+        summary = "FAILED" if found.problems else f"ok, models checked: {len(found.models)}"
+        details = [*found.problems, *(f"warning: {w}" for w in found.warnings), *found.notes]
         lines += [f"{path}: {summary}", *(f"  {text}" for text in details)]
-        lists = {key: getattr(verdict, key) for key in ("models", "problems", "warnings", "notes")}
-        results.append({"path": str(path), "ok": not verdict.problems, **lists})
+        lists = {key: getattr(found, key) for key in ("models", "problems", "warnings", "notes")}
+        results.append({"path": str(path), "ok": not found.problems, **lists})
     return Outcome(lines, {"results": results}, ok=all(result["ok"] for result in results))
 
 
 def _check(path: Path, threshold: int | None, project: Project | None) -> gate.CheckResult:
     if path.name.endswith(".tar.gz") and path.is_file():
         return gate.CheckResult(
-            notes=["An sdist holds unconverted sources, so there is nothing to check."]
+            notes=["An sdist contains unconverted models, so there is nothing to check."]
         )
     config = project.config if project else None
     if threshold is None and config:
@@ -70,32 +70,30 @@ def _is_wheel(path: Path) -> bool:
 
 def _check_model_wheels(
     path: Path,
-    verdicts: dict[Path, gate.CheckResult],
+    checked: dict[Path, gate.CheckResult],
     threshold: int | None,
     project: Project | None,
 ) -> list[Path]:
-    """Match an app's wheel with its model wheels. One that was not named may lie beside it."""
+    """Check an app's model wheels, which are among the arguments or beside the app's wheel."""
     found = {}
-    pins = {
-        pin["name"]: pin for entry in verdicts[path].entries.values() if (pin := entry["wheel"])
-    }
+    pins = {pin["name"]: pin for entry in checked[path].entries.values() if (pin := entry["wheel"])}
     for pin in pins.values():
         beside = path.with_name(gate.wheel_file_name(pin["name"], pin["version"]))
-        if not gate.wheel_for(pin, verdicts) and beside.is_file():
-            verdicts.setdefault(beside, _check(beside, threshold, project))
-        verdicts[path].problems += gate.pin_problems(verdicts[path], pin, verdicts)
-        found[pin["name"]] = gate.wheel_for(pin, verdicts)
+        if not gate.wheel_for(pin, checked) and beside.is_file():
+            checked.setdefault(beside, _check(beside, threshold, project))
+        checked[path].problems += gate.pin_problems(checked[path], pin, checked)
+        found[pin["name"]] = gate.wheel_for(pin, checked)
     return [each for each in found.values() if each]
 
 
-def _run(
+def _run_models(
     path: Path,
     app: gate.CheckResult,
     model_wheels: dict[Path, gate.CheckResult],
     project: Project | None,
 ) -> None:
     loader = gate.loader_folder(app)
-    if app.problems or any(verdict.problems for verdict in model_wheels.values()):
+    if app.problems or any(found.problems for found in model_wheels.values()):
         return
     if loader is None and not app.is_model_wheel:
         if app.models:

@@ -12,7 +12,7 @@ from .._archive.partial import replacing
 from .._build.packages import PackagePaths
 from .._config.compose import Proposal, models_section
 from .._config.discover import discover, is_in_a_package
-from .._hatch.add_hook import edits_for_hook, own_requirement
+from .._hatch.add_hook import edits_for_hook, installed_requirement
 from .._hatch.project import BACKEND, TABLE, Pyproject, config_file
 from .._hatch.workspace import Workspace, is_virtual
 from ..runtime._shared.errors import WeightsError
@@ -24,7 +24,7 @@ _REPAIR = "hatch-weights repair dist/*.whl"
 
 
 @dataclass(frozen=True)
-class _App:
+class _Setup:
     """A project to set up, and what has to be written for it."""
 
     pyproject: Pyproject
@@ -34,8 +34,9 @@ class _App:
 
 
 def run(arguments: Namespace) -> Outcome:
+    """Write models.yaml and add the hook, for a project or for the members of a workspace."""
     root: Path = arguments.project.resolve()
-    requirement = arguments.requirement or own_requirement()
+    requirement = arguments.requirement or installed_requirement()
     workspace = Workspace.around(root)
 
     def shown(path: Path) -> str:
@@ -43,7 +44,9 @@ def run(arguments: Namespace) -> Outcome:
 
     lines, written, found = [], [], []
     try:
-        apps = [_plan(folder, workspace, requirement) for folder in _folders(root, workspace)]
+        apps = [
+            _plan(folder, workspace, requirement) for folder in _project_folders(root, workspace)
+        ]
         for app in apps:
             if app.models is None:
                 lines.append(f"{shown(app.config)} exists, and is left as it is.")
@@ -52,16 +55,16 @@ def run(arguments: Namespace) -> Outcome:
                 written.append(shown(app.config))
                 paths = [shown(app.config.parent / model.source) for model in app.models]
                 found += paths
-                listed = [f"  {path}" for path in paths] or ["  no models yet, as none were found"]
+                listed = [f"  {path}" for path in paths] or ["  no models, because none were found"]
                 lines += [f"Wrote {shown(app.config)} with:", *listed]
             for name, text in app.edits.items():
                 with replacing(app.pyproject.root / name) as partial:
                     partial.write_bytes(text.encode())
             edited = [shown(app.pyproject.root / name) for name in app.edits]
             written += edited
-            lines += _about_the_hook(app.pyproject, edited, requirement)
+            lines += _hook_messages(app.pyproject, edited, requirement)
         if workspace and workspace.root == root:
-            lines += _about_the_rest(workspace, apps)
+            lines += _unassigned_model_messages(workspace, apps)
     except OSError as error:
         raise WeightsError(f"{error.filename or root}: {error.strerror}. Check it.") from None
 
@@ -73,8 +76,8 @@ def run(arguments: Namespace) -> Outcome:
     return Outcome(lines, {"written": written, "models": found, "next": command})
 
 
-def _folders(root: Path, workspace: Workspace | None) -> list[Path]:
-    """The projects to set up. A workspace root that is no package stands for its members."""
+def _project_folders(root: Path, workspace: Workspace | None) -> list[Path]:
+    """The projects to set up. At a workspace root that is not a package, these are members."""
     if workspace is None or workspace.root != root or not is_virtual(root):
         return [root]
     packages = workspace.packages
@@ -90,7 +93,7 @@ def _has_models(folder: Path) -> bool:
     return bool(discover(folder, folder, lambda _: False))
 
 
-def _plan(root: Path, workspace: Workspace | None, requirement: str) -> _App:
+def _plan(root: Path, workspace: Workspace | None, requirement: str) -> _Setup:
     pyproject = Pyproject.at(root)
     has_hatchling = pyproject.backend == BACKEND
     if has_hatchling and not pyproject.name:
@@ -98,23 +101,23 @@ def _plan(root: Path, workspace: Workspace | None, requirement: str) -> _App:
     config = root / config_file(pyproject.settings or {})
     edits = edits_for_hook(pyproject, requirement) if has_hatchling else {}
     if os.path.lexists(config):
-        return _App(pyproject, config, None, edits)
-    models = discover(root, config.parent, _package_test(pyproject))
+        return _Setup(pyproject, config, None, edits)
+    models = discover(root, config.parent, _in_package_predicate(pyproject))
     if workspace:
         models = [m for m in models if workspace.owner_of(config.parent / m.source) == root]
         if workspace.packages == [root] != [workspace.root]:  # No other project can ship these.
-            models += _models_of_the_root(workspace, config.parent)
-    return _App(pyproject, config, models, edits)
+            models += _models_outside_members(workspace, config.parent)
+    return _Setup(pyproject, config, models, edits)
 
 
-def _models_of_the_root(workspace: Workspace, config_folder: Path) -> list[Proposal]:
+def _models_outside_members(workspace: Workspace, config_folder: Path) -> list[Proposal]:
     """The models that lie in a workspace, but in none of its members."""
     found = discover(workspace.root, config_folder, lambda _: False)
     return [m for m in found if workspace.owner_of(config_folder / m.source) == workspace.root]
 
 
-def _package_test(pyproject: Pyproject) -> Callable[[Path], bool]:
-    """Tells whether a file is inside a package of the wheel. Only Hatchling can be asked."""
+def _in_package_predicate(pyproject: Pyproject) -> Callable[[Path], bool]:
+    """A test for whether a file is in a package of the wheel. For other backends it guesses."""
     if pyproject.backend == BACKEND:
         try:
             paths = PackagePaths(pyproject.selected_files())
@@ -130,7 +133,7 @@ def _write_config(path: Path, models: list[Proposal]) -> None:
         file.write(f"{_HEADER}\n{models_section(models) if models else _EXAMPLE}\n")
 
 
-def _about_the_hook(pyproject: Pyproject, edited: list[str], requirement: str) -> list[str]:
+def _hook_messages(pyproject: Pyproject, edited: list[str], requirement: str) -> list[str]:
     if pyproject.backend != BACKEND:
         return [
             f"This project builds with {pyproject.backend}, which cannot run the hook.",
@@ -148,8 +151,8 @@ def _about_the_hook(pyproject: Pyproject, edited: list[str], requirement: str) -
     return lines
 
 
-def _about_the_rest(workspace: Workspace, apps: list[_App]) -> list[str]:
-    """Name the models of a workspace that `init` at its root has given to no project."""
+def _unassigned_model_messages(workspace: Workspace, apps: list[_Setup]) -> list[str]:
+    """Name the models in a workspace that `init` at its root did not list for any project."""
     done = {app.pyproject.root for app in apps}
     lines = [
         f"{member} has models of its own. Run `hatch-weights init` there too."
@@ -158,7 +161,7 @@ def _about_the_rest(workspace: Workspace, apps: list[_App]) -> list[str]:
     ]
     if is_virtual(workspace.root) and len(workspace.packages) > 1:
         lines += [
-            f"{model.source} is in no member. List it in the models.yaml of the one that ships it."
-            for model in _models_of_the_root(workspace, workspace.root)
+            f"{model.source} is in no member. List it in the models.yaml of a member to ship it."
+            for model in _models_outside_members(workspace, workspace.root)
         ]
     return lines

@@ -18,18 +18,19 @@ from ..runtime._shared.onnx import DATA_TYPES
 from ..runtime._shared.units import format_size
 from .printing import Outcome, bar
 
-_LABEL = 36
-_LARGEST = 10
+_LABEL_WIDTH = 36
+_TENSORS_SHOWN = 10
 
 
 def run(arguments: Namespace) -> Outcome:
+    """Describe a model, each graph of a folder, or the models of a wheel."""
     if not arguments.model.is_dir():
         if arguments.model.suffix == ".whl":
             return _inspect_wheel(arguments.model)
         file = SourceFile.at(arguments.model)
-        return _inspect(scan(file, beside(file)), arguments.min_tensor_size)
+        return _inspect_graph(scan(file, beside(file)), arguments.min_tensor_size)
     graphs = scan_folder(arguments.model).items()
-    outcomes = {name: _inspect(model, arguments.min_tensor_size) for name, model in graphs}
+    outcomes = {name: _inspect_graph(model, arguments.min_tensor_size) for name, model in graphs}
     lines = [line for outcome in outcomes.values() for line in ("", *outcome.lines)]
     return Outcome(lines[1:], {"graphs": {name: each.facts for name, each in outcomes.items()}})
 
@@ -48,15 +49,15 @@ def _inspect_wheel(path: Path) -> Outcome:
     return Outcome(lines, {"models": list(map(asdict, models))})
 
 
-def _inspect(model: ScannedModel, min_tensor_size: int) -> Outcome:
+def _inspect_graph(model: ScannedModel, min_tensor_size: int) -> Outcome:
     file, found = model.file, byte_breakdown(model, min_tensor_size)
-    largest = heapq.nlargest(_LARGEST, model.tensors, key=lambda tensor: tensor.size)
-    askew = len(misaligned_tensors(model.places))
+    largest = heapq.nlargest(_TENSORS_SHOWN, model.tensors, key=lambda tensor: tensor.size)
+    misaligned = len(misaligned_tensors(model.places))
 
     def row(label: str, size: int, note: str = "") -> str:
         share = size / model.size
         figures = f"{format_size(size):>9} {share:>6.1%} {bar(share)}"
-        return f"  {_fit(label):<{_LABEL}} {figures} {note}".rstrip()
+        return f"  {_shorten(label):<{_LABEL_WIDTH}} {figures} {note}".rstrip()
 
     lines = [
         f"{file.name}: {format_size(model.size)}, {len(model.tensors):,} tensors, "
@@ -72,8 +73,8 @@ def _inspect(model: ScannedModel, min_tensor_size: int) -> Outcome:
     for tensor in largest:
         place = "external" if tensor.reference else "inline"
         lines.append(row(tensor.name, tensor.size, f"{place} {_type(tensor)}{list(tensor.dims)}"))
-    if askew:
-        lines += ["", f"External tensors not page-aligned: {askew:,}. `convert` aligns them."]
+    if misaligned:
+        lines += ["", f"External tensors not page-aligned: {misaligned:,}. `convert` aligns them."]
     facts: dict[str, object] = {
         "size": model.size,
         "tensors": len(model.tensors),
@@ -82,7 +83,7 @@ def _inspect(model: ScannedModel, min_tensor_size: int) -> Outcome:
         "padding_bytes": found.padding_bytes,
         "inline_bytes": file.size,
         "inline_reasons": found.inline_reasons,
-        "misaligned_tensors": askew,
+        "misaligned_tensors": misaligned,
         "largest_tensors": [
             {
                 "name": tensor.name,
@@ -107,6 +108,6 @@ def _printable(text: str) -> str:
     return text if text.isprintable() else repr(text)
 
 
-def _fit(label: str) -> str:
+def _shorten(label: str) -> str:
     label = _printable(label)
-    return label if len(label) <= _LABEL else f"...{label[3 - _LABEL :]}"
+    return label if len(label) <= _LABEL_WIDTH else f"...{label[3 - _LABEL_WIDTH :]}"

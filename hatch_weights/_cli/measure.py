@@ -17,6 +17,7 @@ from .printing import Outcome, bar
 
 
 def run(arguments: Namespace) -> Outcome:
+    """Measure the command after `--` if there is one, and otherwise the model."""
     if arguments.command_line:
         return _report_on_command(arguments.command_line)
     return _report_on_model(arguments)

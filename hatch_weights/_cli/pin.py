@@ -17,6 +17,7 @@ from .printing import Outcome
 
 
 def run(arguments: Namespace) -> Outcome:
+    """Work out the pins of each project, and write them unless `--check` is given."""
     root: Path = arguments.project.resolve()
     plans = {app.root: _plan(app, arguments.upgrade, arguments.check) for app in apps_at(root)}
     changes, missing, warnings, files = [], [], [], {}
@@ -47,7 +48,7 @@ def run(arguments: Namespace) -> Outcome:
 
 
 def _plan(app: Pyproject, upgrade: bool, check: bool) -> PinPlan:
-    """Sources come first, since a model wheel's version depends on its files and its licence."""
+    """Pin the sources first, since a model wheel's version depends on its files and its licence."""
     plan = PinPlan()
     file, name = config_file(app.settings or {}), app.name and project_name(app.name)
     sources = SourcePinner(ProjectFolder(app.root), file, name, plan)

@@ -1,4 +1,4 @@
-"""What a subcommand has to say, and the pieces that it says it with."""
+"""A subcommand's report, as text and as JSON."""
 
 from __future__ import annotations
 
@@ -12,12 +12,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Outcome:
+    """What a subcommand prints, and whether it succeeded."""
+
     lines: list[str]  # For people.
     facts: dict[str, object]  # For --json.
     ok: bool = True
 
     @classmethod
-    def of_builds(cls, builds: list[BuildResult], problems: list[str]) -> Outcome:
+    def from_builds(cls, builds: list[BuildResult], problems: list[str]) -> Outcome:
+        """The report of a subcommand that writes wheels."""
         wheels = [str(path) for built in builds for path in built.artifacts]
         warnings = [warning for built in builds for warning in built.warnings]
         lines = [line for built in builds for line in (*built.notes, *map(str, built.artifacts))]
@@ -27,5 +30,6 @@ class Outcome:
 
 
 def bar(share: float, width: int = 20) -> str:
+    """A text bar that is filled to `share`, from 0 to 1."""
     full, empty = "█·" if "utf" in (sys.stdout.encoding or "").lower() else "#."
     return (full * round(share * width)).ljust(width, empty)

@@ -28,4 +28,4 @@ def run(arguments: Namespace) -> Outcome:
         except WeightsError as error:
             print(error, file=sys.stderr)
             problems.append(str(error))
-    return Outcome.of_builds(builds, problems)
+    return Outcome.from_builds(builds, problems)

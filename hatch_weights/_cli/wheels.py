@@ -18,4 +18,4 @@ def run(arguments: Namespace) -> Outcome:
     builds = [build_model_wheels(project, folder, run_model_tests) for project in projects]
     if not any(built.artifacts for built in builds):
         builds = [BuildResult([], [], [f"No model in {projects[0].config.file} has a `wheel`."])]
-    return Outcome.of_builds(builds, [])
+    return Outcome.from_builds(builds, [])

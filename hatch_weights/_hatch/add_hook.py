@@ -18,8 +18,11 @@ from .project import BACKEND, Pyproject
 _NAME = "hatch-weights"
 
 
-def own_requirement() -> str:
-    """A requirement for this very copy. On PyPI, the bare name is not ours."""
+def installed_requirement() -> str:
+    """A requirement for the path or commit that hatch-weights was installed from.
+
+    The bare name is the last resort, because the project is not on PyPI.
+    """
     origin = json.loads(distribution(_NAME).read_text("direct_url.json") or "{}")
     if "url" not in origin:
         return _NAME

@@ -45,9 +45,9 @@ class HookedBuild:
         self._interception = Interception(builder, self._withheld, self._publish)
 
     def finish(self, artifact: Path) -> BuildResult:
-        """Complete the artifact, unless it is still the one that was published.
+        """Return the result, and first add the models if the artifact in dist/ is not our own.
 
-        It is not if Hatchling put it there itself, or if another hook has since rewritten it.
+        That happens if Hatchling put it there itself, or if another hook has since rewritten it.
         """
         self._interception.end()
         if self._built is None or self._built[1] != stamp_of(artifact.stat()):
@@ -69,7 +69,7 @@ class HookedBuild:
             try:
                 built = self._build(base, target)
             except BaseException:
-                if base == target:  # It lacks the weights or breaks a rule, and is in dist/.
+                if base == target:  # Do not leave an artifact without its weights in dist/.
                     with suppress(OSError):
                         target.unlink()
                 raise

@@ -27,7 +27,7 @@ class Interception:
         withheld: Callable[[Mapping[str, Path]], Container[str]],
         publish: Callable[[Path, Path], None],
     ) -> None:
-        """`withheld(origins)` chooses the members, and `publish(temporary, target)` finishes."""
+        """`withheld(origins)` names members to leave out. `publish` replaces `replace_file`."""
         self._builder = builder
         self._withheld = withheld
         self._publish = publish
@@ -53,7 +53,7 @@ class Interception:
         self._origins = _by_member(files)
         withheld = self._withheld(self._origins)
         yield from (file for file in files if _member_of(file) not in withheld)
-        # Only now, so that a build which stops earlier leaves Hatchling as it was.
+        # Patch this last, so that a build which stops earlier leaves Hatchling as it was.
         if self._replace_file:
             self._module["replace_file"] = self._publish_instead
 

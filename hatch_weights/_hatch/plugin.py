@@ -1,4 +1,4 @@
-"""The build hook. Every Hatch build on a machine imports this, so the work is imported late."""
+"""The build hook. Every Hatch build on a machine imports this, so the rest is imported late."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ class WeightsBuildHook(BuildHookInterface):  # type: ignore[type-arg]
     _build: HookedBuild | None = None
 
     def dependencies(self) -> list[str]:
+        """The extra build requirements that models.yaml calls for."""
         from .. import WeightsError
         from .project import build_requirements, read_project
 
@@ -31,6 +32,7 @@ class WeightsBuildHook(BuildHookInterface):  # type: ignore[type-arg]
             return []  # `initialize` reports it.
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        """Plan the models, before Hatchling builds the artifact."""
         if self.target_name not in ("sdist", "wheel"):
             return
         from .builds import HookedBuild
@@ -42,6 +44,7 @@ class WeightsBuildHook(BuildHookInterface):  # type: ignore[type-arg]
             self.app.display_info(line)
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        """Complete the artifact, and print the build's notes and warnings."""
         if self._build:
             built = self._build.finish(Path(artifact_path))
             for line in (*built.notes, *map(str, built.artifacts[:-1])):
@@ -56,7 +59,7 @@ class WeightsBuildHook(BuildHookInterface):  # type: ignore[type-arg]
         try:
             yield
         except WeightsError as error:
-            # The wheel that this build would have replaced must not be released in its stead.
+            # Remove an earlier build of this wheel, so that it is not released by mistake.
             pattern = f"{self.build_config.builder.artifact_project_id}-py*-none-any.whl"
             for stale in Path(self.directory).glob(pattern) if self.target_name == "wheel" else ():
                 with suppress(OSError):  # Windows refuses while it is open.

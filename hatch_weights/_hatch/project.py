@@ -26,7 +26,7 @@ from .interception import selected_files, shared_files
 TABLE = "[tool.hatch.build.hooks.weights]"
 BACKEND = "hatchling.build"
 _PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg", DEFAULT_FILE)
-# Hatchling reads all but the first.
+# The hook's settings. `config` is ours, and Hatchling reads the others.
 _KEYS = (
     "config",
     "dependencies",
@@ -55,7 +55,7 @@ def read_project(root: Path, settings: Mapping[str, Any], name: str | None) -> P
 
 
 def build_requirements(project: Project, *, is_wheel: bool) -> list[str]:
-    """What a build needs beyond hatch-weights, which most projects can do without."""
+    """The packages that a build needs beyond hatch-weights. Most projects need none."""
     models = project.models_to_build
     uses_hub = any(source.kind == "hf" for m in models for source in (m.source, *m.files))
     runs_models = is_wheel and any(map(is_tested, models))
@@ -78,7 +78,7 @@ def wheel_needs(sdist_builder: Any) -> WheelNeeds:
     selected: list[Path] = []
     builder: Any = WheelBuilder(str(root), sdist_builder.plugin_manager, metadata=project)
     # An sdist can be built from a project whose wheel cannot, and that build will say why.
-    with suppress(WeightsError), _explained(root):
+    with suppress(WeightsError), _reporting_errors(root):
         required += map(Path, builder.config.force_include)
         required += shared_files(builder, "NAME-VERSION").values()
         selected += selected_files(builder).values()
@@ -106,13 +106,14 @@ class Pyproject:
 
     @classmethod
     def at(cls, root: Path) -> Pyproject:
+        """Read a folder's build configuration."""
         from hatchling.builders.wheel import WheelBuilder
 
         if not any((root / name).is_file() for name in _PROJECT_FILES):
             raise WeightsError(f"{root} has no pyproject.toml. Run this in the app's folder.")
         has_file = (root / "pyproject.toml").is_file()  # Hatchling would look further up.
         builder: Any = WheelBuilder(str(root), config=None if has_file else {})
-        with _explained(root):
+        with _reporting_errors(root):
             table = builder.metadata.config if has_file else {}
             poetry = table.get("tool", {}).get("poetry", {})
             name = table.get("project", {}).get("name") or poetry.get("name")
@@ -122,15 +123,17 @@ class Pyproject:
             return cls(root, builder, name, _backend_of(root, table), hooks.get("weights"))
 
     def project(self) -> Project:
+        """Load the project's models.yaml."""
         return read_project(self.root, self.settings or {}, self.name)
 
     def selected_files(self) -> dict[str, Path]:
-        with _explained(self.root):
+        """The files that Hatchling would put in the wheel, by their names in the wheel."""
+        with _reporting_errors(self.root):
             return selected_files(self.builder)
 
     def base_wheel(self) -> BaseWheel:
         """The wheel that Hatchling would make, without running any hook."""
-        with _explained(self.root):
+        with _reporting_errors(self.root):
             core = self.builder.metadata.core
             stem = f"{core.name.replace('-', '_')}-VERSION"
             origins = {**selected_files(self.builder), **shared_files(self.builder, stem)}
@@ -148,7 +151,7 @@ class Pyproject:
 
 
 def surrounding_project() -> Project | None:
-    """The app whose repository this runs in, if there is one and it has a models.yaml."""
+    """The project in or above the current folder, if there is one and it has a models.yaml."""
     here = Path.cwd()
     for names in (_PROJECT_FILES[:1], _PROJECT_FILES):
         roots = (f for f in (here, *here.parents) if any((f / name).is_file() for name in names))
@@ -166,7 +169,8 @@ def _backend_of(root: Path, table: Mapping[str, Any]) -> str:
     system = table.get("build-system", {})
     if "build-backend" in system:
         return str(system["build-backend"])
-    # With none named, installers use setuptools. Only a project with no sign of that is free.
+    # With no backend named, installers use setuptools. Assume Hatchling only if nothing shows
+    # that the project relies on another backend.
     is_setuptools = (
         not table
         or any((root / name).is_file() for name in ("setup.py", "setup.cfg"))
@@ -182,7 +186,7 @@ def _has_bom(path: Path) -> bool:
 
 
 @contextmanager
-def _explained(root: Path) -> Iterator[None]:
+def _reporting_errors(root: Path) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, AttributeError, OSError) as error:  # Hatchling raises all four.

@@ -51,7 +51,7 @@ class Workspace:
 
 
 def is_virtual(folder: Path) -> bool:
-    """Whether uv takes this project for a list of dependencies, and builds no package from it."""
+    """Whether uv treats this project as only a list of dependencies, and does not build it."""
     document, settings = _read(folder), _uv_settings(folder)
     if "package" in settings:
         return not settings["package"]
@@ -64,7 +64,7 @@ def uses_uv(folder: Path) -> bool:
 
 
 def apps_at(folder: Path) -> list[Pyproject]:
-    """The projects that a command run on this folder is for.
+    """The projects that a command applies to when it is run in this folder.
 
     At the root of a workspace, these are all its projects that have models. Anywhere else it is
     the folder's own project.

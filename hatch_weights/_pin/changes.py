@@ -1,4 +1,4 @@
-"""The changes that `pin` comes to, and writing all of them or none."""
+"""The changes that `pin` plans, and the writing of all of them or none."""
 
 from __future__ import annotations
 
@@ -28,10 +28,10 @@ class Change(NamedTuple):
 
 @dataclass
 class PinPlan:
-    """Everything that pinning one project comes to. Nothing has been written yet."""
+    """Everything that pinning one project will change or report. Nothing has been written yet."""
 
     changes: list[Change] = field(default_factory=list)
-    missing: list[str] = field(default_factory=list)  # Open pins that `--check` does not look up.
+    missing: list[str] = field(default_factory=list)  # Sources that `--check` finds unpinned.
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     files: dict[Path, bytes] = field(default_factory=dict)  # The new content of each.

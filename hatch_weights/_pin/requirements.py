@@ -32,7 +32,7 @@ _UV_DEFAULT_CACHE_KEYS = [{"file": declared.FILE}, {"dir": "src"}]
 def pin_model_wheels(pyproject: Pyproject, project: Project, plan: PinPlan, *, check: bool) -> None:
     """Record the changes that make pyproject.toml pin each model wheel as it would be built now.
 
-    With `check`, only the pins count, and uv's settings are left out.
+    With `check`, uv's `cache-keys` are ignored.
     """
     if pyproject.backend != BACKEND:
         return  # `repair` adds the pins to such a project's wheel, and uv does not run it.
@@ -51,13 +51,13 @@ def pin_model_wheels(pyproject: Pyproject, project: Project, plan: PinPlan, *, c
             changes += _add_cache_keys(document, _watched_paths(project, models))
         elif changes:
             plan.notes.append(
-                "If you install with uv, run this again after `uv lock`. uv is then told to build "
-                "the app again whenever a model changes."
+                "If you install with uv, run this again after `uv lock`. That adds settings "
+                "which make uv rebuild the app whenever a model changes."
             )
     if changes:
         path = pyproject.root / declared.FILE
         plan.changes += changes
-        plan.files[path] = _dump_like(path.read_bytes(), document)
+        plan.files[path] = _dump_keeping_layout(path.read_bytes(), document)
 
 
 def _write_pins(document: Any, project: Project, pins: Sequence[WheelPin]) -> list[Change]:
@@ -73,23 +73,23 @@ def _write_pins(document: Any, project: Project, pins: Sequence[WheelPin]) -> li
 
 
 def _check_dynamic_pins(pyproject: Pyproject, pins: Sequence[WheelPin]) -> list[str]:
-    """Require the plugin that supplies the requirements to supply the pins. Returns warnings."""
+    """Check that dynamic requirements include the pins. Returns a warning if that is unknown."""
     problem = f"{declared.FILE}: the requirements are dynamic, so"
     try:
         core = pyproject.builder.metadata.core
         supplied = {None: core.dependencies, **core.optional_dependencies}
     except (ValueError, TypeError, OSError):  # The plugin may be installed only for builds.
-        lines = _listing(declared.pin_changes({}, pins))
-        return [f"{problem} it is up to you that the file they come from has:{lines}"]
+        lines = _requirement_lines(declared.pin_changes({}, pins))
+        return [f"{problem} check yourself that the file they come from has:{lines}"]
     if changes := [change for change in declared.pin_changes(supplied, pins) if change.new]:
         raise WeightsError(
             f"{problem} the pins cannot be written there. Put these in the file that they come "
-            f"from, and run this again:{_listing(changes)}"
+            f"from, and run this again:{_requirement_lines(changes)}"
         )
     return []
 
 
-def _listing(changes: Sequence[declared.PinChange]) -> str:
+def _requirement_lines(changes: Sequence[declared.PinChange]) -> str:
     return "".join(f"\n    {change.new}  # in {change.place}" for change in changes)
 
 
@@ -132,7 +132,7 @@ def _add_cache_keys(document: Any, paths: Iterator[str]) -> list[Change]:
     return [Change(declared.FILE, "tool.uv.cache-keys", None, path) for path in added]
 
 
-def _dump_like(raw: bytes, document: Any) -> bytes:
+def _dump_keeping_layout(raw: bytes, document: Any) -> bytes:
     """The edited document, with the line endings of the file that it was read from."""
     old, new = raw.decode(), tomlkit.dumps(document)
     if old.count("\r\n") == old.count("\n") > 0:  # tomlkit ends new lines with LF alone.

@@ -20,7 +20,7 @@ from .._sources import hub
 from .._sources.fetcher import download_and_hash
 from ..runtime._shared.errors import WeightsError
 from .changes import Change, PinPlan
-from .yaml_editing import ConfigText, Entry, Value, encode_like
+from .yaml_editing import ConfigText, Entry, Value, encode_as_original
 
 
 class SourcePinner:
@@ -36,8 +36,9 @@ class SourcePinner:
         self._values: dict[Entry, dict[str, Value]] = defaultdict(dict)
         self._resolve_commit = cache(hub.resolve_commit)
         self._card_licences = cache(hub.card_licences)
-        # A folder with no commit is invalid, so a placeholder lets the rest be checked at once.
-        self._unpinned = {e: p for e, p in self._hub_places().items() if not p.is_pinned}
+        # A hub folder with no commit does not parse. Placeholder commits let the rest of the file
+        # be checked before anything is downloaded.
+        self._unpinned = {e: p for e, p in self._hub_addresses().items() if not p.is_pinned}
         self._draft = self._parse(self._with_commits(dict.fromkeys(self._unpinned, "0" * 40)))
 
     def missing_pins(self) -> list[str]:
@@ -49,9 +50,9 @@ class SourcePinner:
         ]
 
     def pin(self, *, upgrade: bool, with_licences: bool) -> Project:
-        """The project as it is with every source pinned."""
+        """Record the changes that pin every source, and return the project with them applied."""
         moved = self._pin_commits(upgrade)
-        # This has the line numbers of the user's file, which errors must give.
+        # No lines have been added yet, so errors give the line numbers of the user's file.
         config = self._parse(self._text)
         for model in config.models:
             stale = {entry for entry in moved if upgrade and entry.model == model.name}
@@ -71,10 +72,14 @@ class SourcePinner:
 
     def _parse(self, text: ConfigText) -> ConfigFile:
         is_edited = text.text != self._original.text
-        raw = encode_like(self._raw, self._original.text, text.text) if is_edited else self._raw
+        raw = (
+            encode_as_original(self._raw, self._original.text, text.text)
+            if is_edited
+            else self._raw
+        )
         return parse_config(raw, self._file)
 
-    def _hub_places(self) -> dict[Entry, HubAddress]:
+    def _hub_addresses(self) -> dict[Entry, HubAddress]:
         places = {}
         for entry, address in self._original.sources().items():
             with suppress(ValueError):  # Any other source, or a mistake that parsing reports.
@@ -82,7 +87,7 @@ class SourcePinner:
         return places
 
     def _with_commits(self, commits: dict[Entry, str]) -> ConfigText:
-        addresses, places = self._original.sources(), self._hub_places()
+        addresses, places = self._original.sources(), self._hub_addresses()
         return self._original.with_sources(
             {e: _at_commit(addresses[e], places[e], commit) for e, commit in commits.items()}
         )
@@ -90,14 +95,14 @@ class SourcePinner:
     def _pin_commits(self, upgrade: bool) -> set[Entry]:
         """Give each hub source a commit. Returns the sources whose address has changed."""
         commits, sources = {}, dict(_sources(self._draft))
-        for entry, place in self._hub_places().items():
+        for entry, place in self._hub_addresses().items():
             if upgrade or not place.is_pinned:
                 branch = None if place.is_pinned else place.revision
-                with _reporting(sources[entry].where):
+                with _errors_at(sources[entry].where):
                     commit = self._resolve_commit(place._replace(revision=branch, path=""))
                 if commit != place.revision:
                     commits[entry] = commit
-                    self._note(f"{entry}.source", place.revision, commit)
+                    self._record_change(f"{entry}.source", place.revision, commit)
         self._text = self._with_commits(commits)
         return set(commits)
 
@@ -106,7 +111,7 @@ class SourcePinner:
         sources = []
         for entry, source in _sources_of(model):
             if entry in upgraded if source.sha256 else source.kind == "url":
-                with _reporting(source.where):
+                with _errors_at(source.where):
                     digest = download_and_hash(source, is_graph=entry.item is None)
                 self._set(entry, "sha256", source.sha256, digest)
                 source = replace(source, sha256=digest)
@@ -118,17 +123,19 @@ class SourcePinner:
         hashes = dict(resolved.config.data_sha256)
         for name, blob in {**resolved.companions, **resolved.data}.items():
             fetched = resolved.fetched[blob]
-            is_open = fetched.remote and fetched.remote.kind == "url" and not fetched.remote.sha256
-            if is_open or (name in model.data_sha256 and fetched.sha256):
+            lacks_hash = (
+                fetched.remote and fetched.remote.kind == "url" and not fetched.remote.sha256
+            )
+            if lacks_hash or (name in model.data_sha256 and fetched.sha256):
                 hashes[name] = str(fetched.sha256)
         if hashes != model.data_sha256:
             self._values[Entry(model.name)]["data-sha256"] = dict(hashes)
         for name in {**model.data_sha256, **hashes}:
             key = f"{Entry(model.name)}.data-sha256.{name}"
-            self._note(key, model.data_sha256.get(name), hashes.get(name))
+            self._record_change(key, model.data_sha256.get(name), hashes.get(name))
 
     def _pin_licence(self, model: ModelConfig, *, has_moved: bool) -> None:
-        """Fill in a missing licence. One that is stated is the user's word, and stays."""
+        """Fill in a missing licence. A licence that the user wrote is never replaced."""
         if model.license and not has_moved:
             return
         place = hub_address(model.source.address)._replace(path="")
@@ -140,7 +147,9 @@ class SourcePinner:
         if licence and not model.license:
             self._set(Entry(model.name), "license", None, licence)
         elif not model.license:
-            self._plan.warnings.append(f"{model.where}: its card states no licence. Add `license`.")
+            self._plan.warnings.append(
+                f"{model.where}: its model card has no licence. Add `license`."
+            )
         elif licence and licence.casefold() != model.license.casefold():
             self._plan.warnings.append(
                 f"{model.where}: `license` is {model.license}, but the card of the new commit "
@@ -150,9 +159,9 @@ class SourcePinner:
     def _set(self, entry: Entry, key: str, old: str | None, new: str) -> None:
         if old != new:
             self._values[entry][key] = new
-            self._note(f"{entry}.{key}", old, new)
+            self._record_change(f"{entry}.{key}", old, new)
 
-    def _note(self, key: str, old: str | None, new: str | None) -> None:
+    def _record_change(self, key: str, old: str | None, new: str | None) -> None:
         if old != new:
             self._plan.changes.append(Change(self._file, key, old, new))
 
@@ -194,7 +203,7 @@ def _as_spdx(name: str) -> str:
 
 
 @contextmanager
-def _reporting(where: Where) -> Iterator[None]:
+def _errors_at(where: Where) -> Iterator[None]:
     try:
         yield
     except WeightsError as error:

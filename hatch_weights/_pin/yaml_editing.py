@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import yaml
 
 from .._config import document
-from .._config.compose import yaml_scalar as yaml_scalar
+from .._config.compose import yaml_scalar
 from ..runtime._shared.errors import WeightsError
 
 Value = str | dict[str, "Value"] | None
@@ -54,6 +54,7 @@ class _Node:
 
     @property
     def target(self) -> _Node:
+        """The node that an alias refers to, or else this node."""
         return self.children[0] if self.kind == "alias" else self
 
     def own_values(self) -> dict[str, _Node]:
@@ -74,13 +75,15 @@ class _Node:
 
 
 class _Edit(NamedTuple):
+    """Replace the text from `start` to `end`."""
+
     start: int
     end: int
     text: str
 
 
 class ConfigText:
-    """The text of a models.yaml, which need not be valid beyond being YAML."""
+    """The text of a models.yaml, which must be YAML but need not be a valid config."""
 
     def __init__(self, text: str, file: str) -> None:
         document.parse(text, file)  # This refuses what is not YAML, or is past the limits.
@@ -98,6 +101,7 @@ class ConfigText:
         self._step = first.key.column if first and first.key and not first.is_in_flow else 2
 
     def sources(self) -> dict[Entry, str]:
+        """The address of each model and of each item of its `files`."""
         nodes = ((entry, self._source_node(entry)) for entry in self._entries)
         return {entry: node.text.strip() for entry, node in nodes if node and node.text}
 
@@ -125,7 +129,7 @@ class ConfigText:
             if not wrong:
                 return current
             current = current._edited(e for each in wrong.items() for e in current._set(*each))
-        raise self._too_intricate()
+        raise self._cannot_edit_error()
 
     def _source_node(self, entry: Entry) -> _Node | None:
         node = self._entries[entry].target
@@ -141,11 +145,11 @@ class ConfigText:
         try:
             return ConfigText(text, self._file) if pieces else self
         except WeightsError:
-            raise self._too_intricate() from None
+            raise self._cannot_edit_error() from None
 
-    def _too_intricate(self) -> WeightsError:
+    def _cannot_edit_error(self) -> WeightsError:
         return WeightsError(
-            f"{self._file} cannot be edited without changing what else it says. Write each "
+            f"{self._file} cannot be edited without changing its other entries. Write each "
             "address on one line, after a `source` key of its own, and run this again."
         )
 
@@ -231,7 +235,7 @@ class ConfigText:
         return self._newline + " " * column
 
 
-def encode_like(raw: bytes, old_text: str, new_text: str) -> bytes:
+def encode_as_original(raw: bytes, old_text: str, new_text: str) -> bytes:
     """The bytes of an edited file, in the encoding and with the BOM that it had."""
     for encoding, bom in _ENCODINGS.items():
         before, found, after = raw.partition(old_text.encode(encoding))
@@ -286,7 +290,7 @@ def _span(event: yaml.Event) -> tuple[int, int]:
 
 
 def _flattened(node: _Node | None) -> Iterator[_Node]:
-    """The items of a list and of the lists in it, or else the one item that stands for a list."""
+    """The items of a list and of the lists in it, or a single item given in place of a list."""
     if node and node.target.kind == "list":
         for child in node.target.children:
             yield from _flattened(child)

@@ -17,28 +17,30 @@ _AREA = "downloads"
 
 
 def digest_of(path: Path) -> str:
+    """The SHA-256 of a file."""
     with path.open("rb") as file:
         return sha256_of(file)
 
 
-def fetch(url: str, expected: str | None, *, remember_as: str | None = None) -> tuple[Path, str]:
-    """The cached file and its hash. That may differ from `expected`; the caller checks.
+def fetch(url: str, expected: str | None, *, note_key: str | None = None) -> tuple[Path, str]:
+    """Download a URL unless it is cached. Returns the file and its hash, which the caller checks.
 
-    A file with no expected hash is downloaded each time, unless it has a `remember_as` key.
+    A file with no expected hash is downloaded each time, unless a `note_key` is given to save
+    its hash under.
     """
     folder = cache.area(_AREA)
-    key = None if expected else remember_as
+    key = None if expected else note_key
 
     def cached() -> tuple[Path, str] | None:
         with suppress(OSError):
-            digest = recall(key) if key else expected
+            digest = read_note(key) if key else expected
             if digest and digest_of(folder / digest) == digest:  # A damaged copy must not ship.
                 return folder / digest, digest
         return None
 
     if found := cached():
         return found
-    entry = folder / (expected or fingerprint(urls.public(url), remember_as))
+    entry = folder / (expected or fingerprint(urls.public(url), note_key))
     try:
         with cache.writing(entry):
             if found := cached():
@@ -46,33 +48,33 @@ def fetch(url: str, expected: str | None, *, remember_as: str | None = None) -> 
             digest = _download(url, entry.with_suffix(".partial"), expected)
             entry.with_suffix(".partial").replace(folder / digest)
             if key:
-                remember(key, digest)
+                save_note(key, digest)
             return folder / digest, digest
     except OSError as error:
         raise cache.unwritable(folder, error) from None
 
 
-def remember(key: str, text: str) -> None:
-    """Keep a fact that would otherwise take the network to learn again."""
+def save_note(key: str, text: str) -> None:
+    """Keep a small text in the cache, such as a hash, to save a request later."""
     with suppress(OSError, CacheUnavailableError):
         cache.area(_AREA)
-        with replacing(_note(key)) as partial:
+        with replacing(_note_path(key)) as partial:
             partial.write_bytes(text.encode())
 
 
-def recall(key: str) -> str | None:
-    """What `remember` kept under this key."""
+def read_note(key: str) -> str | None:
+    """What `save_note` kept under this key."""
     with suppress(OSError, CacheUnavailableError):
-        return _note(key).read_bytes().decode()
+        return _note_path(key).read_bytes().decode()
     return None
 
 
-def forget(key: str) -> None:
+def delete_note(key: str) -> None:
     with suppress(OSError, CacheUnavailableError):
-        _note(key).unlink()
+        _note_path(key).unlink()
 
 
-def _note(key: str) -> Path:
+def _note_path(key: str) -> Path:
     return cache.root() / _AREA / f"{fingerprint(key)}.note"
 
 
@@ -83,8 +85,10 @@ def _download(url: str, partial: Path, expected: str | None) -> str:
         encoding = download(url, partial)
         digest = digest_of(partial)
         # Some servers send a .gz file with `Content-Encoding: gzip`. That must stay compressed.
-        is_meant = digest == expected if expected else urlsplit(url).path.endswith((".gz", ".tgz"))
-        if encoding and not is_meant:
+        keeps_encoding = (
+            digest == expected if expected else urlsplit(url).path.endswith((".gz", ".tgz"))
+        )
+        if encoding and not keeps_encoding:
             decode(url, partial, encoding)
             return digest_of(partial)
         return digest

@@ -17,7 +17,7 @@ from .._convert import formats
 from .._convert.external import beside
 from ..runtime._shared.errors import WeightsError
 from . import downloads, hub
-from .staleness import matches
+from .staleness import files_matching
 from .validation import validate_download
 
 
@@ -32,14 +32,14 @@ class Fetched:
 
 
 class Fetcher:
-    """Fetches the files of one model, and holds each to the hash that models.yaml gives it."""
+    """Fetches the files of one model, and checks each against its hash in models.yaml."""
 
     def __init__(self, project: paths.ProjectFolder, folder: str, model: ModelConfig) -> None:
         self._project = project
         self._folder = folder  # Of models.yaml.
         self._model = model
         self._mismatches: list[tuple[Fetched, str]] = []
-        self._remembered: list[str] = []
+        self._note_keys: list[str] = []
         self.unpinned: dict[str, str] = {}  # The hashes of remote data files that have no pin.
         self.patterns: dict[str, list[str]] = {}  # What each glob matched.
 
@@ -47,15 +47,15 @@ class Fetcher:
         """A local address as a path from the project's root."""
         return paths.join(self._folder, address)
 
-    def one(self, source: Source, *, is_graph: bool = False) -> Fetched:
+    def single_file(self, source: Source, *, is_graph: bool = False) -> Fetched:
         """Fetch a source that is a single file. A remote one must have a sha256 or a commit."""
         if source.kind == "path":
             fetched = self.local(self.path_of(source.address), is_hashed=bool(source.sha256))
         else:
-            fetched = _remote(source)
+            fetched = _download(source)
         if source.sha256 not in (None, fetched.sha256):
             validate_download(fetched.file, is_graph=is_graph)
-            raise _mismatch(fetched, str(source.sha256))
+            raise _mismatch_error(fetched, str(source.sha256))
         if source.kind != "path" and not source.sha256 and not _is_pinned(source):
             validate_download(fetched.file, is_graph=is_graph)
             needed = "a sha256 or a commit" if source.kind == "hf" else "a sha256"
@@ -73,19 +73,20 @@ class Fetcher:
 
     @contextmanager
     def scanning(self) -> Iterator[None]:
-        """Wrap the scan of a graph, which shows whether its data files are complete.
+        """Use this around the scan of a graph, which fetches the graph's data files.
 
-        A data file's new hash is offered, and its download kept, only if the scan succeeds.
+        Only a successful scan shows that those files are complete. So only then is a new hash
+        suggested to the user, or a download kept for the next build.
         """
-        self._mismatches, self._remembered = [], []
+        self._mismatches, self._note_keys = [], []
         try:
             yield
         except WeightsError:
-            for key in self._remembered:
-                downloads.forget(key)
+            for key in self._note_keys:
+                downloads.delete_note(key)
             raise
         if self._mismatches:
-            raise _mismatch(*self._mismatches[0])
+            raise _mismatch_error(*self._mismatches[0])
 
     def data_file(self, graph: Fetched, location: str, name: str) -> Fetched:
         """Fetch a data file from beside its graph. `name` is its key in `data-sha256`."""
@@ -98,27 +99,25 @@ class Fetcher:
             data = replace(graph.remote, address=_sibling(graph.remote, location))
             listed = (file.sha256 for file in self._model.files if file.public == data.public)
             expected = expected or next(listed, None)
-            self._remembered.append(key := f"{graph.sha256} {data.public}")
-            fetched = _remote(replace(data, sha256=expected), remember_as=key)
+            self._note_keys.append(key := f"{graph.sha256} {data.public}")
+            fetched = _download(replace(data, sha256=expected), note_key=key)
             if not expected and not _is_pinned(data):
                 self.unpinned[name] = str(fetched.sha256)
-        is_vouched_for = fetched.sha256 == expected or (not expected and name not in self.unpinned)
-        if not is_vouched_for and (
-            verdict := formats.web_page_problem(formats.head_of(fetched.file))
-        ):
-            raise WeightsError(f"{fetched.file.name} {verdict}")
+        is_trusted = fetched.sha256 == expected if expected else name not in self.unpinned
+        if not is_trusted and (problem := formats.web_page_problem(formats.head_of(fetched.file))):
+            raise WeightsError(f"{fetched.file.name} {problem}")
         if expected not in (None, fetched.sha256):
             self._mismatches.append((fetched, str(expected)))
         return fetched
 
     def companions(self, source: Source) -> list[tuple[str, Fetched]]:
-        """The files that an item of `files` stands for, each with its name in the wheel."""
+        """The files that an item of `files` names or matches, each with its name in the wheel."""
         if source.kind == "hf" and values.hub_address(source.address).is_folder:
             raise WeightsError(
                 f"{source.address} is a folder. List its files, or make it the source."
             )
         if source.kind != "path":
-            return [(source.name or file_name_of(source), self.one(source))]
+            return [(source.name or file_name_of(source), self.single_file(source))]
         path = self.path_of(source.address)
         actual = self._project.locate(path)
         if actual.is_dir():
@@ -127,7 +126,7 @@ class Fetcher:
             base, pattern = self._split_glob(path)
             prefix = source.name or ""
         else:
-            return [(source.name or posixpath.basename(path), self.one(source))]
+            return [(source.name or posixpath.basename(path), self.single_file(source))]
         if source.sha256:
             raise WeightsError(f"{path} is not one file, so it cannot have a sha256. Remove it.")
         if not (names := self.match(base, pattern)):
@@ -141,7 +140,7 @@ class Fetcher:
         """The names below a local folder that a glob matches."""
         folder = self._project.locate(base)
         whole = f"{glob.escape(str(folder))}/{pattern}"
-        self.patterns[whole] = matches(whole)
+        self.patterns[whole] = files_matching(whole)
         return sorted(Path(found).relative_to(folder).as_posix() for found in self.patterns[whole])
 
     def _split_glob(self, path: str) -> tuple[str, str]:
@@ -153,7 +152,7 @@ class Fetcher:
 
 def download_and_hash(source: Source, *, is_graph: bool) -> str:
     """The SHA-256 of what a remote source gives now, whatever hash models.yaml has for it."""
-    fetched = _remote(replace(source, sha256=None))
+    fetched = _download(replace(source, sha256=None))
     validate_download(fetched.file, is_graph=is_graph)
     return str(fetched.sha256)
 
@@ -176,16 +175,16 @@ def _sibling(source: Source, location: str) -> str:
     return parts._replace(path=f"{folder}/{quote(location, errors='surrogateescape')}").geturl()
 
 
-def _remote(source: Source, remember_as: str | None = None) -> Fetched:
+def _download(source: Source, note_key: str | None = None) -> Fetched:
     """Download a source. The caller checks that the file has the source's hash."""
     if source.kind == "hf":
         path, digest = hub.fetch(source.address, source.sha256)
     else:
-        path, digest = downloads.fetch(source.address, source.sha256, remember_as=remember_as)
+        path, digest = downloads.fetch(source.address, source.sha256, note_key=note_key)
     return Fetched(SourceFile.at(path, source.public), digest, None, source)
 
 
-def _mismatch(fetched: Fetched, expected: str) -> WeightsError:
+def _mismatch_error(fetched: Fetched, expected: str) -> WeightsError:
     return WeightsError(
         f"{fetched.file.name} does not match its sha256, {expected}. If it was meant to change, "
         f"use:\n    sha256: {fetched.sha256}"

@@ -28,15 +28,15 @@ _BUILD_FILES = {
 
 @dataclass(frozen=True)
 class Folder:
-    """The files of a model's folder, sorted by whether they are part of the model."""
+    """The files of a model's folder, grouped by whether they are part of the model."""
 
     fetch: Callable[[str], Fetched]  # Takes a name in the folder.
     path: str | None  # From the project's root, if it is local.
     chosen: list[str]
-    excluded: list[str]  # By `exclude`.
-    others: list[str]  # What `include` passed over.
+    excluded: list[str]  # Matched by `exclude`.
+    others: list[str]  # Not matched by `include`.
     warnings: tuple[str, ...]
-    holds_project: bool
+    holds_project: bool  # Whether the project's own root is inside the folder.
 
 
 def open_folder(
@@ -52,7 +52,7 @@ def open_folder(
         for pattern in filter(_is_hidden, model.include):
             names += fetcher.match(path, pattern) + fetcher.match(path, f"{pattern}/**")
         if holds_project:
-            # An `include` that names a folder such as build/ means it.
+            # Leave out build files, unless an `include` names their folder, such as build/.
             named = tuple(f"{p.split('/')[0]}/" for p in model.include if not glob.has_magic(p[0]))
             names = [
                 name
@@ -81,7 +81,7 @@ def open_folder(
     def fetch(name: str) -> Fetched:
         if path is not None:
             return fetcher.local(paths.join(path, name))
-        return fetcher.one(replace(source, address=f"{source.address.rstrip('/')}/{name}"))
+        return fetcher.single_file(replace(source, address=f"{source.address.rstrip('/')}/{name}"))
 
     names = sorted(set(names))
     # An sdist carries only the chosen files, so there a pattern may have nothing left to match.
@@ -108,7 +108,7 @@ def searches_whole_project(project: paths.ProjectFolder, path: str) -> bool:
 
 
 def is_build_file(project: paths.ProjectFolder, file: Path) -> bool:
-    """Whether a file is a build's configuration, environment or output, and so no model's."""
+    """Whether a file is a build's configuration, environment or output, and not a model's."""
     root, file = Path(os.path.abspath(project.root)), Path(os.path.abspath(file))
     if not file.is_relative_to(root):
         return False
@@ -148,7 +148,7 @@ def _is_hidden(name: str) -> bool:
 
 
 def _matches(name: str, pattern: str) -> bool:
-    """As in Hugging Face's own patterns, `*` crosses folders. A folder stands for its files."""
+    """As in Hugging Face's own patterns, `*` crosses folders. A folder matches its files."""
     forms = {pattern, pattern.replace("**/", ""), posixpath.join(pattern, "*")}
     return name == pattern or any(fnmatchcase(name, form) for form in forms)
 

@@ -27,7 +27,7 @@ from ..runtime._shared.errors import WeightsError
 
 TIMEOUT_VARIABLE = "HATCH_WEIGHTS_TIMEOUT"
 _TIMEOUT = 30.0
-ATTEMPTS = 5  # In a row without getting further.
+ATTEMPTS = 5  # In a row that receive no new bytes.
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 30.0
 _REDIRECTS = 10
@@ -36,7 +36,7 @@ _URL_SAFE = "%/:=&?~+!$,;'@()*[]"
 
 
 class _TemporaryError(Exception):
-    """A failure that another attempt may not meet."""
+    """A failure that is worth a retry."""
 
     def __init__(self, cause: str, pause: float = 0) -> None:
         super().__init__(cause)
@@ -61,7 +61,7 @@ def download(url: str, target: Path) -> str | None:
             size = target.stat().st_size
             failures, furthest = (1, size) if size > furthest else (failures + 1, furthest)
             if failures == ATTEMPTS:
-                raise _failed(
+                raise _download_error(
                     url,
                     f"{error}, {ATTEMPTS} times in a row",
                     f"Check the network and any proxy, or raise {TIMEOUT_VARIABLE} (seconds). "
@@ -87,7 +87,9 @@ def decode(url: str, target: Path, encoding: str) -> None:
         target.unlink()
         if not stream.eof:
             cause = f"its Content-Encoding is {encoding[:20]!r}, and it is cut short or not gzip"
-            raise DecodingError(str(_failed(url, cause, "Have the server send it unencoded.")))
+            raise DecodingError(
+                str(_download_error(url, cause, "Have the server send it unencoded."))
+            )
         decoded.replace(target)
     finally:
         decoded.unlink(missing_ok=True)
@@ -141,11 +143,13 @@ def _open(first: str, offset: int) -> http.client.HTTPResponse:
                 _request(url, first, offset), timeout=seconds_from(TIMEOUT_VARIABLE, _TIMEOUT)
             )
         except (ValueError, http.client.InvalidURL):
-            raise _failed(first, "its address is not valid", "Check it and any proxy's.") from None
+            raise _download_error(
+                first, "its address is not valid", "Check it and any proxy's."
+            ) from None
         except (OSError, http.client.HTTPException) as error:
             if isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError):
                 fix = "Point SSL_CERT_FILE to the certificate of the authority that signed it."
-                raise _failed(first, _describe(error), fix) from None
+                raise _download_error(first, _describe(error), fix) from None
             raise _TemporaryError(_describe(error)) from None
         if response.status in (200, 206) or (response.status == 416 and offset):
             return response
@@ -153,7 +157,7 @@ def _open(first: str, offset: int) -> http.client.HTTPResponse:
         if response.status not in (301, 302, 303, 307, 308) or "Location" not in response.headers:
             raise _status_error(first, response)
         url = _redirect(first, url, response.headers["Location"])
-    raise _failed(first, "it redirects too many times", "Use the file's direct link.")
+    raise _download_error(first, "it redirects too many times", "Use the file's direct link.")
 
 
 def _redirect(first: str, current: str, location: str) -> str:
@@ -162,7 +166,9 @@ def _redirect(first: str, current: str, location: str) -> str:
         scheme = urlsplit(url).scheme
         if scheme == "https" or (scheme == "http" and all(map(urls.is_loopback, (current, url)))):
             return url
-    raise _failed(first, "it redirects to an address that is not https", "Use an https link.")
+    raise _download_error(
+        first, "it redirects to an address that is not https", "Use an https link."
+    )
 
 
 def _request(url: str, first: str, offset: int) -> urllib.request.Request:
@@ -182,7 +188,7 @@ def _request(url: str, first: str, offset: int) -> urllib.request.Request:
 
 
 def _login(url: str, first: str) -> str | None:
-    """`user:password` for a URL. Those in the first URL never follow it to another server."""
+    """`user:password` for a URL. The first URL's credentials never go to another server."""
     parts, given = urlsplit(url), urlsplit(first)
     same = (parts.scheme, parts.hostname, parts.port) == (given.scheme, given.hostname, given.port)
     if same and given.username is not None:
@@ -200,8 +206,8 @@ def _status_error(url: str, response: http.client.HTTPResponse) -> Exception:
     if response.status in TEMPORARY_STATUSES:
         return _TemporaryError(cause, retry_after(response.headers))
     if response.status in (401, 403, 407):
-        return _failed(url, cause, "Check the credentials. They can go in ~/.netrc.")
-    return _failed(url, cause, "Check the address.")
+        return _download_error(url, cause, "Check the credentials. They can go in ~/.netrc.")
+    return _download_error(url, cause, "Check the address.")
 
 
 def retry_after(headers: Message | Mapping[str, str]) -> float:
@@ -222,5 +228,5 @@ def _describe(error: Exception) -> str:
     return urls.redact(str(reason))
 
 
-def _failed(url: str, cause: str, fix: str) -> WeightsError:
+def _download_error(url: str, cause: str, fix: str) -> WeightsError:
     return WeightsError(f"{urls.public(url)} could not be downloaded: {cause}. {fix}")

@@ -22,7 +22,7 @@ from .._config.values import HubAddress, hub_address
 from ..runtime._shared import cache
 from ..runtime._shared.disk import BLOCK
 from ..runtime._shared.errors import WeightsError
-from .downloads import digest_of, recall, remember
+from .downloads import digest_of, read_note, save_note
 
 REQUIREMENT = "huggingface_hub>=0.26"
 # The hub names a Git LFS file by its SHA-256, and any other file by its git blob hash.
@@ -39,7 +39,7 @@ def fetch(address: str, expected: str | None) -> tuple[Path, str]:
     The caller checks that the SHA-256 is `expected`.
     """
     place = hub_address(address)
-    with _explained(address):
+    with _reporting_errors(address):
         from huggingface_hub import hf_hub_download
 
         if found := _from_cache(place, expected):
@@ -57,13 +57,13 @@ def fetch(address: str, expected: str | None) -> tuple[Path, str]:
             path = Path(str(_with_retries(partial(download, force_download=is_forced))))
             digest, exact = digest_of(path), _at_commit_of(path, place)
             known = _known_hash(path, exact) or _with_retries(partial(_ask_for_hash, exact))
-            remember(_hash_key(exact), known or digest)
+            save_note(_hash_key(exact), known or digest)
             if digest == expected or _has_hash(path, digest, known):
                 return path, digest
             path.unlink()  # Where the cache has no links, a forced download would not replace it.
     raise WeightsError(
-        f"{address} was damaged on its way here, twice: its bytes do not have the hash that the "
-        f"hub gives for it, {known}. Check any proxy or mirror (HF_ENDPOINT), and build again."
+        f"{address} was downloaded twice, and neither copy has the hash that the hub gives "
+        f"for it, {known}. Check any proxy or mirror (HF_ENDPOINT), and build again."
     )
 
 
@@ -71,9 +71,9 @@ def list_folder(address: str) -> tuple[list[str], bool]:
     """The files below a pinned folder, and whether the list is sure to be complete."""
     place = hub_address(address)
     key = f"files of {place._replace(path='')!r}"
-    names, is_complete = json.loads(recall(key) or "null"), True
+    names, is_complete = json.loads(read_note(key) or "null"), True
     if not names:
-        with _explained(address, "listed"):
+        with _reporting_errors(address, "listed"):
             from huggingface_hub import HfApi, constants
 
             if constants.HF_HUB_OFFLINE and (names := _files_of_offline_snapshot(place)):
@@ -81,7 +81,7 @@ def list_folder(address: str) -> tuple[list[str], bool]:
             else:
                 ask = partial(HfApi().list_repo_files, revision=place.revision)
                 names = _with_retries(partial(ask, place.repo, repo_type=place.kind))
-                remember(key, json.dumps(names))
+                save_note(key, json.dumps(names))
     prefix = f"{place.path.rstrip('/')}/".lstrip("/")
     return sorted(n.removeprefix(prefix) for n in names if n.startswith(prefix)), is_complete
 
@@ -89,7 +89,7 @@ def list_folder(address: str) -> tuple[list[str], bool]:
 def resolve_commit(place: HubAddress) -> str:
     """The commit that an address's branch or tag is at now. With neither, that of `main`."""
     address = _repository_address(place)
-    with _explained(address, "looked up"):
+    with _reporting_errors(address, "looked up"):
         commit = str(_repository_info(place).sha)
     if not place._replace(revision=commit).is_pinned:
         raise WeightsError(f"{address}: the hub's reply names no commit. Check HF_ENDPOINT.")
@@ -98,7 +98,7 @@ def resolve_commit(place: HubAddress) -> str:
 
 def card_licences(place: HubAddress) -> list[str]:
     """The licences that a repository's card states at a commit, in the hub's spelling."""
-    with _explained(_repository_address(place), "looked up"):
+    with _reporting_errors(_repository_address(place), "looked up"):
         card = _repository_info(place).card_data
         fields = _read_card(place) if card is None else card.to_dict()
     stated = fields.get("license")
@@ -134,7 +134,7 @@ def _repository_address(place: HubAddress) -> str:
 
 
 def _caches() -> list[str | None]:
-    """Where downloads go, and then the user's own cache, which is worth a look too."""
+    """The caches to search: first the one that downloads go to, then the user's own (None)."""
     return [str(cache.root() / "huggingface"), None] if os.environ.get(cache.VARIABLE) else [None]
 
 
@@ -153,7 +153,7 @@ def _from_cache(place: HubAddress, expected: str | None) -> tuple[Path, str] | N
             known = _known_hash(path, place)
             with suppress(Exception):  # Another tool's copy must be usable with no network.
                 if not known and (known := _ask_for_hash(place)):
-                    remember(_hash_key(place), known)
+                    save_note(_hash_key(place), known)
             if _has_hash(path, digest, known):
                 return path, digest
     return None
@@ -171,14 +171,14 @@ def _hash_key(place: HubAddress) -> str:
 def _known_hash(path: Path, place: HubAddress) -> str | None:
     """The hash that a cached file should have, if that can be told without the network.
 
-    The file is a link to a blob that is named for its hash. That blob may link on to a shared one
-    with another kind of name. Where there are no links, a note from the file's download tells.
+    The file is a link to a blob that is named for its hash. Only that first link is read, since the
+    blob may link to a file with another name. Without links, a note saved at download has the hash.
     """
     with suppress(OSError):
         blob = Path(os.readlink(path))
         if blob.parent.name == "blobs" and _HASH.fullmatch(blob.name):
             return blob.name
-    return recall(_hash_key(place))
+    return read_note(_hash_key(place))
 
 
 def _ask_for_hash(place: HubAddress) -> str | None:
@@ -215,12 +215,12 @@ def _files_of_offline_snapshot(place: HubAddress) -> list[str]:
     files = ((top, path) for top in snapshots for path in top.rglob("*") if path.is_file())
     names = list({path.relative_to(top).as_posix() for top, path in files})
     # Files that builds fetched one by one say nothing of what else the folder has.
-    are_all_ours = all(recall(_hash_key(place._replace(path=name))) for name in names)
+    are_all_ours = all(read_note(_hash_key(place._replace(path=name))) for name in names)
     return [] if are_all_ours else names
 
 
 def _with_retries(request: Callable[[], _Result]) -> _Result:
-    """Make a request, and again while the hub answers with 429 or a temporary server error."""
+    """Make a request, and retry it while the hub answers with 429 or a temporary server error."""
     from . import http
 
     failures = 0
@@ -245,15 +245,15 @@ def _response_behind(error: BaseException | None) -> Any:
 
 
 @contextmanager
-def _explained(address: str, action: str = "downloaded") -> Iterator[None]:
+def _reporting_errors(address: str, action: str = "downloaded") -> Iterator[None]:
     try:
         yield
     except WeightsError:
         raise
     except ImportError:
         raise WeightsError(
-            f"{address} needs huggingface_hub. A build asks for it by itself, unless isolation "
-            f"is off. Run `pip install '{REQUIREMENT}'`."
+            f"{address} needs huggingface_hub. A build installs it, unless build isolation is "
+            f"off. Run `pip install '{REQUIREMENT}'`."
         ) from None
     except Exception as error:  # Its errors come from whichever HTTP library it uses.
         cause = urls.redact(" ".join(str(error).split())[:300])

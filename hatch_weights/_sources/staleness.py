@@ -34,8 +34,8 @@ class Editable(TypedDict):
     patterns: dict[str, list[str]]  # The files that each glob or folder matched.
 
 
-def matches(pattern: str) -> list[str]:
-    """The files that a glob stands for. As in a shell, hidden files do not count."""
+def files_matching(pattern: str) -> list[str]:
+    """The files that a glob matches. As in a shell, hidden files do not count."""
     found = {path for path in _expand(pattern) if not os.path.isdir(path)}
     return sorted(path for path in found if "__pycache__" not in Path(path).parts)
 
@@ -68,7 +68,7 @@ def check() -> str | None:
     install: Editable = json.loads(Path(__file__).with_name(NAME).read_bytes())
     changed = [path for path, before in install["files"].items() if _differs(Path(path), before)]
     for pattern, before_paths in install["patterns"].items():
-        changed += sorted(set(matches(pattern)) - set(before_paths))
+        changed += sorted(set(files_matching(pattern)) - set(before_paths))
     if changed:
         return (
             f"{changed[0]} has changed since {install['project']} was installed in editable mode, "

@@ -32,7 +32,7 @@ def test_a_first_download_must_have_the_hubs_hash(name, has_links, app, hub, com
     )
     body = FILES[name]
     server.files[path] = body[:-12] + bytes([body[-12] ^ 1]) + body[-11:]
-    assert f"{name} was damaged on its way here" in hub.run("plan", app.root, env=env, ok=False)
+    assert f"{name} was downloaded twice" in hub.run("plan", app.root, env=env, ok=False)
     server.files[path] = body
     shipped = app.wheel(env={**hub.env, **env})
     assert body in members(shipped).values()
