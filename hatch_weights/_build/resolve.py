@@ -180,7 +180,7 @@ class _Resolver:
                 self._add_graph(name, folder.fetch(name))
         else:
             name = file_name_of(config.source) if config.keep_path else f"{config.name}.onnx"
-            self._add_graph(name, self._fetcher.one(config.source, is_graph=True))
+            self._add_graph(name, self._fetcher.single_file(config.source, is_graph=True))
 
     def _add_graph(self, name: str, fetched: Fetched) -> None:
         self._fetched[fetched.file] = fetched
