@@ -15,8 +15,6 @@ from tests.support.apps import call, members
 from tests.support.builds import InProcessApp
 from tests.support.zips import write_wheel
 
-pytestmark = pytest.mark.fast
-
 OWN, MODEL = "my_app-*.whl", "my_app_big-*.whl"
 MODEL_TYPE = "machine-learning-model"
 
@@ -154,6 +152,7 @@ def test_a_model_wheel_declares_its_licences_and_their_files(app, cli):
     ],
     ids=range(7),
 )
+@pytest.mark.fast
 def test_its_metadata_is_valid_and_claims_only_what_every_model_has(licenses, expression, text):
     by_name = {f"m{number}": license for number, license in enumerate(licenses)}
     fields = Metadata.from_email(model_metadata.compose("app-m", "1", by_name, []))
@@ -180,6 +179,7 @@ def test_its_metadata_is_valid_and_claims_only_what_every_model_has(licenses, ex
         (None, False),
     ],
 )
+@pytest.mark.fast
 def test_the_policy_reads_expressions_and_free_text(license, is_allowed):
     allowed = ["MIT", "apache-2.0", "public domain", "GPL-2.0-only WITH Classpath-exception-2.0"]
     assert (listed_problem(license, allowed) is None) == is_allowed
@@ -187,6 +187,7 @@ def test_the_policy_reads_expressions_and_free_text(license, is_allowed):
     assert listed_problem(license, []) is not None
 
 
+@pytest.mark.fast
 def test_the_policy_fails_every_kind_of_build(app, cli):
     app.policy("licenses: [MIT]")
     settings = "    license: CC-BY-NC-4.0\n    wheel: my-app-big\n    files:"
@@ -201,6 +202,7 @@ def test_the_policy_fails_every_kind_of_build(app, cli):
     assert "my_app/stray.onnx is a model with no licence on record" in app.failure()
 
 
+@pytest.mark.fast
 def test_check_applies_the_projects_policy_or_else_the_wheels_own(app, cli, tmp_path):
     app.edit("models.yaml", "    files:", "    license: MIT\n    files:")
     app.edit("models.yaml", "big.json]", "big.json, models/small.onnx]")
