@@ -4,7 +4,8 @@ INSTALL := "$(BIN)/uv" pip install --quiet --python "$(BIN)/python"
 PYTEST := "$(BIN)/pytest" --numprocesses auto --maxprocesses 4
 LIBRARIES := $(CURDIR)/.venv-libraries/bin
 # The loader's tests whose results depend on onnxruntime's version or on the CPU.
-ORT_TESTS ?= $(addprefix tests/runtime/test_,any_model.py archive.py model.py sessions.py)
+ORT_TESTS ?= $(addprefix tests/runtime/test_,any_model.py archive.py entries.py low_memory.py \
+	model.py sessions.py share.py)
 # The newest is in .venv, so `make test` covers it.
 ORT_VERSIONS ?= 1.20 1.21 1.24 1.28 1.31
 # Before 1.23, onnxruntime on Windows needs every packed weight on 64 KiB.
@@ -15,8 +16,8 @@ export ORT_DISABLE_TELEMETRY := 1
 # The tests start Python thousands of times, and would compile every module each time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-ort test-hatchling test-libraries test-windows test-arm test-slow
-.PHONY: lint format fuzz bench schema clean
+.PHONY: setup demo test test-fast test-ort test-hatchling test-libraries test-windows test-arm
+.PHONY: test-slow lint format fuzz bench schema clean
 
 setup: .venv/ready
 
@@ -40,7 +41,6 @@ demo: setup
 test: setup
 	$(PYTEST)
 
-.PHONY: test-fast
 test-fast: setup
 	$(PYTEST) -m fast
 
@@ -96,10 +96,13 @@ fuzz: setup
 
 bench: setup .venv-libraries/ready
 	$(INSTALL) --group bench
+	"$(BIN)/uv" pip install --quiet --python "$(LIBRARIES)/python" --group bench
 	"$(BIN)/python" -m benchmarks.convert
 	"$(BIN)/python" -m benchmarks.build
-	"$(BIN)/python" -m benchmarks.sessions --chart docs/memory.svg
+	"$(BIN)/python" -m benchmarks.sessions
+	"$(LIBRARIES)/python" -m benchmarks.preparing
 	"$(LIBRARIES)/python" -m benchmarks.libraries
+	"$(LIBRARIES)/python" -m benchmarks.whole_app --chart docs/memory.svg
 
 schema: setup
 	"$(BIN)/python" -m hatch_weights._config.schema > hatch_weights/models.schema.json

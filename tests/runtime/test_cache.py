@@ -31,6 +31,7 @@ def test_a_warm_cache_is_private_and_is_not_written_again(site, cache, entries):
     assert sys.platform == "win32" or stat.S_IMODE(entries()[0].parent.stat().st_mode) == 0o700
 
 
+@pytest.mark.fast
 def test_the_key_covers_what_shapes_the_result_and_nothing_else(site, entries, monkeypatch):
     model = site.load("big")
 
@@ -159,6 +160,7 @@ def test_an_entry_goes_when_its_last_user_moves_on(site, site_at, entries, expec
     assert models.run(running) == expected
 
 
+@pytest.mark.fast
 def test_an_entry_that_nobody_has_used_for_a_month_goes(site, entries):
     site.load("big").session()
     (old,) = entries()
@@ -172,6 +174,7 @@ def test_an_entry_that_nobody_has_used_for_a_month_goes(site, entries):
 @pytest.mark.parametrize(
     "lack", ["folder", pytest.param("trust", marks=needs.modes), "disk", "memory", "version"]
 )
+@pytest.mark.fast
 def test_auto_falls_back_and_says_why_once(lack, site, cache, monkeypatch, caplog, entries):
     loader = site.loader()
     if lack == "folder":

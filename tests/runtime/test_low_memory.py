@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import models, needs
 
+pytestmark = pytest.mark.fast
 # A batch of 4,096 makes activations of 64 MiB each, and a small output.
 WIDE = models.mlp(16, 4096, 8)
 RUN = """

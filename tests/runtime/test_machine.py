@@ -1,14 +1,14 @@
 import os
-import sys
 import time
 
 import pytest
 
 from hatch_weights.runtime._shared.lock import locked
 from hatch_weights.runtime._shared.memory import available_memory
+from tests.support import needs
 from tests.support.models import save
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Linux's /proc and /sys")
+pytestmark = [pytest.mark.fast, needs.proc]
 V2 = {
     "proc/self/cgroup": "0::/pod/app\n",
     "sys/fs/cgroup/pod/app/memory.max": "max\n",

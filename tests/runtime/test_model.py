@@ -11,6 +11,8 @@ from tests.support.models import floats, mlp
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
+pytestmark = pytest.mark.fast
+
 
 def mappings(path):
     return [line for line in Path("/proc/self/maps").read_text().splitlines() if str(path) in line]

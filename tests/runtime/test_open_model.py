@@ -10,6 +10,8 @@ import pytest
 from tests.support import models, needs
 from tests.support.apps import App, snapshot, unpack
 
+pytestmark = pytest.mark.fast
+
 
 def small(seed=0):
     return models.mlp(64, 64, seed=seed)

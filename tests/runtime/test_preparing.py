@@ -75,6 +75,7 @@ def test_a_native_thread_under_gevent_can_make_the_first_session(site):
     assert site.python(code).output == ""
 
 
+@pytest.mark.fast
 def test_in_process_preparing_begins_only_with_ample_memory(site, monkeypatch, entries):
     loader = site.loader()
     monkeypatch.setattr(sys, "frozen", True, raising=False)

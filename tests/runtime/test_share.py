@@ -12,7 +12,7 @@ from onnxruntime import InferenceSession
 
 from tests.support import models
 
-pytestmark = pytest.mark.prepares
+pytestmark = [pytest.mark.fast, pytest.mark.prepares]
 CPU = "CPUExecutionProvider"
 Level = onnxruntime.GraphOptimizationLevel
 
