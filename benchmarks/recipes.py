@@ -141,13 +141,17 @@ def workload(code: str, source: str | None, site: str | None, share: str | None)
         if share:
             loader.share(memory=share)
 
+        folders: list[Path] = []
+
         def load_plain(name: str) -> SimpleNamespace:
-            folder = Path(source) if source else loader.load(name).folder("plain")
-            return SimpleNamespace(folder=lambda: folder)
+            folders.append(Path(source) if source else loader.load(name).folder("plain"))
+            return SimpleNamespace(folder=lambda: folders[-1])
 
         names["load"] = load_plain if source or share else loader.load
         exec(loading, names)
-        names["modes"] = [row.mode for row in loader.status()] if share else []
+        # A library may open small models of its own too, as onnx-asr does to resample sound.
+        rows = loader.status() if share else []
+        names["modes"] = [r.mode for r in rows if r.path and r.path.is_relative_to(folders[0])]
         return run
 
     def run() -> Outputs:
