@@ -40,7 +40,7 @@ def test_an_unchanged_app_is_measured_in_each_mode_with_its_children(cli, tmp_pa
         assert found.first_start["peak"] > low["peak"]
 
 
-@needs.symlinks
+@pytest.mark.skipif(sys.platform == "win32", reason="a venv has another layout on Windows")
 def test_it_may_be_another_venvs_python_with_a_sitecustomize_of_its_own(cli, tmp_path, small_model):
     venv.create(tmp_path / "other", symlinks=True)
     site = sysconfig.get_path("purelib", vars={"base": str(tmp_path / "other")})
