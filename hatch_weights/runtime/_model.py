@@ -169,6 +169,8 @@ class Model:
 
 
 class _Files(Mapping[str, Path]):
+    """The mapping behind `Model.files`, which extracts a file from an archive only when asked."""
+
     def __init__(self, files: ModelFiles) -> None:
         self._files = files
 

@@ -53,10 +53,12 @@ _catalogs: dict[Path, _Catalog] = {}
 
 
 def names() -> list[str]:
+    """The names of the models in the app's manifest."""
     return list(_read(store_at(_ROOT)).manifest["models"])
 
 
 def find(name: str) -> ListedModel:
+    """The installed model of this name, wherever its files are."""
     store = store_at(_ROOT)
     # Only an editable install has these two files.
     if store.status("editable.json") and (stale := import_module(f"{LOADER}._editable").check()):

@@ -34,6 +34,7 @@ def path_of(model: ModelFiles, name: str) -> Path:
 
 
 def span_of(model: ModelFiles, name: str) -> Span:
+    """Where a file's bytes lie, after extracting it if it is compressed."""
     return model.span(name) or Span(path_of(model, name), 0, model.files[name])
 
 

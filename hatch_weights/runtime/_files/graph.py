@@ -80,6 +80,7 @@ def point_to(
 
 
 def bring_inline(tensor: Message, values: Span) -> None:
+    """Store an external tensor's values in the graph itself."""
     tensor.rewrite(_STORAGE, delimited(onnx.RAW_DATA, b"".join(values.blocks())))
 
 
@@ -98,6 +99,8 @@ def read_graph(file: Span, location: str, *, every_tensor: bool = False) -> Mess
 
 
 class _GraphReader(NamedTuple):
+    """Copies the messages of one file, and turns each inline weight into a reference."""
+
     reader: Reader
     file: Span
     location: str

@@ -47,6 +47,7 @@ def _is_overwritten(before: Status | None, now: Status | None) -> bool:
 
 
 def prefetch(span: Span) -> None:
+    """Read these bytes into the page cache now, so that the first run does not wait for them."""
     if not span.size:
         return
     mapping = _map(span)

@@ -18,6 +18,8 @@ _FICLONE = 0x40049409
 
 
 class ReplacedError(WeightsError):
+    """A model's files changed after it was loaded, as they do in an upgrade."""
+
     def __init__(self, model: str, path: object = "its files") -> None:
         super().__init__(
             f"Model {model!r} was replaced while in use: {path} changed or went missing. "

@@ -48,6 +48,8 @@ class Status(NamedTuple):
 
 
 class Folder:
+    """Files that are installed in a real folder."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
 
@@ -84,6 +86,8 @@ def _change_time(path: Path, status: os.stat_result) -> int:
 
 
 class Archive:
+    """Files in a folder inside a zip archive, such as a wheel or a zipapp."""
+
     def __init__(self, archive: Path, root: Path) -> None:
         self.root = root
         self._archive = archive
@@ -152,6 +156,7 @@ def _directory_of(archive: Path, _: Stamp) -> dict[str, Any]:
 
 
 def open_file(path: Path) -> IO[bytes]:
+    """Open a file for reading, or raise a WeightsError that names the fix."""
     try:
         return path.open("rb")
     except OSError as error:
@@ -159,6 +164,7 @@ def open_file(path: Path) -> IO[bytes]:
 
 
 def unreadable(path: Path, error: OSError) -> WeightsError:
+    """The error to raise for a file that cannot be opened."""
     if isinstance(error, FileNotFoundError):
         return WeightsError(f"{path} is missing. {REINSTALL}")
     return WeightsError(

@@ -18,6 +18,8 @@ _ML_DTYPES = ("bfloat16", "float8")
 
 
 class Tensors(Mapping[str, "NDArray[Any]"]):
+    """The mapping behind `Model.tensors`. `view` maps a file by its number in the index."""
+
     def __init__(
         self, model: str, index: Iterable[TensorEntry], view: Callable[[int], memoryview]
     ) -> None:

@@ -25,6 +25,8 @@ HASHES = "hashes"  # The folder of the cache that remembers the hashes of such f
 
 
 class UnlistedModel(ModelFiles):
+    """An .onnx file or a folder of them, as `open_model` and `share` open it."""
+
     remedy = "Copy or export the model again."
 
     def __init__(self, path: Path) -> None:

@@ -27,6 +27,8 @@ _SAMPLE = 256
 
 
 class PreparedGraph(TypedDict):
+    """What a later start needs to know of one prepared graph."""
+
     sample: str  # As `sample_of` gave it for the graph's weights.
     is_shared: bool  # False if a session on it is mostly private even so.
     rewritten: list[str]  # The source's initializers that the optimizer merged or renamed.
@@ -41,6 +43,8 @@ class Refusal(TypedDict):
 
 
 class Record(TypedDict):
+    """The content of an entry's `entry.json`."""
+
     model: str
     fingerprint: str  # Of the model's files.
     generation: str  # As in the key.
@@ -122,14 +126,15 @@ def prune(key: Key, *, is_building: bool = False, is_short_of_disk: bool = False
         with suppress(OSError), cache.writing(entry, wait=False):
             markers = set((entry / _USERS).glob("*"))
             gone = set(filter(cache.is_unused, markers))
-            if is_building:  # Not otherwise: an app that was moved finds all its entries again.
+            # Only when building: an app that was moved must first find all its entries again.
+            if is_building:
                 gone.update(filter(_names_a_deleted_file, markers))
             own = {marker for marker in markers if marker.name in (key.install, key.user)}
             if own and _generation_of(entry) != key.generation:
-                # In containers, the old version's users are hosts that no longer exist.
-                gone |= (
-                    markers if is_short_of_disk and key.install in (m.name for m in own) else own
-                )
+                # On a full disk the other hosts' markers go too, if this install made the entry.
+                # In containers, those hosts no longer exist.
+                is_maker = entry / _USERS / key.install in own
+                gone |= markers if is_short_of_disk and is_maker else own
             # A draft whose lock is free belongs to a process that has died.
             if entry.suffix or (gone == markers and (markers or cache.is_unused(entry))):
                 cache.discard(entry)
@@ -175,9 +180,8 @@ def sample_of(spans: Iterable[Span]) -> str:
     not changed, as happens halfway through an upgrade that overwrites files.
     """
     samples = []
-    for path, group in groupby(
-        sorted(spans, key=lambda span: str(span.path)), lambda span: span.path
-    ):
+    by_file = sorted(spans, key=lambda span: str(span.path))
+    for path, group in groupby(by_file, lambda span: span.path):
         with path.open("rb", buffering=0) as file:
             for span in group:
                 file.seek(span.offset)

@@ -26,9 +26,8 @@ def open_folder(model: ModelFiles, mode: str) -> tuple[Path, list[Path]]:
             return _prepared_folder(model, insists=mode == "prepared")
         except (CacheUnavailableError, MissingDependencyError) as error:
             if mode == "prepared":
-                raise (
-                    error if isinstance(error, ImportError) else unprepared(model, error)
-                ) from None
+                is_import = isinstance(error, ImportError)
+                raise (error if is_import else unprepared(model, error)) from None
             warn_once(
                 f"Model {model.name!r} is given as installed, so its weights will be mostly "
                 f"private, because it cannot be prepared. {error}",
@@ -61,9 +60,8 @@ def _prepared_folder(model: ModelFiles, *, insists: bool) -> tuple[Path, list[Pa
                 f"`python -m {LOADER} path {model.name}` while it can still be written."
             ) from None
     mark_used_and_prune(entry.path, preparation.key)
-    return entry.folder, [
-        below(entry.folder, name) for name in (*entry.record["files"], *model.data)
-    ]
+    mapped = *entry.record["files"], *model.data
+    return entry.folder, [below(entry.folder, name) for name in mapped]
 
 
 def _plain_folder(model: ModelFiles) -> Path:

@@ -26,6 +26,8 @@ class Cached(NamedTuple):
 
 
 def cached(model: ModelFiles) -> Iterator[Cached]:
+    """The cache's entries for this version of a model."""
+
     def copies_in(folder: Path) -> dict[str, FileEntry]:
         present = (name for name in model.files if below(folder, name).exists())
         return {n: FileEntry(size=model.files[n], sha256=model.hashes[n]) for n in present}
@@ -35,10 +37,8 @@ def cached(model: ModelFiles) -> Iterator[Cached]:
             record = None if entry.suffix else read_record(entry)
             if record and record["fingerprint"] == model.fingerprint:
                 outcome = "prepared for" if record["files"] else "refused by"
-                kind, folder = (
-                    f"{outcome} onnxruntime {record['onnxruntime']}",
-                    entry / record["folder"],
-                )
+                kind = f"{outcome} onnxruntime {record['onnxruntime']}"
+                folder = entry / record["folder"]
                 yield Cached(entry, kind, folder, {**copies_in(folder), **record["files"]})
     for entry in cache.entries(COPIES):
         if entry.name == model.fingerprint:
@@ -51,6 +51,7 @@ def all_entries() -> list[Path]:
 
 
 def verify(model: ModelFiles) -> None:
+    """Check the model's entries by SHA-256. Remove any that is damaged, and then raise."""
     damaged = [item.entry for item in cached(model) if not is_intact(item.folder, item.files)]
     for entry in damaged:
         with suppress(WeightsError):
@@ -68,6 +69,7 @@ def verify(model: ModelFiles) -> None:
 
 
 def remove(entry: Path, *, is_damaged: bool = False) -> None:
+    """Remove an entry, or raise a WeightsError that says why that cannot be done."""
     try:
         with cache.writing(entry):
             cache.discard(entry, is_damaged=is_damaged)

@@ -19,6 +19,8 @@ _X86_FEATURES = ("amx", "avx", "bmi", "f16c", "fma", "sse", "ssse")
 
 
 class Key(NamedTuple):
+    """An entry's name, and the names under which this install marks the entries that it uses."""
+
     name: str
     generation: str  # All that the name stands for, except the options.
     install: str  # Stands for the place that the model is in, whichever version is there.
@@ -27,6 +29,7 @@ class Key(NamedTuple):
 
 
 def key_for(model: ModelFiles, options: Options) -> Key:
+    """The key of a model's entry for these options, on this machine."""
     ort = options.ort
     identity = identify(ort)
     cpu = cpu_features(), identity[-1]
@@ -43,6 +46,7 @@ def key_for(model: ModelFiles, options: Options) -> Key:
 
 
 def cpu_features() -> list[str]:
+    """The CPU's features as the operating system reports them."""
     if sys.platform == "win32":
         import ctypes
 
@@ -70,6 +74,7 @@ def cpu_features() -> list[str]:
 
 
 def host_name() -> str:
+    """The name of this machine or container."""
     if sys.platform == "win32":
         return os.environ.get("COMPUTERNAME", "")
     return os.uname().nodename

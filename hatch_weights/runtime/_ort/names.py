@@ -53,6 +53,7 @@ def value_names(graph: Message, field_tag: int) -> list[str]:
 
 
 def initializer_names(graph: Message) -> set[str]:
+    """The names of a graph's own initializers, sparse ones included."""
     sparse = (t for s in graph.all(onnx.GRAPH_SPARSE) for t in s.all(onnx.SPARSE_VALUES))
     return {t.text(onnx.TENSOR_NAME) for t in (*graph.all(onnx.GRAPH_INITIALIZER), *sparse)}
 

@@ -44,6 +44,7 @@ TOO_SMALL = "It has under 8 MiB of weights, which is too little to be worth prep
 
 
 def is_worth_preparing(model: ModelFiles) -> bool:
+    """Whether `mode="auto"` prepares this model."""
     return bool(model.data) or model.weight_bytes >= WORTH_PREPARING
 
 
@@ -53,6 +54,8 @@ def unprepared(model: ModelFiles, cause: Exception) -> WeightsError:
 
 
 class PreparedSession(NamedTuple):
+    """A session on an entry, with what `status` and `prefetch` need to know of it."""
+
     session: InferenceSession
     shared_bytes: int
     data: Path  # The entry's data file.
@@ -83,14 +86,14 @@ class Preparation:
         self._insists = insists
         self.key: Key = key_for(model, options)
         self.path = area / self.key.name
-        self._data_name = (
-            f"prepared-{self.key.name[:8]}.data"  # No file of the model has this name.
-        )
+        # The key in this name keeps it apart from the names of the model's own files.
+        self._data_name = f"prepared-{self.key.name[:8]}.data"
 
     def session(
         self, graph: str, construct: Constructor, attributes: dict[str, object]
     ) -> PreparedSession:
-        for _ in ("as found", "built again"):
+        """Open a session on the entry. One that proves to be damaged is built again, once."""
+        for _ in range(2):
             entry = self.entry([graph])
             if self._options.replaces_any(entry.record["prepared"][graph]["rewritten"]):
                 raise CacheUnavailableError(
@@ -120,7 +123,8 @@ class Preparation:
         try:
             entry = Entry.find(self.path)
             if entry is None or self._is_worth_retrying(entry.record, graphs):
-                stale, entry = entry and entry.record, None  # A lease would keep it from going.
+                # Drop the entry first, since its lease would keep it from being replaced.
+                stale, entry = entry and entry.record, None
                 entry = self._replace(stale)
         except OSError as error:
             raise cache.unwritable(self.path.parent, error) from None

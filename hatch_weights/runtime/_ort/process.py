@@ -42,6 +42,7 @@ class UnknownChoiceError(WeightsError, ValueError):
 
 
 def require_choice(argument: str, value: str, *choices: str) -> None:
+    """Raise an error that lists the choices, unless `value` is one of them."""
     if value not in choices:
         raise UnknownChoiceError(
             f"There is no {argument} {value!r}. Use one of {', '.join(choices)}."
@@ -49,6 +50,7 @@ def require_choice(argument: str, value: str, *choices: str) -> None:
 
 
 def import_onnxruntime() -> ModuleType:
+    """Import onnxruntime, or raise an error that says how to install it."""
     try:
         with forks_delayed():
             import onnxruntime  # type: ignore[import-untyped, unused-ignore]
@@ -59,6 +61,7 @@ def import_onnxruntime() -> ModuleType:
 
 
 def state_of(ort: ModuleType) -> SimpleNamespace:
+    """The state that all the loaders in this process have in common."""
     new = SimpleNamespace(
         sessions=weakref.WeakValueDictionary(),  # By id. Each has a `_weights_status`.
         shares=[],  # One object for each call of `share` that is in force, with its `memory`.
@@ -83,6 +86,7 @@ def loader_at_work(ort: ModuleType) -> Iterator[None]:
 
 
 def is_memory_low_everywhere(ort: ModuleType) -> bool:
+    """Whether a call of `share(memory="low")` is in force."""
     return any(sharing.memory == "low" for sharing in state_of(ort).shares)
 
 
@@ -94,6 +98,7 @@ def status() -> list[SessionStatus]:
 
 
 def register(ort: ModuleType, session: InferenceSession, row: SessionStatus) -> None:
+    """Have `status` list this session for as long as it lives."""
     session._weights_status = row
     state_of(ort).sessions[id(session)] = session
 

@@ -14,6 +14,7 @@ NOT_ON_CPU = "Its providers do not run it on the CPU alone."
 
 
 def accelerators(providers: Iterable[str]) -> set[str]:
+    """The providers among these that would take nodes away from the CPU."""
     # Every default build lists the Azure provider, which takes no node of an ordinary model.
     return set(providers) - {CPU, "AzureExecutionProvider"}
 

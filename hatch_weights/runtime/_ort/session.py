@@ -105,11 +105,8 @@ class SessionRequest(NamedTuple):
         """Raises CacheUnavailableError if the model cannot be prepared here."""
         preparation = Preparation(self.model, options, insists=insists)
         session, shared, data = preparation.session(self.graph, construct, self._attributes(True))
-        return (
-            session,
-            SessionStatus(self.model.where(self.graph), "prepared", None, shared),
-            [data],
-        )
+        row = SessionStatus(self.model.where(self.graph), "prepared", None, shared)
+        return session, row, [data]
 
     def _without_preparing(
         self, row: SessionStatus, options: Options, providers: Any
@@ -154,5 +151,5 @@ class SessionRequest(NamedTuple):
         return options.create(source.model, construct, entries, attributes)
 
     def _attributes(self, is_shared: bool) -> dict[str, object]:
-        """A session that shares its weights saves memory too, unless the caller has own options."""
+        """The memory pattern is off for low memory, and by default where weights are shared."""
         return LOW_MEMORY_OPTIONS if self.is_memory_low or (is_shared and not self.given) else {}

@@ -48,9 +48,8 @@ def share(*, memory: Literal["default", "low"] = "default") -> Sharing:
     if not os.environ.get(PREPARING_VARIABLE):  # A sitecustomize module runs in the child too.
         state.shares.append(sharing)
         if state.wrapper is None:
-            state.wrapper = ort.InferenceSession.__init__ = _wrap(
-                ort, ort.InferenceSession.__init__
-            )
+            state.wrapper = _wrap(ort, ort.InferenceSession.__init__)
+            ort.InferenceSession.__init__ = state.wrapper
         if memory == "low":
             unmap_large_blocks_when_freed()
     return sharing
@@ -139,12 +138,9 @@ class _SharedRequest(NamedTuple):
         if path is None or path.is_dir():
             raise ValueError("The model was not given as the path of a file.")
         reads_config = os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1"
-        if reads_config or any(
-            value for key, value in self.keywords.items() if key != "enable_fallback"
-        ):
-            raise ValueError(
-                "It was opened with keywords or settings that a cached model cannot honour."
-            )
+        keywords = (value for key, value in self.keywords.items() if key != "enable_fallback")
+        if reads_config or any(keywords):
+            raise ValueError("It was opened with settings that a prepared model cannot honour.")
         if not runs_on_cpu(self.ort, providers):
             raise ValueError(NOT_ON_CPU)
         model = UnlistedModel(path)
@@ -165,9 +161,8 @@ class _SharedRequest(NamedTuple):
         return session, row
 
     def _open_as_stock(self, construct: Constructor) -> Any:
-        if not (
-            self.is_memory_low and isinstance(self.given, (self.ort.SessionOptions, type(None)))
-        ):
+        are_options_valid = self.given is None or isinstance(self.given, self.ort.SessionOptions)
+        if not (self.is_memory_low and are_options_valid):
             return construct(self.source, self.given)
         with borrowed(options := self.given or self.ort.SessionOptions(), {}, LOW_MEMORY_OPTIONS):
             return construct(self.source, options)

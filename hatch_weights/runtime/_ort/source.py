@@ -21,6 +21,8 @@ from .options import DATA_FOLDER
 
 
 class Source(NamedTuple):
+    """A graph in the form in which it is given to onnxruntime."""
+
     model: str | bytes  # As InferenceSession takes it.
     entries: dict[str, str]  # The config entries that it needs.
     spans: frozenset[Span] = frozenset()  # Where its external tensors lie, if it is given as bytes.
@@ -53,6 +55,7 @@ class Locator:
 
 
 def is_at_least(ort: ModuleType, *version: int) -> bool:
+    """Whether onnxruntime has this version or a later one."""
     return tuple(map(int, re.findall(r"\d+", ort.__version__)[:2])) >= version
 
 
@@ -103,6 +106,7 @@ def nested_tensors(model: Message) -> Iterator[ExternalTensor]:
 
 
 def has_refused_links(model: ModelFiles, folder: Path, graphs: list[str]) -> bool:
+    """Whether onnxruntime would refuse these graphs because their data files have hard links."""
     if all(below(folder, name).stat().st_nlink < 2 for name in model.data):
         return False
     return any(any(nested_tensors(Message.parse(model.read(graph)))) for graph in graphs)

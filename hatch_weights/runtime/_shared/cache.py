@@ -29,6 +29,7 @@ _lifelong_leases: dict[Path, Lease] = {}
 
 
 def root() -> Path:
+    """The cache's folder, which may not exist yet."""
     if chosen := os.environ.get(VARIABLE):
         return Path(os.path.expanduser(chosen)).absolute()
     if sys.platform == "win32":
@@ -95,6 +96,7 @@ if sys.platform != "win32":
 
 
 def unwritable(path: Path, error: OSError) -> CacheUnavailableError:
+    """The error to raise when a write to the cache fails."""
     cause = error.strerror or error
     return CacheUnavailableError(f"The cache {path} cannot be written: {cause}. {RELOCATE}")
 
@@ -109,6 +111,7 @@ def entries(name: str, marker: str = _MARKER) -> list[Path]:
 
 
 def is_entry(folder: Path) -> bool:
+    """Whether the loader made this folder, which its marker file shows."""
     return (folder / _MARKER).exists()
 
 
@@ -158,6 +161,7 @@ def discard(entry: Path, *, is_damaged: bool = False) -> None:
 
 
 def age(path: Path) -> float:
+    """The seconds since a file was last modified, or 0 if it is gone."""
     try:
         return time.time() - path.stat().st_mtime
     except OSError:
@@ -165,12 +169,14 @@ def age(path: Path) -> float:
 
 
 def mark_used(path: Path) -> None:
+    """Renew a file's modification time, at most once a day."""
     if age(path) > DAY:
         with suppress(OSError):  # The cache may be read-only.
             os.utime(path)
 
 
 def is_unused(path: Path) -> bool:
+    """Whether `mark_used` has not been called on a file for 30 days."""
     return age(path) > 30 * DAY
 
 

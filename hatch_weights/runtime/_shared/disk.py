@@ -23,6 +23,7 @@ class Stamp(NamedTuple):
 
 
 def stamp_of(status: os.stat_result) -> Stamp:
+    """The stamp of a file, from the result of `stat`."""
     return Stamp(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
 
 
@@ -36,6 +37,7 @@ def below(folder: Path, name: str) -> Path:
 
 
 def sha256_of(stream: IO[bytes], copy: IO[bytes] | None = None) -> str:
+    """The hash of the rest of a stream, which is also written to `copy` if that is given."""
     hasher = hashlib.sha256()
     while block := stream.read(BLOCK):
         hasher.update(block)
@@ -59,12 +61,14 @@ def flush(path: Path) -> None:
 
 
 def free_space(folder: Path) -> int:
+    """The bytes that are free on this folder's file system."""
     import shutil  # It brings three compression libraries, which a warm start has no use for.
 
     return shutil.disk_usage(folder).free
 
 
 def remove_folder(folder: Path, *, ignore_errors: bool = False) -> None:
+    """Remove a folder with everything in it."""
     import shutil
 
     shutil.rmtree(folder, ignore_errors)

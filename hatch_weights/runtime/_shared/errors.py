@@ -37,6 +37,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str], owner: str) -> UnknownNameError:
+    """The error for a name that is not among the known ones, with the nearest of them."""
     choices = list(known)
     listed = ", ".join(map(repr, choices[:10])) + (", ..." if len(choices) > 10 else "")
     # Mapping.get() comes through here, so a miss in a huge model must stay cheap.
@@ -45,6 +46,7 @@ def unknown_name(kind: str, name: object, known: Iterable[str], owner: str) -> U
 
 
 def missing_dependency(module: str, purpose: str, cause: ImportError) -> MissingDependencyError:
+    """The error for a library that cannot be imported, with the command that installs it."""
     return MissingDependencyError(
         f"{purpose} needs {module}, which cannot be imported ({cause}). "
         f"Run `pip install {module}`, and list it in the app's dependencies."

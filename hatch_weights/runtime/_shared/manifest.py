@@ -15,11 +15,15 @@ FORMAT = 2
 
 
 class FileEntry(TypedDict):
+    """What identifies the content of one file."""
+
     size: int
     sha256: str
 
 
 class TensorEntry(NamedTuple):
+    """Where one tensor's values lie in a model's files."""
+
     name: str
     data_type: int  # TensorProto.DataType
     shape: list[int]
@@ -29,6 +33,8 @@ class TensorEntry(NamedTuple):
 
 
 class Origin(TypedDict):
+    """Where the build got a model from."""
+
     source: str
     sha256: str | None
 
@@ -50,6 +56,8 @@ class TestEntry(TypedDict):
 
 
 class ModelEntry(TypedDict):
+    """Everything that the manifest says of one model."""
+
     graphs: list[str]
     data: list[str]
     files: dict[str, FileEntry]  # Everything in the model's folder.
@@ -65,6 +73,8 @@ class ModelEntry(TypedDict):
 
 
 class Manifest(TypedDict):
+    """The content of manifest.json."""
+
     format: int
     version: str | None  # Of the model wheel, if this is the manifest of one.
     threshold: int
@@ -83,10 +93,12 @@ def package_of(project: str) -> str:
 
 
 def encode(manifest: Manifest) -> bytes:
+    """The bytes of manifest.json."""
     return json.dumps(manifest, separators=(",", ":")).encode() + b"\n"
 
 
 def decode(text: bytes, where: str, fix: str) -> Manifest:
+    """Read a manifest of any format. An error names `where` it is, and ends with `fix`."""
     try:
         manifest: Manifest = json.loads(text)
         if manifest["format"] > FORMAT:

@@ -80,6 +80,7 @@ def release_free_memory() -> None:
 
 @cache
 def glibc_function(name: str) -> Callable[..., int] | None:
+    """A function of glibc's allocator, or None if this system has another C library."""
     if sys.platform == "linux":
         with suppress(ImportError, OSError):
             import ctypes

@@ -100,6 +100,8 @@ FLOAT, INT32, INT64, STRING, FLOAT16 = 1, 6, 7, 8, 10
 
 
 class DataType(NamedTuple):
+    """One of ONNX's tensor element types."""
+
     name: str  # As numpy or ml_dtypes spells it.
     bits: int
     field: int  # The number of the typed field that can hold its values.
@@ -173,6 +175,7 @@ def opset(domain: str, version: int) -> bytes:
 
 
 def int64s(packed: bytes) -> Iterator[int]:
+    """Decode a run of varints as signed numbers."""
     at = 0
     while at < len(packed):
         number, at = decode_varint(packed, at)

@@ -25,15 +25,19 @@ class WireError(ValueError):
 
 
 class TooDeepError(WireError):
+    """Messages are nested more deeply than protobuf allows."""
+
     def __init__(self) -> None:
         super().__init__(f"messages nest past the limit of {MAX_DEPTH} levels")
 
 
 def tag(number: int, wire_type: int = BYTES) -> int:
+    """The number that begins a field, made of its field number and its wire type."""
     return number << 3 | wire_type
 
 
 def varint(value: int) -> bytes:
+    """Encode a number that is not negative."""
     if value < 0x80:
         return bytes((value,))
     encoded = bytearray()
@@ -45,14 +49,17 @@ def varint(value: int) -> bytes:
 
 
 def header(field_tag: int, length: int) -> bytes:
+    """Encode the tag and the length of a field whose value follows."""
     return varint(field_tag) + varint(length)
 
 
 def delimited(field_tag: int, value: bytes) -> bytes:
+    """Encode a field whose value is bytes, text or a message."""
     return header(field_tag, len(value)) + value
 
 
 def encode_field(field_tag: int, value: bytes | str | int) -> bytes:
+    """Encode a field with the wire type that suits its value."""
     if isinstance(value, int):
         return varint(field_tag & ~7 | VARINT) + varint(value)
     text = value.encode("utf-8", "surrogateescape") if isinstance(value, str) else value

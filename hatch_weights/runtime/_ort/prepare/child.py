@@ -66,6 +66,7 @@ def make_options(ort: Any, settings: dict[str, Any]) -> Any:
 
 
 def configure(options: Any, entries: Mapping[str, str], attributes: Mapping[str, object]) -> None:
+    """Set config entries and attributes on SessionOptions."""
     for key, value in entries.items():
         options.add_session_config_entry(key, native(value))
     for name, setting in attributes.items():
@@ -134,6 +135,7 @@ def write_message(folder: str, name: str, message: Mapping[str, Any]) -> None:
 
 
 def read_message(folder: str, name: str) -> dict[str, Any] | None:
+    """A message that `write_message` has finished, or None if there is none yet."""
     with suppress(FileNotFoundError), open(os.path.join(folder, name), "rb") as file:
         if (line := file.read()).endswith(b"\n"):
             return dict(json.loads(line))

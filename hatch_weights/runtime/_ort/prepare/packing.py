@@ -30,6 +30,8 @@ _NEVER_PACKING = {"Add", "Conv", "DequantizeLinear", "FusedConv", "Gather", "Mul
 
 
 class Batch(NamedTuple):
+    """The weights that onnxruntime packs in one load of the graph."""
+
     packed: set[str]  # The weights whose forms come from this batch.
     present: set[str]  # The large inputs of the nodes that read them, which a kernel may need.
     nodes: set[Message]  # The main graph's nodes that read them, or whose subgraphs do.

@@ -40,6 +40,8 @@ getattr(child, name)(memory, *arguments)"""
 
 
 class Opened(NamedTuple):
+    """What was learnt from opening a graph."""
+
     interface: Interface
     private: int  # The private memory that the session held.
 
@@ -49,6 +51,8 @@ class OrtError(Exception):
 
 
 class OutOfMemoryError(Exception):
+    """Preparing was stopped, or not begun, for lack of memory."""
+
     def __init__(self, needed: int) -> None:
         super().__init__(
             f"Preparing needs {format_size(needed)} of memory or more, which is not available. "
@@ -62,6 +66,7 @@ class _ChildError(CacheUnavailableError):
 
 
 def require_memory(needed: int, *, in_this_process: bool = True) -> None:
+    """Raise CacheUnavailableError unless this many bytes are free, with a reserve for the app."""
     rooms = memory.available_memory(), memory.room_under_rlimits() if in_this_process else None
     if any(room is not None and room < needed + RESERVE for room in rooms):
         raise CacheUnavailableError(str(OutOfMemoryError(needed + RESERVE)))

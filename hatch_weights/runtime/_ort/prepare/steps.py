@@ -115,10 +115,8 @@ class EntryBuilder:
         self, source: Message, locator: Locator
     ) -> tuple[Message, dict[Message, Span], Interface]:
         """Have onnxruntime optimize the graph without packing. Also gives each tensor's place."""
-        rewritten, opened = (
-            _bytes_likely_rewritten(source),
-            with_real_locations(source, locator.span),
-        )
+        rewritten = _bytes_likely_rewritten(source)
+        opened = with_real_locations(source, locator.span)
         total = sum(span.size for span in opened.spans)
         needed = _working_memory(opened) + 2 * rewritten
         # Saved as one file, the graph still points at the weights that were left alone, but holds
@@ -133,10 +131,8 @@ class EntryBuilder:
                 raise
             interface = save(True)
         model = read_graph(Span.whole(self._saved), self._saved.name)
-        root, own = (
-            Path(opened.entries.get(DATA_FOLDER, "")),
-            (self._saved.name, self._saved_data.name),
-        )
+        root = Path(opened.entries.get(DATA_FOLDER, ""))
+        own = self._saved.name, self._saved_data.name
         spans = {
             t.message: Span(
                 below(self._scratch if t.location in own else root, t.location), *t[2:4]
@@ -185,15 +181,14 @@ class EntryBuilder:
         return batches.whole_graph()
 
     def _validate(self, prepared: Source, wanted: Interface) -> bool:
-        """Load the result with optimization on, as a library would. Returns if it is shared."""
+        """Load the result with optimization on, as a library would. Tells whether it is shared."""
         found, private = self._runner.open(prepared, _working_memory(prepared))
         for kind, values in wanted.items():
             if found[kind] != values:
                 names = [[name for name, *_ in side] for side in (found[kind], values)]
                 raise UnsoundError(f"its {kind} come back as {names[0]} instead of {names[1]}")
-        return private <= max(
-            sum(span.size for span in prepared.spans) // 2, _LEAST_WORTH_A_WARNING
-        )
+        weights = sum(span.size for span in prepared.spans)
+        return private <= max(weights // 2, _LEAST_WORTH_A_WARNING)
 
     def _save(
         self,

@@ -25,6 +25,8 @@ _CONTRIB = "com.microsoft"
 
 
 class Transposes:
+    """The transposed copies of one graph's weights: `fold` makes them, `unfold` drops them."""
+
     def __init__(self, scratch: DataFile) -> None:
         self._scratch = scratch
         self._copies: dict[tuple[Span, int], Span] = {}  # By the original and its row count.
