@@ -88,7 +88,7 @@ def project(text: str) -> str:
     """The normalized name of a project or an extra."""
     if not re.fullmatch(r"(?ai)[a-z0-9]([\w.-]{0,98}[a-z0-9])?", text.strip()):
         raise ValueError(
-            f"{text[:80]!r} is not a valid project or extra name. Use letters, digits and hyphens."
+            f"{text[:80]!r} is not a name that PyPI accepts. Use letters, digits and hyphens."
         )
     return names.project_name(text)
 
