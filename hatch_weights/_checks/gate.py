@@ -44,6 +44,8 @@ def find_manifests(members: Mapping[str, Blob]) -> dict[str, manifest.Manifest]:
         is_top_level = "/" not in folder and folder.startswith("_") and folder.endswith("_weights")
         if name == manifest.NAME and (folder.endswith("/_weights") or is_top_level):
             found[folder] = manifest.decode(read_all(blob), member, REBUILD)
+            if key := integrity.mistyped_key(found[folder], manifest.Manifest):
+                raise WeightsError(f"{member} is damaged ({key} has the wrong type). {REBUILD}")
     return found
 
 

@@ -6,6 +6,8 @@ import re
 import stat
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
+from typing import Any, get_args, get_origin, get_type_hints, is_typeddict
 
 from .._archive import sbom
 from .._archive.reading import REBUILD, WheelFile
@@ -91,3 +93,34 @@ def _row_fault(wheel: WheelFile, member: str, hash_text: str, size: str) -> str 
     if size not in ("", str(actual)):  # The size is optional.
         return f"has {actual} bytes, and its size in RECORD is {size[:20]!r}"
     return None
+
+
+def mistyped_key(record: Any, kind: type) -> str | None:
+    """The first key of a JSON object whose value lacks the type that the TypedDict `kind` gives."""
+    hints = _type_hints(kind).items()
+    return next(
+        (key for key, hint in hints if key not in record or not _has_type(record[key], hint)), None
+    )
+
+
+_type_hints = cache(get_type_hints)
+
+
+def _has_type(value: object, hint: Any) -> bool:
+    origin, arguments = get_origin(hint), get_args(hint)
+    if is_typeddict(hint):
+        return isinstance(value, dict) and not mistyped_key(value, hint)
+    if origin is dict:
+        return isinstance(value, dict) and all(_has_type(v, arguments[1]) for v in value.values())
+    if origin is list:
+        return isinstance(value, list) and all(_has_type(item, arguments[0]) for item in value)
+    if origin is tuple or hint is manifest.TensorEntry:  # JSON has these as lists.
+        hints = arguments or _type_hints(hint).values()
+        return (
+            isinstance(value, list)
+            and len(value) == len(hints)
+            and all(map(_has_type, value, hints))
+        )
+    if arguments:  # A union.
+        return any(_has_type(value, each) for each in arguments)
+    return isinstance(value, hint)

@@ -1,3 +1,4 @@
+import json
 import zipfile
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 from tests.support import cases, models
 from tests.support.apps import members
 from tests.support.builds import InProcessApp
+from tests.support.zips import write_wheel
 
 pytestmark = pytest.mark.fast
 
@@ -68,3 +70,21 @@ def test_what_cannot_be_read_fails(cli, tmp_path):
         (tmp_path / name).write_text("junk")
     results = cli("check", "a.whl", "a.onnx", "absent.whl", "--json", status=1).results
     assert [result["ok"] for result in results] == [False] * 3
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda manifest: manifest.update(threshold=None),
+        lambda manifest: manifest["models"]["big"].update(origin="here"),
+        lambda manifest: manifest["models"]["big"]["files"]["big.onnx"].update(size="9"),
+        lambda manifest: manifest["models"]["big"]["tensors"][0].pop(),
+    ],
+)
+def test_a_manifest_with_a_value_of_the_wrong_type_is_named(change, cli, app):
+    wheel, name = app.wheel(), "my_app/_weights/manifest.json"
+    files = members(wheel)
+    change(manifest := json.loads(files[name]))
+    write_wheel(wheel, {**files, name: json.dumps(manifest).encode()})
+    for command in ("check", "inspect"):
+        assert "manifest.json is damaged" in cli(command, wheel, status=1)
