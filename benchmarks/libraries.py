@@ -31,7 +31,7 @@ def main() -> None:
             on_folder = recipe.job(folder / "cache", site=site)
             run_once(on_folder)  # Fills the cache.
             with Worker(on_source) as worker:
-                comparison = Comparison(worker, on_source, starts=1, seconds=2)
+                comparison = Comparison(worker, on_source, starts=1, seconds=5)
                 before, after = comparison.reference, comparison.measure(on_folder)
             assert before.latency
             assert after.latency
@@ -54,7 +54,8 @@ def main() -> None:
                     f"{cache:.0f}",
                 ]
             )
-            if limit := _SHARES.get(title.split(",")[0]):
+            # What Whisper keeps is nearly all activations, which `folder()` does not change.
+            if "whisper" not in title and (limit := _SHARES.get(title.split(",")[0])):
                 target(f"share of private memory, {title}", share, at_most=round(limit, 3))
             target(f"latency ratio, {title}", latency, at_most=1.05)
             if "three graphs" in title:

@@ -97,7 +97,7 @@ def _report_tensors(path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(_MEMORY_TARGETS))
-    parser.add_argument("--seconds", type=float, default=2, help="to time each mode for")
+    parser.add_argument("--seconds", type=float, default=8, help="to time each mode for")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         inputs = Path(folder, "inputs.npz")

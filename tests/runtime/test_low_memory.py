@@ -48,6 +48,36 @@ def test_activations_are_given_back(site, tmp_path):
     assert max(kept.values()) < 16, kept
 
 
+@needs.proc
+@pytest.mark.parametrize("is_bound", [False, True])
+def test_large_outputs_stay_whole_and_are_given_back_when_dropped(is_bound, site, tmp_path):
+    code = f"""
+        import os, sys, numpy
+        from my_app._weights import open_model
+        from my_app._weights._shared.memory import private_memory
+        session, x = open_model(sys.argv[1]).session(memory="low"), numpy.ones((4096, 16), "f")
+        def run():
+            if not {is_bound}:
+                return session.run(None, {{"x": x}})[0]
+            binding = session.io_binding()
+            binding.bind_cpu_input("x", x), binding.bind_output("y")
+            session.run_with_iobinding(binding)
+            return binding.get_outputs()[0]
+        before, first, second = private_memory(os.getpid()), run(), run()
+        values = [each.numpy() if {is_bound} else each for each in (first, second)]
+        assert values[0].flags.writeable and values[0].any() and numpy.array_equal(*values)
+        del values, first, second
+        print(private_memory(os.getpid()) - before >> 20)
+        array = run().numpy() if {is_bound} else run()
+        del array  # It has outlived its binding, so only a later run can give it back.
+        open_model(sys.argv[1]).session(memory="low").run(None, {{"x": x[:1]}})
+        print(private_memory(os.getpid()) - before >> 20)
+        kept_until_exit = run()
+    """
+    done = site.python(code, models.save(models.mlp(16, 4096), tmp_path / "m.onnx"))
+    assert [int(mib) < 24 for mib in done.output.split()] == [True, True]
+
+
 @pytest.mark.parametrize("mode", ["auto", "plain"])
 @pytest.mark.parametrize("has_arena", [True, False])
 def test_the_answers_and_the_callers_options_stay(mode, has_arena, loader, capfd):
