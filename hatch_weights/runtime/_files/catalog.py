@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+import marshal
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -24,7 +24,7 @@ class MissingExtraError(WeightsError):
 class ListedModel(ModelFiles):
     """A model that a build shipped. Its manifest lists the files and their hashes."""
 
-    def __init__(self, store: Store, name: str, entry: manifest.ModelEntry, index: str) -> None:
+    def __init__(self, store: Store, name: str, entry: manifest.ModelEntry, index: bytes) -> None:
         package = manifest.package_of(entry["wheel"]["name"]) if entry["wheel"] else LOADER
         self.remedy = _collect_all(package) if _is_frozen() else REINSTALL
         self.entry = entry
@@ -35,7 +35,7 @@ class ListedModel(ModelFiles):
         super().__init__(store, name, entry["graphs"], entry["data"], sizes)
 
     def tensor_index(self) -> list[manifest.TensorEntry]:
-        return [manifest.TensorEntry(*row) for row in json.loads(self._index)]
+        return [manifest.TensorEntry(*row) for row in marshal.loads(self._index)]
 
     def _member(self, name: str) -> str:
         return manifest.member_of(self.name, self.entry, super()._member(name))
@@ -46,7 +46,7 @@ class _Catalog(NamedTuple):
 
     status: Status
     manifest: manifest.Manifest
-    indexes: dict[str, str]  # Few programs ask for tensors, and as text their index is small.
+    indexes: dict[str, bytes]  # Few programs ask for tensors, so their index is kept packed.
 
 
 _catalogs: dict[Path, _Catalog] = {}
@@ -85,7 +85,7 @@ def _read(store: Store) -> _Catalog:
         with store.open(manifest.NAME) as stream:
             catalog = _Catalog(status, manifest.decode(stream.read(), str(where), REINSTALL), {})
         for name, entry in catalog.manifest["models"].items():
-            catalog.indexes[name], entry["tensors"] = json.dumps(entry["tensors"]), []
+            catalog.indexes[name], entry["tensors"] = marshal.dumps(entry["tensors"]), []
         _catalogs[where] = catalog
     return catalog
 
