@@ -145,7 +145,10 @@ def test_an_entry_goes_when_its_last_user_moves_on(site, site_at, entries, expec
     running = site.load("big").session()
     other.load("big").session()
     (old,) = entries()
+    if sys.platform == "win32":  # There the installed data cannot be replaced under a session.
+        running = None
 
+    shutil.rmtree(site.path)
     unpack(upgrade, site.path)
     site.load("big").session()
     both = snapshot(old.parent)
@@ -156,8 +159,8 @@ def test_an_entry_goes_when_its_last_user_moves_on(site, site_at, entries, expec
 
     unpack(upgrade, other.path)
     other.load("big").session()
-    assert (old in entries()) == (sys.platform == "win32")  # There a session holds its entry.
-    assert models.run(running) == expected
+    assert old not in entries()
+    assert running is None or models.run(running) == expected
 
 
 @pytest.mark.fast

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..._shared import memory
+from ..._shared.disk import remove_folder
 from ..._shared.errors import CacheUnavailableError
 from ..._shared.fork import forks_allowed
 from ..._shared.log import LOADER, warn_once
@@ -182,10 +183,16 @@ class _Child:
         return self._reply()
 
     def stop(self) -> None:
-        if self._greeting and self._process.poll() is None:
+        pid = self._greeting.get("pid", self._process.pid)
+        if pid != self._process.pid and self._process.poll() is None:
             with suppress(OSError):  # On Windows a venv's python.exe only launches the real one.
-                os.kill(self._greeting["pid"], 9)
+                os.kill(pid, 9)
         self._stack.close()
+        # Windows closes a killed process's files a moment later, and until then keeps their folder.
+        deadline = time.monotonic() + 5
+        while sys.platform == "win32" and self._folder.exists() and time.monotonic() < deadline:
+            remove_folder(self._folder, ignore_errors=True)
+            time.sleep(child.POLL)
 
     def _spawn(self, function: str, stdin: int, *arguments: int) -> Popen[bytes]:
         import subprocess
