@@ -73,9 +73,10 @@ test-windows: setup
 	PYTHONPATH="Z:$(CURDIR)/$(OLD_WINDOWS_ORT)" PATH="$(BIN):$$PATH" tests/platforms/windows.sh \
 		--numprocesses 2 $(ORT_TESTS) -k "every_mode_runs or is_repaired"
 
+# The tests that are left out take long under qemu, and do not depend on the CPU.
 test-arm: setup
 	GRAPH_SEEDS=3 PATH="$(BIN):$$PATH" tests/platforms/arm.sh --numprocesses 2 $(ORT_TESTS) \
-		-k "not awkward"
+		-k "not (awkward or test_low_memory or test_share)"
 	"$(BIN)/pytest" tests/platforms
 
 test-slow: setup

@@ -181,7 +181,10 @@ def check_layout(seed, folder, cli):
         wheel, _ = build(root)
     except Refusal:
         return False
-    assert repaired, "`repair` refuses what the hook builds"
+    # `repair` cannot see where `force-include` put a companion, so it would place that file beside
+    # the graph. There the package has a file of its own with this name.
+    hides_a_clash = any("notes.txt" in line for line in layout.tables["force-include"])
+    assert repaired or hides_a_clash, "`repair` refuses what the hook builds"
     site = assert_whole(base, wheel, layout.may_change, folder / "hook-sites")
     for name, entry in manifest_of(site).items():
         if not entry["wheel"]:
