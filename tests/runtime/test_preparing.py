@@ -102,6 +102,25 @@ def test_no_process_holds_the_whole_model(save, site, tmp_path):
     assert int(site.python(code, path).stdout) < 16
 
 
+@needs.proc
+@pytest.mark.skipif(models.ORT_VERSION < (1, 24), reason="older versions hold another copy")
+def test_the_child_holds_rewritten_weights_only_once(site, tmp_path):
+    """These 180 MiB of kernels are all reordered, and there is no room for two copies."""
+    values = ["x", *(f"v{i}" for i in range(19)), "y"]
+    nodes = [models.node("Conv", [values[i], f"w{i}"], [values[i + 1]]) for i in range(20)]
+    kernels = [models.tensor(f"w{i}", models.floats(512, 512, 3, 3, seed=i)) for i in range(20)]
+    proto = models.model(nodes, kernels, x=(1, 512, 41, 41))
+    code = """
+        import sys
+        from my_app._weights import open_model, status
+        sys.modules["my_app._weights._shared.memory"].available_memory = lambda: 330 << 20
+        session = open_model(sys.argv[1]).session()
+        print(status()[0].mode)
+    """
+    path = models.save_external(proto, tmp_path / "volume/m.onnx")
+    assert site.python(code, path).output == "prepared\n"
+
+
 def test_every_reply_of_the_child_arrives_however_soon_it_is_read(tmp_path, monkeypatch):
     monkeypatch.setattr(child, "POLL", 0)
     runner, source = Runner(Options(onnxruntime), tmp_path), Source(probe.with_dimensions(), {})

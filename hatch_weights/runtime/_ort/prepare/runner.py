@@ -31,6 +31,15 @@ PREPARING_VARIABLE = "HATCH_WEIGHTS_PREPARING"  # Is set in the child processes.
 PATIENCE = 90  # Seconds for which a child may show no progress.
 RESERVE = 24 << 20  # Left for the app. The child takes less than this between two looks.
 _QUIET = {"intra_op_num_threads": 1, "log_severity_level": 4, "enable_cpu_mem_arena": False}
+_CHILD_VARIABLES = {
+    PREPARING_VARIABLE: "1",
+    "ORT_DISABLE_TELEMETRY": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    # By default, glibc keeps a freed block beside each weight that the optimizer rewrites, which
+    # can double the peak. With these, it unmaps large blocks and still reuses small ones.
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(8 << 20),
+}
 # Another version of Python would crash on the code that it is handed.
 _BOOTSTRAP = f"""import marshal, sys
 if sys.hexversion >> 16 != {sys.hexversion >> 16}: sys.exit("I am Python " + sys.version)
@@ -201,18 +210,13 @@ class _Child:
         start = marshal.dumps((paths, codes, function, (str(self._folder), *arguments)))
         (self._folder / function).write_bytes(start)
         flags = ["-S"] if function == "watch" else []  # It needs no installed package.
-        variables = {
-            PREPARING_VARIABLE: "1",
-            "ORT_DISABLE_TELEMETRY": "1",
-            "OPENBLAS_NUM_THREADS": "1",
-        }
         with (self._folder / f"{function}.log").open("wb") as log:
             return subprocess.Popen(
                 [sys.executable, *flags, "-c", _BOOTSTRAP, self._folder / function],
                 stdin=stdin,
                 stdout=log,
                 stderr=log,
-                env={**os.environ, **variables},
+                env={**os.environ, **_CHILD_VARIABLES},
                 creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
             )
 
