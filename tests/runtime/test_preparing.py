@@ -102,6 +102,27 @@ def test_no_process_holds_the_whole_model(save, site, tmp_path):
     assert int(site.python(code, path).stdout) < 16
 
 
+@pytest.mark.parametrize(
+    ("widths", "mebibytes"),
+    [([2048] * 5, [32, 32]), ([4096, 4096, 1024, 4096, 1024, 4096], [64, 64])],
+)
+def test_a_batch_has_32_mib_or_as_much_as_the_largest_weight(
+    widths, mebibytes, site, tmp_path, monkeypatch
+):
+    loader = site.loader()
+    batches, sizes = site.private("_ort.prepare.packing").Batches, []
+    graph = batches.graph
+
+    def spy(self, batch):
+        sizes.append(self.size_of(batch.present) >> 20)
+        return graph(self, batch)
+
+    monkeypatch.setattr(batches, "graph", spy)
+    path = models.save_external(models.mlp(*widths), tmp_path / "volume/m.onnx")
+    loader.open_model(path).session("prepared")
+    assert sizes == mebibytes
+
+
 @needs.proc
 @pytest.mark.skipif(models.ORT_VERSION < (1, 24), reason="older versions hold another copy")
 def test_the_child_holds_rewritten_weights_only_once(site, tmp_path):

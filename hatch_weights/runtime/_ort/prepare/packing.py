@@ -117,13 +117,15 @@ class Batches:
         for node, uses in self._uses.items():
             for use in filter(self._may_pack, uses):
                 readers[use.name].append((node, use.reader))
+        # Each batch costs a load of the graph, and the largest weight sets the peak in any case.
+        limit = max([BATCH, *(self.weights[name].size for name in readers)])
         batch = Batch(set(), set(), set())
         for name, pairs in readers.items():
             needed = {n for _, reader in pairs for n in reader.texts(onnx.NODE_INPUT)} & self._large
             if (
                 batch.present
                 and needed - batch.present
-                and self.size_of(batch.present | needed) > BATCH
+                and self.size_of(batch.present | needed) > limit
             ):
                 yield batch
                 batch = Batch(set(), set(), set())

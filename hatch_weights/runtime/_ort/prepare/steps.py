@@ -175,7 +175,8 @@ class EntryBuilder:
         level = {"graph_optimization_level": 0}
         for batch in todo:
             opened = with_real_locations(batches.graph(batch), locator.span)
-            self._save(opened, _working_memory(opened), {_SAVE_PACKED: "1"}, True, **level)
+            needed = _working_memory(opened, batches.size_of(batch.present))
+            self._save(opened, needed, {_SAVE_PACKED: "1"}, True, **level)
             saved = read_graph(Span.whole(self._saved), self._saved.name)
             batches.store_forms(batch, saved, self._saved_data)
         return batches.whole_graph()
@@ -259,10 +260,10 @@ def _all_initializer_names(model: Message) -> set[str]:
     return set().union(*map(initializer_names, (main, *main.subgraphs())))
 
 
-def _working_memory(source: Source) -> int:
+def _working_memory(source: Source, batch: int = BATCH) -> int:
     """Room for a batch and for one more tensor, which onnxruntime holds while it packs or saves."""
     sizes = [span.size for span in source.spans]
-    return 2 * max([min(sum(sizes), BATCH), *sizes]) + 20 * len(source.model)
+    return 2 * max([min(sum(sizes), batch), *sizes]) + 20 * len(source.model)
 
 
 def _bytes_likely_rewritten(model: Message) -> int:
