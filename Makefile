@@ -67,7 +67,8 @@ test-libraries: .venv-libraries/ready
 	"$(LIBRARIES)/pytest" --numprocesses 2 tests/libraries
 
 test-windows: setup
-	GRAPH_SEEDS=3 PATH="$(BIN):$$PATH" tests/platforms/windows.sh --numprocesses 2 --ignore tests/install -rs
+	GRAPH_SEEDS=3 LAYOUT_SEEDS=12 PATH="$(BIN):$$PATH" tests/platforms/windows.sh \
+		--numprocesses 2 --ignore tests/install -rs
 	"$(BIN)/uv" pip install --quiet --no-deps --target $(OLD_WINDOWS_ORT) --python-version 3.12 \
 		--python-platform x86_64-pc-windows-msvc "onnxruntime==1.22.*"
 	PYTHONPATH="Z:$(CURDIR)/$(OLD_WINDOWS_ORT)" PATH="$(BIN):$$PATH" tests/platforms/windows.sh \
