@@ -30,9 +30,14 @@ set_up() {
   touch "$home/ready"
 }
 
+# Debian's Wine has no preloader, so a heap at a random address can cover one that Wine needs.
+# Some containers do not let a process choose fixed addresses.
+fixed_addresses=(setarch --addr-no-randomize)
+"${fixed_addresses[@]}" true 2>/dev/null || fixed_addresses=()
+
 # Python under Wine fails on standard streams that are files or terminals, so all three are pipes.
 wine() {
-  true | LD_LIBRARY_PATH=$libraries "$programs/wine64" "$@" 2>&1 | cat
+  true | LD_LIBRARY_PATH=$libraries "${fixed_addresses[@]}" "$programs/wine64" "$@" 2>&1 | cat
 }
 
 export WINEPREFIX=$home/prefix WINEDEBUG=-all LC_ALL=C.UTF-8
@@ -46,4 +51,6 @@ trap 'LD_LIBRARY_PATH=$libraries "$programs/wineserver" -k 2>/dev/null || true' 
 
 [ -e "$home/ready" ] || set_up
 install_for "$home/python/Lib/site-packages" "$version" x86_64-pc-windows-msvc
-wine "$home/python/python.exe" -m pytest -p no:cacheprovider "$@"
+# Error 1359 means that Wine itself failed to start a process. No other failure is tried again.
+wine "$home/python/python.exe" -m pytest -p no:cacheprovider \
+  --reruns 2 --only-rerun "WinError 1359" "$@"
