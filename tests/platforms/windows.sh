@@ -25,7 +25,6 @@ set_up() {
   rm -rf "$home/conda" "$home/python/bin" "$home/python/lib"
   # Wine 8 has too little of WMI, and `platform` would wait for it in every process.
   rm "$home/python/DLLs/_wmi.pyd"
-  cp tests/platforms/wine_gaps.py "$home/python/Lib/site-packages/sitecustomize.py"
   wine winecfg -v win10
   touch "$home/ready"
 }
@@ -36,8 +35,13 @@ fixed_addresses=(setarch --addr-no-randomize)
 "${fixed_addresses[@]}" true 2>/dev/null || fixed_addresses=()
 
 # Python under Wine fails on standard streams that are files or terminals, so all three are pipes.
+# A process that is left behind would keep them open, so Wine is stopped after each command.
 wine() {
-  true | LD_LIBRARY_PATH=$libraries "${fixed_addresses[@]}" "$programs/wine64" "$@" 2>&1 | cat
+  true | (
+    export LD_LIBRARY_PATH=$libraries
+    trap '"$programs/wineserver" -k 2>/dev/null || true' EXIT
+    "${fixed_addresses[@]}" "$programs/wine64" "$@"
+  ) 2>&1 | cat
 }
 
 export WINEPREFIX=$home/prefix WINEDEBUG=-all LC_ALL=C.UTF-8
@@ -47,9 +51,9 @@ export WINEDLLOVERRIDES="mscoree,mshtml,winemenubuilder.exe,winedbg.exe,mountmgr
 WINEDLLOVERRIDES+=";ucrtbase,msvcp140,msvcp140_1,vcruntime140,vcruntime140_1=n,b"
 # Settings for the host's Hugging Face client, such as long timeouts, can be out of range on Windows.
 unset "${!HF_@}"
-trap 'LD_LIBRARY_PATH=$libraries "$programs/wineserver" -k 2>/dev/null || true' EXIT
 
 [ -e "$home/ready" ] || set_up
+cp tests/platforms/wine_gaps.py "$home/python/Lib/site-packages/sitecustomize.py"
 install_for "$home/python/Lib/site-packages" "$version" x86_64-pc-windows-msvc
 # Error 1359 means that Wine itself failed to start a process. No other failure is tried again.
 wine "$home/python/python.exe" -m pytest -p no:cacheprovider \

@@ -210,7 +210,6 @@ class _Child:
         start = marshal.dumps((paths, codes, function, (str(self._folder), *arguments)))
         (self._folder / function).write_bytes(start)
         flags = ["-S"] if function == "watch" else []  # It needs no installed package.
-        # The watcher gets no log, since on Windows a file that it holds would keep the folder.
         with open(self._folder / "serve.log" if function == "serve" else os.devnull, "wb") as log:
             return subprocess.Popen(
                 [sys.executable, *flags, "-c", _BOOTSTRAP, self._folder / function],
