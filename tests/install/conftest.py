@@ -1,5 +1,6 @@
 """These tests use real front ends and installers, and so need a package index."""
 
+import os
 import shutil
 import sys
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import pytest
 from onnx import numpy_helper
 
 from tests.support import manual, models
-from tests.support.apps import REPOSITORY, SCRIPTS, App, call
+from tests.support.apps import BASE_SCRIPTS, REPOSITORY, SCRIPTS, App, call
 
 USE_MODELS = """
 import importlib.util, numpy
@@ -60,6 +61,8 @@ class Venv:
 @pytest.fixture(autouse=True)
 def _isolated(monkeypatch, tmp_path):
     monkeypatch.setenv("HATCH_DATA_DIR", str(tmp_path / "hatch"))
+    monkeypatch.setenv("PATH", os.pathsep.join([os.environ["PATH"], str(BASE_SCRIPTS)]))
+    monkeypatch.setenv("UV_PYTHON_DOWNLOADS", "never")
     for name in ("PYTHONPATH", "VIRTUAL_ENV"):
         monkeypatch.delenv(name, raising=False)
     yield

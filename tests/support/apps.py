@@ -14,6 +14,8 @@ from tests.support import models
 
 REPOSITORY = Path(__file__).parents[2]
 SCRIPTS = Path(sysconfig.get_path("scripts"))
+# For a project, uv looks on PATH for a Python that is not in a venv. This folder has one.
+BASE_SCRIPTS = Path(sys.base_prefix, "bin")
 BUILD_PYTHON = os.environ.get("BUILD_PYTHON", sys.executable)
 PYPROJECT = """\
 [build-system]

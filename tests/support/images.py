@@ -13,7 +13,7 @@ import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tests.support.apps import SCRIPTS, call
+from tests.support.apps import BASE_SCRIPTS, SCRIPTS, call
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +76,8 @@ class Builder:
     def _python_image(self, name):
         assert name.startswith("python:")
         prefix = self.root / "usr/local"
-        image = Image(env={"PATH": f"{prefix}/bin:/usr/bin:/bin", "HOME": self.root / "root"})
+        path = f"{prefix}/bin:{BASE_SCRIPTS}:/usr/bin:/bin"
+        image = Image(env={"PATH": path, "HOME": self.root / "root"})
         command = SCRIPTS / "uv", "venv", "--seed", "--python", sys.executable, prefix
         return self._layer(image, name, [], lambda: call(*command))
 
