@@ -84,6 +84,7 @@ def _plan_wheel(models: Sequence[ModelPlan], project: Project, base: BaseWheel) 
         models=placed,
         model_wheels=(),
         dropped=frozenset(dropped),
+        remaining=remaining,
         replaced=public_copies(project.config, remaining),
         warnings=(*warnings, *rules.loader_requirement_warnings(metadata)),
     )

@@ -16,7 +16,6 @@ from .._config.model import Config, Policy
 from .._config.paths import is_added_by_sdist
 from .._content import Blob, Content, MemoryBlob
 from ..runtime._shared import manifest
-from ..runtime._shared.errors import WeightsError
 from . import placing, sources
 from .credentials import public_copies
 from .models import ModelPlan
@@ -43,6 +42,7 @@ class WheelPlan:
     models: tuple[PlacedModel, ...]  # Those in the app's own wheel.
     model_wheels: tuple[ModelWheelPlan, ...]
     dropped: frozenset[str]
+    remaining: Mapping[str, Blob]  # The backend's members that are not dropped.
     replaced: Mapping[str, bytes]
     warnings: tuple[str, ...]
     earlier_manifest: manifest.Manifest | None = None  # If the base wheel has one already.
@@ -96,6 +96,7 @@ def plan_wheel(
         models=placed,
         model_wheels=model_wheels,
         dropped=frozenset(dropped | sdist_files),
+        remaining=remaining,
         replaced=public_copies(project.config, remaining) if project else {},
         warnings=tuple(warnings),
         earlier_manifest=earlier,
@@ -175,6 +176,5 @@ def _check_unlisted_files(
     listed = {member for each in placed for member in each.members.values()}
     graphs = [name for name in found.models if name not in listed]
     found.problems += licenses.unlisted_problems(graphs, policy.licenses)
-    if found.problems:
-        raise WeightsError("\n".join(found.problems))
+    rules.raise_if_any(found.problems)
     return found.warnings

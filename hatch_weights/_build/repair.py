@@ -35,10 +35,9 @@ def repair(
             f"Writing {target} would change the input. Choose another folder with -w."
         )
     with WheelFile.at(path) as wheel:
-        problems = [*integrity.unsafe_members(wheel), *integrity.oversized_members(wheel)]
-        problems = problems or list(integrity.record_problems(wheel))
-        if problems:
-            raise WeightsError("\n".join(f"{path}: {problem}" for problem in problems))
+        rules.raise_if_any(integrity.unsafe_members(wheel), path)
+        rules.raise_if_any(integrity.oversized_members(wheel), path)
+        rules.raise_if_any(integrity.record_problems(wheel), path)
         name, manifests = Metadata.from_members(wheel.members).name, find_manifests(wheel.members)
         is_model_wheel = any(each["version"] for each in manifests.values())
 
@@ -63,8 +62,7 @@ def repair(
 def _copy_unchanged(path: Path, target: Path, threshold: int | None) -> BuildResult:
     """Check and copy a wheel that has no large model, or that has a manifest already."""
     result = check_wheel(path, threshold, None)
-    if result.problems:
-        raise WeightsError("\n".join(f"{path}: {problem}" for problem in result.problems))
+    rules.raise_if_any(result.problems, path)
     with (
         explain_write_errors(target),
         Draft(target.parent) as draft,

@@ -65,7 +65,7 @@ def build_wheel(
     `project` is the one that `config` was read from, if there is one.
     Nothing appears in the output folder until every wheel has passed every rule and test.
     """
-    _raise_if_any([*integrity.unsafe_members(base), *integrity.oversized_members(base)])
+    rules.raise_if_any([*integrity.unsafe_members(base), *integrity.oversized_members(base)])
     plan = plan_wheel(models, config, BaseWheel(base.members, origins), project)
     warnings = list(plan.warnings)
 
@@ -91,9 +91,8 @@ def build_wheel(
             writer = WheelWriter(draft.file, progress, base)
             entries.update(members.add_models(writer, plan.models))
         members.add_loader(writer, plan.folder, config, entries)
-        remaining = {name: blob for name, blob in base.members.items() if name not in plan.dropped}
         sbom_member, text = sbom.app_sbom(
-            plan.metadata, plan.folder, plan.models, entries, remaining, config.policy
+            plan.metadata, plan.folder, plan.models, entries, plan.remaining, config.policy
         )
         replaced[sbom_member] = text
         writer.finish_with_base(plan.dropped, replaced)
@@ -101,7 +100,7 @@ def build_wheel(
 
         named = {*plan.dropped, *replaced, *(name for name, _, _ in planned_files(plan.models))}
         written = WheelFile(draft.file, target.name)
-        _raise_if_any(list(damage.unplanned_differences(base, written, named, plan.folder)))
+        rules.raise_if_any(damage.unplanned_differences(base, written, named, plan.folder))
         warnings += _check_sizes(config, drafts, app=target.name)
         notes = test(project, models, plan.folder, drafts) if project and test else []
         base.close()  # It may be the target itself, and Windows cannot replace an open file.
@@ -132,11 +131,6 @@ def build_model_wheels(project: Project, folder: Path, test: TestStep) -> BuildR
 def _check_sizes(config: Config, drafts: Mapping[str, Draft], app: str | None) -> list[str]:
     warnings: list[str] = []
     for name, draft in drafts.items():
-        _raise_if_any(list(rules.wheel_size_problems(config, name, draft.size)))
+        rules.raise_if_any(rules.wheel_size_problems(config, name, draft.size))
         warnings += rules.pypi_size_warnings(name, draft.size, is_model_wheel=name != app)
     return warnings
-
-
-def _raise_if_any(problems: list[str]) -> None:
-    if problems:
-        raise WeightsError("\n".join(problems))

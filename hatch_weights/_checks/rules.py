@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from .._archive.metadata import Metadata
@@ -47,6 +48,12 @@ class Findings:
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     models: list[str] = field(default_factory=list)  # The graphs that were checked.
+
+
+def raise_if_any(problems: Iterable[str], file: Path | None = None) -> None:
+    """Raise one WeightsError with a line for each problem, which starts with `file` if given."""
+    if lines := [f"{file}: {problem}" if file else problem for problem in problems]:
+        raise WeightsError("\n".join(lines))
 
 
 @dataclass(frozen=True)

@@ -88,7 +88,7 @@ class Key:
 
 @dataclass(frozen=True)
 class Table:
-    """A mapping with known keys. Reads as {key: Found}."""
+    """A mapping with known keys. Reads as {key: ParsedValue}."""
 
     keys: Sequence[Key]
     shorthand: str | None = None  # The key that a bare value stands for.
@@ -140,7 +140,7 @@ class Table:
 
 @dataclass(frozen=True)
 class NameMap:
-    """A mapping whose keys are file names. Reads as {name: Found}."""
+    """A mapping whose keys are file names. Reads as {name: ParsedValue}."""
 
     check_name: Callable[[str], str]
     kind: Kind

@@ -110,7 +110,8 @@ class SourcePinner:
         """The model with a hash for each URL, and a new one for each upgraded file that had one."""
         sources = []
         for entry, source in _sources_of(model):
-            if entry in upgraded if source.sha256 else source.kind == "url":
+            is_stale = source.sha256 and entry in upgraded
+            if is_stale or (source.kind == "url" and not source.sha256):
                 with _errors_at(source.where):
                     digest = download_and_hash(source, is_graph=entry.item is None)
                 self._set(entry, "sha256", source.sha256, digest)
