@@ -71,6 +71,12 @@ def external_tensors(message: Message, containing: bytes = b"location") -> Itera
             yield ExternalTensor(tensor, entries.get("location", ""), offset, size, entries)
 
 
+def external_initializers(graph: Message) -> list[ExternalTensor]:
+    """A graph's own external initializers, without those of its subgraphs or its Constant nodes."""
+    own = set(graph.all(onnx.GRAPH_INITIALIZER))
+    return [tensor for tensor in external_tensors(graph) if tensor.message in own]
+
+
 def point_to(
     tensor: Message, location: str, offset: int, size: int, more: Mapping[str, str] = {}
 ) -> None:

@@ -16,7 +16,7 @@ from .._shared import cache, onnx
 from .._shared.errors import CacheUnavailableError, WeightsError
 from .._shared.manifest import TensorEntry, fingerprint
 from .._shared.wire import WireError, tag
-from .graph import ExternalTensor, external_tensors, file_of, read_graph
+from .graph import ExternalTensor, external_initializers, external_tensors, file_of, read_graph
 from .message import Message
 from .model_files import ModelFiles, ReplacedError
 from .store import Folder, Span, Status
@@ -180,8 +180,7 @@ def _free_dimensions(graph: Message) -> Iterator[tuple[str, str]]:
 
 def _named_tensors(graph: Message, scope: str) -> Iterator[tuple[str, str, ExternalTensor]]:
     """The initializers and Constants, with the scopes and names that a build would give them."""
-    initializers = set(graph.all(onnx.GRAPH_INITIALIZER))
-    yield from ((scope, t.name, t) for t in external_tensors(graph) if t.message in initializers)
+    yield from ((scope, tensor.name, tensor) for tensor in external_initializers(graph))
     for number, node in enumerate(graph.all(onnx.GRAPH_NODE)):
         operator = node.text(onnx.NODE_OP_TYPE)
         if operator == "Constant":

@@ -79,6 +79,11 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=_reset_in_child)
 
 
+def has_providers(options: SessionOptions | None) -> bool:
+    """Whether providers have been added to these options. Older versions have no way to do so."""
+    return bool(getattr(options, "has_providers", bool)())
+
+
 class Options:
     """The caller's SessionOptions, or the defaults if they gave none."""
 
@@ -119,10 +124,6 @@ class Options:
             "entries": self.entries,
             "dimensions": [[*self._dimensions[i], size] for i, size in self._overrides.items()],
         }
-
-    @property
-    def has_providers(self) -> bool:
-        return bool(getattr(self.given, "has_providers", bool)())
 
     @property
     def folds_constants(self) -> bool:
@@ -194,7 +195,7 @@ class Options:
         given: Any = self.given
         if (
             given.optimized_model_filepath
-            or self.has_providers
+            or has_providers(given)
             or _entry(given, "ep.context_enable") == "1"
         ):
             return None  # Even a probe would write the caller's files or start their devices.

@@ -14,7 +14,7 @@ from .._files.message import Message
 from .._files.model_files import ModelFiles, ReplacedError
 from .._shared import cache, memory, onnx
 from .._shared.disk import below, free_space, is_in_memory
-from .._shared.errors import CacheUnavailableError, WeightsError
+from .._shared.errors import CacheUnavailableError, WeightsError, short_cause
 from .._shared.log import warn_once
 from .._shared.manifest import fingerprint
 from .entry import (
@@ -106,7 +106,7 @@ class Preparation:
             except WeightsError:
                 raise
             except Exception as error:  # onnxruntime's errors have no common base.
-                cause = " ".join(str(error).split())[-300:]
+                cause = short_cause(error)
             else:
                 mark_used_and_prune(self.path, self.key)
                 return opened

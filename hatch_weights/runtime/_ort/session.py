@@ -13,7 +13,7 @@ from .._files.model_files import ModelFiles
 from .._shared.errors import CacheUnavailableError, WeightsError
 from .._shared.log import warn_once
 from .low_memory import LOW_MEMORY_OPTIONS, give_back_after_runs
-from .options import CPU, NO_PREPACKING, Constructor, Options
+from .options import CPU, NO_PREPACKING, Constructor, Options, has_providers
 from .prepared import TOO_SMALL, Preparation, is_worth_preparing, unprepared
 from .process import (
     SessionStatus,
@@ -44,7 +44,7 @@ def open_session(
     require_choice("mode", mode, "auto", "prepared", "mapped", "plain")
     require_choice("memory", memory, "default", "low")
     ort = import_onnxruntime()
-    if not providers and not getattr(given, "has_providers", bool)():
+    if not providers and not has_providers(given):
         providers = [CPU]
     request = SessionRequest(
         ort, model, graph, given, memory == "low" or is_memory_low_everywhere(ort)
@@ -72,7 +72,7 @@ class SessionRequest(NamedTuple):
             options = self.options()
             row = SessionStatus(path, mode, f'mode="{mode}" was asked for.', 0)
             if mode in ("auto", "prepared"):
-                row = self._without_preparing(row, options, providers)
+                row = self._without_preparing(row, providers)
             if row.mode in ("auto", "prepared"):
                 try:
                     session, row, cached = self.open_prepared(
@@ -108,11 +108,9 @@ class SessionRequest(NamedTuple):
         row = SessionStatus(self.model.where(self.graph), "prepared", None, shared)
         return session, row, [data]
 
-    def _without_preparing(
-        self, row: SessionStatus, options: Options, providers: Any
-    ) -> SessionStatus:
+    def _without_preparing(self, row: SessionStatus, providers: Any) -> SessionStatus:
         """The status as it is, or as `plain` if preparing would do no good."""
-        if (options.has_providers and not providers) or not runs_on_cpu(self.ort, providers):
+        if (has_providers(self.given) and not providers) or not runs_on_cpu(self.ort, providers):
             if row.mode == "prepared":
                 raise WeightsError(
                     f'Model {self.model.name!r}: mode="prepared" works only with {CPU}. '

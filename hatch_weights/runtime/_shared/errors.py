@@ -26,6 +26,11 @@ class CacheUnavailableError(WeightsError):
     """A cache entry cannot be made or used here. `mode="auto"` carries on without it."""
 
 
+def short_cause(error: Exception) -> str:
+    """The end of an error from onnxruntime, where it names the cause, on one line."""
+    return " ".join(str(error).split())[-300:]
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or nothing."""
     with forks_delayed():

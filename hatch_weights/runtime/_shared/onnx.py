@@ -77,7 +77,7 @@ TENSOR_HOLDERS = {"Model", "Graph", "Node", "Attribute", "Function", "SparseTens
 
 # The tags of fields, each named for its message.
 MODEL_IR_VERSION, OPSET_VERSION = tag(1, VARINT), tag(2, VARINT)
-MODEL_GRAPH, MODEL_OPSET, MODEL_METADATA, MODEL_FUNCTION = map(tag, (7, 8, 14, 25))
+MODEL_GRAPH, MODEL_OPSET, MODEL_FUNCTION = map(tag, (7, 8, 25))
 GRAPH_NODE, GRAPH_NAME, GRAPH_INITIALIZER, GRAPH_SPARSE = map(tag, (1, 2, 5, 15))
 GRAPH_INPUT, GRAPH_OUTPUT, GRAPH_VALUE_INFO = map(tag, (11, 12, 13))
 NODE_INPUT, NODE_OUTPUT, NODE_NAME, NODE_OP_TYPE = map(tag, (1, 2, 3, 4))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..._files.graph import external_tensors
+from ..._files.graph import external_initializers
 from ..._files.message import Message
 from ..._shared import onnx
 from ..names import initializer_names, naming_fault, uses_by_name, uses_in, value_names
@@ -52,8 +52,7 @@ def _move_weights_out(graph: Message, main: Message, number: int) -> None:
     There they can be packed in batches, and their file may have hard links, as uv gives it.
     """
     fixed = {*value_names(graph, onnx.GRAPH_INPUT), *value_names(graph, onnx.GRAPH_OUTPUT)}
-    own = set(graph.all(onnx.GRAPH_INITIALIZER))
-    weights = [t for t in external_tensors(graph) if t.message in own and t.name not in fixed]
+    weights = [tensor for tensor in external_initializers(graph) if tensor.name not in fixed]
     uses = uses_by_name(graph) if weights else {}
     for weight in weights:
         name = f"{weight.name} of subgraph {number}"

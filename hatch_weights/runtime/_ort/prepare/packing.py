@@ -13,7 +13,7 @@ from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ..._files.graph import external_tensors, point_to
+from ..._files.graph import external_initializers, external_tensors, point_to
 from ..._files.message import Message
 from ..._files.store import Span
 from ..._shared import onnx
@@ -44,8 +44,7 @@ class Batches:
         self._data = data
         self._forms: dict[str, str] = {}  # By their hash.
         main = model.main_graph()
-        own = set(main.all(onnx.GRAPH_INITIALIZER))
-        self.weights = {t.name: t for t in external_tensors(main) if t.message in own}
+        self.weights = {tensor.name: tensor for tensor in external_initializers(main)}
         self._large = {name for name, weight in self.weights.items() if weight.size >= _SMALL}
         self._inputs = set(value_names(main, onnx.GRAPH_INPUT))
         self._uses = {node: list(uses_in(node)) for node in main.all(onnx.GRAPH_NODE)}

@@ -19,7 +19,7 @@ from ..._files.model_files import ModelFiles
 from ..._files.store import Span
 from ..._shared import cache, onnx
 from ..._shared.disk import BLOCK, below, free_space, remove_folder
-from ..._shared.errors import CacheUnavailableError
+from ..._shared.errors import CacheUnavailableError, short_cause
 from ..._shared.manifest import FileEntry
 from ..._shared.units import format_size
 from ..._shared.wire import WireError
@@ -227,7 +227,7 @@ class EntryBuilder:
         if isinstance(error, OutOfMemoryError):
             return Refusal(reason=str(error), memory=error.needed, limits=resource_limits())
         self._check_scratch_writable()
-        cause = " ".join(str(error).split())[-300:]
+        cause = short_cause(error)
         version = self._options.ort.__version__
         reason = f"onnxruntime {version} cannot save it and load it back ({cause})."
         try:  # If the simplest model fails too, the fault lies with this process.

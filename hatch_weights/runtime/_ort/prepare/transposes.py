@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from ..._files.graph import ExternalTensor, external_tensors, point_to
+from ..._files.graph import ExternalTensor, external_initializers, point_to
 from ..._files.message import Message
 from ..._files.store import Span, open_file
 from ..._shared import onnx
@@ -97,11 +97,11 @@ class Transposes:
 
 def _constant_matrices(graph: Message) -> list[ExternalTensor]:
     """An initializer that is also an input is no constant, since a run may replace it."""
-    own, inputs = set(graph.all(onnx.GRAPH_INITIALIZER)), set(value_names(graph, onnx.GRAPH_INPUT))
+    inputs = set(value_names(graph, onnx.GRAPH_INPUT))
     return [
         tensor
-        for tensor in external_tensors(graph)
-        if tensor.message in own and tensor.size and tensor.name not in inputs
+        for tensor in external_initializers(graph)
+        if tensor.size and tensor.name not in inputs
         if tensor.message.number(onnx.DATA_TYPE) == onnx.FLOAT
         if len(tensor.message.numbers(onnx.DIMS)) == 2
     ]
