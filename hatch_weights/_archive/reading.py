@@ -17,6 +17,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
+from .._config.names import case_folded
 from .._content import BLOCK, Blob, Content, SourceFile
 from ..runtime._shared.disk import data_offset
 from ..runtime._shared.errors import WeightsError
@@ -150,6 +151,11 @@ def installed_path(member: str) -> str | None:
         return member
     scheme, _, path = rest.partition("/")
     return path if scheme in ("purelib", "platlib") else None
+
+
+def installed_key(member: str) -> str:
+    """A key that is equal for members that some system would install as the same file."""
+    return case_folded(installed_path(member) or member)
 
 
 def is_package_member(member: str) -> bool:

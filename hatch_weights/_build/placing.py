@@ -7,11 +7,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from .._archive.reading import BaseWheel, have_same_bytes, installed_path, is_package_member
+from .._archive.reading import BaseWheel, have_same_bytes, installed_key, is_package_member
 from .._checks.gate import find_manifests, members_of
 from .._config.load import config_error
 from .._config.model import Where
-from .._config.names import case_folded
 from .._content import Blob, Content, SourceFile
 from ..runtime._shared import manifest
 from ..runtime._shared.errors import WeightsError
@@ -142,10 +141,10 @@ def earlier_output(base: BaseWheel, folder: str, placed: Sequence[PlacedModel]) 
 
 def require_room_for_loader(package: str, folder: str, names: set[str]) -> None:
     """Refuse a member that the loader's package would overwrite or hide."""
-    place = re.escape(case_folded(installed_path(folder) or folder))
+    place = re.escape(installed_key(folder))
     in_the_way = re.compile(rf"{place}(/.*|\.pyc?|(\.[^/]+)?\.(so|pyd))?")
     for name in sorted(names):
-        if in_the_way.fullmatch(case_folded(installed_path(name) or name)):
+        if in_the_way.fullmatch(installed_key(name)):
             raise WeightsError(
                 f"{name} is in the way of {package}._weights, which the build creates. "
                 "Rename it, or exclude it from the wheel."

@@ -17,6 +17,7 @@ from ..runtime._shared.units import format_size
 from .credentials import public_config, public_copies
 from .model_wheel import describe_model_wheel
 from .models import plan_models
+from .pins import FILE as PYPROJECT
 from .pins import check_declared_pins, pyproject_for_sdist, with_including_extras
 from .plan import plan_model_wheels
 from .project import MOVED_FILES, Project
@@ -24,8 +25,6 @@ from .resolve import ResolvedModel
 from .sdist_plan import WheelNeeds, plan_sdist
 from .sources import is_executable
 from .wheel import BuildResult
-
-_PYPROJECT = "pyproject.toml"
 
 
 def summary(model: ResolvedModel) -> str:
@@ -80,8 +79,8 @@ def build_sdist(
     if pins:
         moved = {MOVED_FILES: plan.moved} if plan.moved else {}
         copies[PINS] = json.dumps({**dict(sorted(entries.items())), **moved}, indent=1).encode()
-        if _PYPROJECT in others:
-            copies[_PYPROJECT] = pyproject_for_sdist(read_all(others[_PYPROJECT]), pins)
+        if PYPROJECT in others:
+            copies[PYPROJECT] = pyproject_for_sdist(read_all(others[PYPROJECT]), pins)
     added.update((name, Content.of(MemoryBlob(name, text))) for name, text in copies.items())
 
     executables = {name for name, file in carried.items() if is_executable(file.path)}

@@ -16,9 +16,9 @@ from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from .._archive.reading import BaseWheel, WheelFile, have_same_bytes, installed_path
+from .._archive.reading import BaseWheel, WheelFile, have_same_bytes, installed_key
 from .._config.model import Config, ModelConfig, Where
-from .._config.names import case_folded, project_name
+from .._config.names import project_name
 from .._content import Blob, Content, SourceFile
 from .._convert.scan import scan_if_model
 from ..runtime._shared.errors import WeightsError
@@ -140,7 +140,7 @@ def _clashes(remaining: Mapping[str, Blob], changes: PlannedChanges) -> Iterator
     folders: dict[str, str] = {}
 
     def occupy(member: str) -> None:
-        files[place := _installed_name(member)] = member
+        files[place := installed_key(member)] = member
         for folder in _parents(place):
             folders.setdefault(folder, member)
 
@@ -151,7 +151,7 @@ def _clashes(remaining: Mapping[str, Blob], changes: PlannedChanges) -> Iterator
         copied = content.copied_blob
         if copied and member in remaining and have_same_bytes(remaining[member], copied):
             continue
-        place = _installed_name(member)
+        place = installed_key(member)
         occupants = [files.get(place), folders.get(place), *map(files.get, _parents(place))]
         # Python imports only one of utils/__init__.py, utils.so, utils.py and a bare utils/.
         if place.endswith("/__init__.py"):
@@ -168,14 +168,9 @@ def _clashes(remaining: Mapping[str, Blob], changes: PlannedChanges) -> Iterator
         occupy(member)
 
 
-def _installed_name(member: str) -> str:
-    """A key that is equal for members that some system would install as the same file."""
-    return case_folded(installed_path(member) or member)
-
-
 def _modules_of(member: str) -> list[str]:
     """The paths of the module that a member is, if it is one, and of the packages above it."""
-    module = _MODULE.fullmatch(_installed_name(member))
+    module = _MODULE.fullmatch(installed_key(member))
     return [module[1], *_parents(module[1])] if module else []
 
 

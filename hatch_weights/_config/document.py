@@ -21,7 +21,7 @@ MAX_NODES = 50_000  # With aliases expanded.
 MAX_CHARACTERS = 4_000_000  # Likewise.
 MAX_DEPTH = 20
 
-_NULLS = {"", "~", "null", "Null", "NULL"}
+NULLS = {"", "~", "null", "Null", "NULL"}
 _QUOTED = re.compile(r'"((?:[^"\\\n]|\\[^\r\n])*\\?)"')
 _BLANK = re.compile(r"[ \t]*(?:[#\r\n]|\Z)")
 _GAP_WITH_TAB = re.compile(r" *\t[ \t]*")
@@ -204,7 +204,7 @@ class _Expander:
         assert isinstance(node, yaml.ScalarNode)
         written = self._text[node.start_mark.index : node.end_mark.index]
         literal = written[written.index('"') + 1 : -1] if node.style == '"' else None
-        is_null = not node.style and node.value in _NULLS
+        is_null = not node.style and node.value in NULLS
         return Scalar(line + 1, node.value, is_null, literal, is_quoted=bool(node.style))
 
     def _map(self, node: yaml.MappingNode, depth: int) -> Map:

@@ -11,6 +11,7 @@ from functools import cache
 
 from .._build.project import Project
 from .._build.resolve import ResolvedModel, resolve
+from .._checks.licenses import spdx_expression
 from .._config import document
 from .._config.load import config_error, parse_config
 from .._config.model import ConfigFile, ModelConfig, Source, Where
@@ -195,12 +196,7 @@ def _at_commit(address: str, place: HubAddress, commit: str) -> str:
 
 def _as_spdx(name: str) -> str:
     """The hub writes SPDX identifiers in lower case, and has some names of its own."""
-    from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
-
-    try:
-        return canonicalize_license_expression(name)
-    except InvalidLicenseExpression:
-        return " ".join(name.split())
+    return spdx_expression(name) or " ".join(name.split())
 
 
 @contextmanager

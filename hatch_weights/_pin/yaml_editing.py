@@ -275,7 +275,7 @@ def _node_for(event: yaml.NodeEvent, text: str, is_in_flow: bool) -> _Node:
     end = start + len(text[start:end].rstrip())  # A block scalar runs on to the next line.
     node = _Node("alias", start, end, event.start_mark.column, is_in_flow)
     if isinstance(event, yaml.ScalarEvent):
-        is_null = not event.style and event.value in ("", "~", "null", "Null", "NULL")
+        is_null = not event.style and event.value in document.NULLS
         node.kind, node.text = "scalar", None if is_null else event.value
     elif isinstance(event, yaml.CollectionStartEvent):
         node.kind = "map" if isinstance(event, yaml.MappingStartEvent) else "list"
