@@ -39,7 +39,20 @@ class Origin(TypedDict):
     sha256: str | None
 
 
-class WheelPin(TypedDict):
+class Download(TypedDict):
+    """Where the loader gets a model wheel that is not installed, and how it verifies it."""
+
+    url: str  # The address of the wheel itself.
+    size: int  # The wheel has at most this many bytes.
+    manifest_sha256: str  # Of the wheel's manifest, which has the hash of every other file.
+
+
+# Python 3.10 has no NotRequired, so keys that may be absent are declared in a base class.
+class _OptionalPinKeys(TypedDict, total=False):
+    download: Download
+
+
+class WheelPin(_OptionalPinKeys):
     """The model wheel that holds a model."""
 
     name: str
@@ -55,7 +68,13 @@ class TestEntry(TypedDict):
     has_inputs: bool
 
 
-class ModelEntry(TypedDict):
+class _OptionalModelKeys(TypedDict, total=False):
+    # In an editable install: the absolute path of each graph and companion, by its shipped name.
+    # `files`, `data` and `tensors` are then empty, and the loader reads them from these files.
+    sources: dict[str, str]
+
+
+class ModelEntry(_OptionalModelKeys):
     """Everything that the manifest says of one model."""
 
     graphs: list[str]
@@ -112,7 +131,10 @@ def decode(text: bytes, where: str, fix: str) -> Manifest:
         for model in manifest["models"].values():
             _require(model, ModelEntry)
             for name in (*model["graphs"], *model["data"], *model["files"]):
-                _require(model["files"][name], FileEntry)
+                if name not in model.get("sources", ()):
+                    _require(model["files"][name], FileEntry)
+            if model["wheel"] and "download" in model["wheel"]:
+                _require(model["wheel"]["download"], Download)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise WeightsError(f"{where} is damaged ({error!r}). {fix}") from None
     return manifest
@@ -124,8 +146,8 @@ def _migrate_format_1(manifest: Any) -> None:
         model.update(graphs=[model.pop("graph")], paths={}, wheel=None, test=None)
 
 
-def _require(entry: Mapping[str, object], kind: type) -> None:
-    if missing := kind.__annotations__.keys() - entry.keys():
+def _require(entry: Mapping[str, object], kind: Any) -> None:
+    if missing := kind.__required_keys__ - entry.keys():
         raise KeyError(min(missing))
 
 
