@@ -42,7 +42,7 @@ def parse_config(raw: bytes, file: str = DEFAULT_FILE) -> ConfigFile:
     package = found.get("package", ParsedValue(None, Where(file, 1, "package")))
     policy = _policy(found["policy"].value) if "policy" in found else Policy()
     models = tuple(_model(name, *entry) for name, entry in found["models"].value.items())
-    if problems := [problem for model in models for problem in _conflicts(model)]:
+    if problems := [problem for model in models for problem in _conflicts(model, models)]:
         raise config_error(problems)
     return ConfigFile(models, policy, file, package.value, package.where.line, raw=raw, text=text)
 
@@ -94,7 +94,13 @@ def _test(table: Mapping[str, ParsedValue], where: Where) -> ModelTestConfig:
     return ModelTestConfig(where, **given, budget_where=budget.where if budget else None)
 
 
-def _conflicts(model: ModelConfig) -> Iterator[tuple[Where, str]]:
+def _conflicts(model: ModelConfig, models: Iterable[ModelConfig]) -> Iterator[tuple[Where, str]]:
+    if model.download and not model.wheel:
+        yield model.where, "`download` serves a model's own wheel. Add `wheel`, or remove it."
+    first = next(other for other in models if other.wheel == model.wheel)
+    if model.wheel and first.download != model.download:
+        problem = f"it shares the wheel {model.wheel} with {first.name}, but not its `download`."
+        yield model.where, f"{problem} Give both the same one."
     if model.extra and not model.wheel:
         yield model.where, "`extra` makes a model's own wheel optional. Add `wheel`, or remove it."
     if model.keep_path and model.wheel:

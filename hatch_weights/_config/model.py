@@ -99,8 +99,10 @@ class ModelConfig:
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     keep_path: bool = False
+    ignore_uses: bool = False
     wheel: str | None = None  # Normalized, as `extra` is.
     extra: str | None = None
+    download: str | None = None  # The address of a folder, with a slash at its end.
     test: ModelTestConfig | None = None
 
 

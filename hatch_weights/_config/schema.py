@@ -146,11 +146,21 @@ _MODEL = Table(
             "Ship the model at its path in the package, not under `_weights`. Default: false.",
         ),
         Key(
+            "ignore-uses",
+            Text(values.switch, _SWITCH),
+            "Convert a kept model although the package seems to depend on its original file.",
+        ),
+        Key(
             "wheel",
             _PROJECT,
             "The name of a separate wheel, which the app then requires.",
         ),
         Key("extra", _PROJECT, "Require that wheel only for this extra of the app."),
+        Key(
+            "download",
+            Text(values.download_folder),
+            "The address of the folder that serves that wheel. The app downloads it on first use.",
+        ),
         Key(
             "test",
             OneOrMap(Text(lambda text: {} if values.switch(text) else None, _SWITCH), _TEST),

@@ -32,6 +32,11 @@ def without_logins(text: str) -> str:
     return _URL.sub(lambda match: _without_login(match[0]), text)
 
 
+def has_login(url: str) -> bool:
+    """Whether a URL has a user name or a password."""
+    return _without_login(url) != url
+
+
 def _without_login(url: str) -> str:
     return _BROKEN_USERINFO.sub("", _USERINFO.sub("", url, count=1), count=1)
 

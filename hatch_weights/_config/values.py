@@ -203,6 +203,36 @@ def address(text: str) -> tuple[Literal["path", "url", "hf"], str]:
         return "hf", text
     if not text.startswith(("http://", "https://")):
         raise ValueError(f"{scheme[0]} is not supported. Use a path, https:// or hf://.")
+    _check_url(text)
+    if text.startswith("http://") and not urls.is_loopback(text):
+        raise ValueError("plain http is allowed only for loopback addresses. Use https://.")
+    return "url", text
+
+
+def download_folder(text: str) -> str:
+    """The address of the folder that serves a model wheel, with a slash at its end.
+
+    Plain http is allowed, since the loader checks what it gets against the app's own hashes.
+    """
+    text = text.strip()
+    scheme, _, rest = text.partition("://")
+    if scheme.lower() not in ("http", "https") or re.search(r"[\s\\]", text):
+        raise ValueError(
+            "this is not the address of a folder on the web. Write it like "
+            "https://example.org/releases/, and percent-encode any special characters."
+        )
+    if re.search(r"[?#;]", rest) or "@" in unquote(rest.partition("/")[0]) or urls.has_login(text):
+        raise ValueError(
+            "this address has a user name, a password or a parameter, and the app's wheel would "
+            "publish it. Give the plain address of a folder that needs no credentials."
+        )
+    _check_url(text)
+    if rest.endswith(".whl"):
+        raise ValueError("this is the address of a wheel. Give the folder that will serve it.")
+    return f"{scheme.lower()}://{rest.removesuffix('/')}/"
+
+
+def _check_url(text: str) -> None:
     try:
         parts = urlsplit(text)
         is_valid = bool(parts.hostname) and parts.port != 0 and text.isprintable()
@@ -210,9 +240,6 @@ def address(text: str) -> tuple[Literal["path", "url", "hf"], str]:
         is_valid = False
     if not is_valid:
         raise ValueError("this is not a valid URL. Percent-encode any special characters in it.")
-    if parts.scheme == "http" and not urls.is_loopback(text):
-        raise ValueError("plain http is allowed only for loopback addresses. Use https://.")
-    return "url", text
 
 
 def seconds_from(variable: str, default: float) -> float:

@@ -296,3 +296,51 @@ def test_the_shipped_schema_is_current_and_agrees_with_the_parser():
 def test_a_tab_is_white_space_wherever_yaml_allows_one(line):
     (model,) = parse_config(f"models:\n  {line}\n".encode()).models
     assert (model.name, model.source.address) == ("m", "a.onnx")
+
+
+def downloaded_from(address):
+    return f"models:\n  m:\n    source: m.onnx\n    wheel: app-m\n    download: {address}\n"
+
+
+@pytest.mark.parametrize(
+    ("written", "folder"),
+    [
+        ("https://example.org/models", "https://example.org/models/"),
+        ("HTTPS://example.org/gh/app@1.0/", "https://example.org/gh/app@1.0/"),
+        ("http://models.intranet:8080", "http://models.intranet:8080/"),
+    ],
+)
+def test_download_is_the_address_of_a_folder(written, folder):
+    assert parse(downloaded_from(written)).models[0].download == folder
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "https://me:SECRET@example.org/m/",
+        "https://SECRET@example.org/m/",
+        "https://SECRET%40example.org/m/",
+        "https://me:SEC/RET@example.org/m/",
+        "https://example.org/m/?token=SECRET",
+        "https://example.org/m/;jsessionid=SECRET",
+        "https://example.org/m/#SECRET",
+    ],
+)
+def test_a_download_address_with_credentials_is_refused(address):
+    message = problems(downloaded_from(address))
+    assert "would publish it" in message
+    assert "SEC" not in message
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (downloaded_from("dist/"), "address of a folder"),
+        (downloaded_from("hf://me/m"), "address of a folder"),
+        (downloaded_from("https://example.org/m-1-py3-none-any.whl"), "Give the folder"),
+        ("models: {m: {source: m.onnx, download: 'https://example.org'}}", "Add `wheel`"),
+        (downloaded_from("https://example.org") + "  n: {source: n, wheel: App_m}", "the same one"),
+    ],
+)
+def test_a_download_that_cannot_work_is_refused(text, cause):
+    assert cause in problems(text)
