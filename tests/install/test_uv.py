@@ -121,3 +121,9 @@ def test_two_releases_with_hatch_twine_and_pip(guide_app, venv, server):
     assert (len(server.uploads), len(model_uploads(server))) == (5, 1)
     app.shell(install, {"PIP_PYTHON": venv.python})
     assert app.answer(venv) == expected
+
+
+@pytest.mark.parametrize("mode", ["copy", "hardlink", "symlink"])
+def test_the_models_load_however_uv_links_their_files(mode, app, venv, tmp_path):
+    venv.uv("--link-mode", mode, "--cache-dir", tmp_path / "uv", app.wheel())
+    venv.assert_models_load()
