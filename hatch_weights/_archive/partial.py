@@ -1,4 +1,4 @@
-"""Write a file or a folder under a temporary name, and rename it once it is whole."""
+"""TEMPORARY: use `atomic.write_together` or `atomic.staged`."""
 
 from __future__ import annotations
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from .._archive.atomic import Draft, explain_write_errors
 from .._archive.metadata import Metadata
-from .._archive.publish import Draft, explain_write_errors
 from .._archive.reading import WheelFile, installed_path, is_package_member
 from .._checks import integrity, rules
 from .._checks.gate import check_wheel, find_manifests
