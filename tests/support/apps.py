@@ -1,14 +1,22 @@
 """App projects, and real builds and installs of them."""
 
+import contextlib
+import io
 import os
 import subprocess
 import sys
 import sysconfig
 import tarfile
 import textwrap
+import traceback
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+from hatchling.cli import hatchling
 
 from tests.support import models
 
@@ -71,6 +79,27 @@ def python(code, *arguments, path=None, interpreter=sys.executable, env=None, **
     return call(interpreter, "-c", textwrap.dedent(code), *arguments, env=env, **more)
 
 
+def _build_in_process(root, arguments, ok):
+    printed = io.StringIO()
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        mock.patch.dict(os.environ),  # --no-hooks sets a variable.
+        contextlib.redirect_stdout(printed),
+        contextlib.redirect_stderr(printed),
+    ):
+        patch.chdir(root)
+        patch.setattr(sys, "argv", ["hatchling", "build", *map(str, arguments)])
+        try:
+            status = hatchling()
+        except SystemExit as stop:
+            status = stop.code
+        except Exception:
+            traceback.print_exc()
+            status = 1
+    assert (not status) == ok, printed.getvalue()
+    return SimpleNamespace(output=printed.getvalue())
+
+
 def snapshot(folder):
     files = (
         p for p in folder.rglob("*") if p.is_file() and "dist" not in p.relative_to(folder).parts
@@ -130,8 +159,17 @@ class App:
     def policy(self, line):
         self.edit("models.yaml", "policy:\n", f"policy:\n  {line}\n")
 
-    def build(self, *arguments, **more):
-        return call(BUILD_PYTHON, "-m", "hatchling", "build", *arguments, cwd=self.root, **more)
+    def build(self, *arguments, ok=True, env=None, process=False):
+        """Run `hatchling build`, in the test's own process unless it needs one of its own.
+
+        It needs one for other variables, since libraries read them on import, for an outcome that
+        is left open (`ok=None`), as with builds that race, and for a custom hook, which may exit.
+        """
+        has_custom_hook = (self.root / "hatch_build.py").exists()
+        if process or env or ok is None or has_custom_hook or sys.executable != BUILD_PYTHON:
+            command = [BUILD_PYTHON, "-m", "hatchling", "build", *arguments]
+            return call(*command, cwd=self.root, env=env, ok=ok)
+        return _build_in_process(self.root, arguments, ok)
 
     def wheel(self, **more):
         self.build("-t", "wheel", **more)

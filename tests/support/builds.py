@@ -3,16 +3,12 @@
 import contextlib
 import io
 import os
-import sys
 import tarfile
 import zipfile
-from types import SimpleNamespace
 from unittest import mock
 
-import pytest
 from hatchling.builders.sdist import SdistBuilder
 from hatchling.builders.wheel import WheelBuilder
-from hatchling.cli import hatchling
 
 from tests.support.apps import App
 
@@ -38,25 +34,7 @@ def build(root, target="wheel", *, hooks=True, folder="dist"):
     return root / artifact, printed.getvalue()
 
 
-class InProcessApp(App):
-    """An app that runs Hatchling's command line in the test's process, which is much quicker."""
-
-    def build(self, *arguments, ok=True):
-        printed = io.StringIO()
-        with (
-            pytest.MonkeyPatch.context() as patch,
-            mock.patch.dict(os.environ),  # --no-hooks sets a variable.
-            contextlib.redirect_stdout(printed),
-            contextlib.redirect_stderr(printed),
-        ):
-            patch.chdir(self.root)
-            patch.setattr(sys, "argv", ["hatchling", "build", *arguments])
-            try:
-                status = hatchling()
-            except SystemExit as stop:
-                status = stop.code
-        assert (not status) == ok, printed.getvalue()
-        return SimpleNamespace(output=printed.getvalue())
+InProcessApp = App  # TEMPORARY
 
 
 def wheel_from_sdist(root, folder):
