@@ -13,7 +13,9 @@ node = helper.make_node
 
 
 def floats(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+    """Seeded values. A matrix keeps the scale of what it multiplies, so Tanh does not saturate."""
+    values = np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+    return values / np.float32(shape[0] ** 0.5) if len(shape) == 2 else values
 
 
 def tensor(name, values, dtype=None):
