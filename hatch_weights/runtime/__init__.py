@@ -17,15 +17,16 @@ from ._shared.errors import WeightsError
 
 if TYPE_CHECKING or __name__ != "hatch_weights.runtime":
     from ._model import Model, load, names, open_model
-    from ._ort.process import status
-    from ._ort.share import share
+    from ._process import status
+    from ._share import share
 else:
     # A build passes through here on its way to `_shared`, and must not pay for the other layers.
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(name)
         from . import _model
-        from ._ort import process, share
+        from . import _process as process
+        from . import _share as share
 
         return getattr({"share": share, "status": process}.get(name, _model), name)
 

@@ -12,16 +12,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ._files.catalog import ListedModel, MissingExtraError, find, names
-from ._files.unlisted import remembered_hashes
+from . import _inventory as inventory
+from ._catalog import ListedModel, MissingExtraError, find, names
 from ._model import Model, load
-from ._ort import inventory
-from ._ort.options import Options
-from ._ort.prepared import Preparation, is_worth_preparing, unprepared
-from ._ort.process import import_onnxruntime, loader_at_work
+from ._options import Options
+from ._prepared import Preparation, is_worth_preparing, unprepared
+from ._process import import_onnxruntime, loader_at_work
 from ._shared import cache
 from ._shared.errors import CacheUnavailableError, WeightsError
 from ._shared.units import format_size
+from ._unlisted import remembered_hashes
 
 
 def _prepare(model: ListedModel) -> str:

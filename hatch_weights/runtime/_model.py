@@ -11,17 +11,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from ._files import catalog
-from ._files.copies import path_of, span_of
-from ._files.mapping import Views, prefetch
-from ._files.model_files import ModelFiles, ReplacedError
-from ._files.store import Span
-from ._files.tensors import Tensors
-from ._files.unlisted import UnlistedModel
-from ._ort import inventory
-from ._ort.folder import open_folder
-from ._ort.session import open_session
+from . import _catalog as catalog
+from . import _inventory as inventory
+from ._copies import path_of, span_of
+from ._files import ModelFiles, ReplacedError
+from ._folder import open_folder
+from ._mapping import Views, prefetch
+from ._session import open_session
 from ._shared.fork import forks_delayed
+from ._store import Span
+from ._tensors import Tensors
+from ._unlisted import UnlistedModel
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

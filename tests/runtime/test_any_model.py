@@ -78,7 +78,7 @@ def test_a_name_with_two_meanings_is_never_prepared(install, caplog, cache):
 def test_an_entry_with_another_interface_is_not_published(install, monkeypatch, caplog, cache):
     site = install({"m.onnx": graphs.ir3_with_equal_constants()})
     model = site.load("m")
-    monkeypatch.setattr(site.private("_ort.prepare.fixes"), "_drop_stale_inputs", lambda *_: None)
+    monkeypatch.setattr(site.private("_prepare.fixes"), "_drop_stale_inputs", lambda *_: None)
     assert_same(model.session(), graphs.ir3_with_equal_constants())
     assert "its inputs come back as" in caplog.text
     assert not list(cache.rglob("*.data"))
@@ -133,7 +133,7 @@ def test_a_model_that_stays_mostly_private_says_so_once(install):
         import onnxruntime, sys
         from my_app._weights import load
         # Without their packed forms the weights are packed privately, as with some operators.
-        sys.modules["my_app._weights._ort.prepare.packing"]._PACKED = "none"
+        sys.modules["my_app._weights._prepare.packing"]._PACKED = "none"
         load("m").session(), load("m").session()
     """
     for _ in ("cold", "warm"):

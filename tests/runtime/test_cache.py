@@ -47,7 +47,7 @@ def test_the_key_covers_what_shapes_the_result_and_nothing_else(site, entries, m
     assert count() == count(intra_op_num_threads=1, enable_cpu_mem_arena=False) == 1
     assert count(graph_optimization_level=onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC) == 2
     assert count("optimization.enable_gelu_approximation", "1") == 3
-    monkeypatch.setattr(site.private("_ort.key"), "cpu_features", lambda: ["another"])
+    monkeypatch.setattr(site.private("_key"), "cpu_features", lambda: ["another"])
     assert count() == 4
     features = numpy._core._multiarray_umath.__cpu_features__
     monkeypatch.setitem(features, "Another", True)
@@ -63,7 +63,7 @@ def test_workers_that_start_together_prepare_once(site, entries, tmp_path):
     code = """
         import pathlib, sys, time
         from my_app._weights import load
-        from my_app._weights._ort.prepare.steps import EntryBuilder
+        from my_app._weights._prepare.steps import EntryBuilder
         import onnxruntime
         build = EntryBuilder.build
         EntryBuilder.build = lambda *a: (print("saving"), time.sleep(0.5), build(*a))[2]
@@ -213,7 +213,7 @@ def test_a_model_that_onnxruntime_cannot_load_back_is_not_prepared_at_every_star
         return b"junk"
 
     with monkeypatch.context() as patch:
-        patch.setattr(site.private("_ort.prepare.packing").Batches, "whole_graph", junk)
+        patch.setattr(site.private("_prepare.packing").Batches, "whole_graph", junk)
         assert models.run(model.session()) == models.run(model.session())
     assert attempts == [1]
     assert "refused" in site.command("info", "big")
@@ -232,7 +232,7 @@ def test_a_cache_made_at_image_build_time_works_read_only(site, cache):
                 raise OSError(errno.EROFS, "Read-only file system")
         sys.addaudithook(guard)
         from my_app._weights import load
-        sys.modules["my_app._weights._ort.key"].host_name = lambda: "container"
+        sys.modules["my_app._weights._key"].host_name = lambda: "container"
         load("big").session("prepared")
         load("big").verify()
     """
@@ -322,7 +322,7 @@ MISHAPS = {
         sys.frozen = True
     """,
     "a cache that is deleted": """
-        runner = sys.modules["my_app._weights._ort.prepare.runner"].Runner
+        runner = sys.modules["my_app._weights._prepare.runner"].Runner
         real = runner.open
         def delete_and_open(*arguments, **more):
             shutil.rmtree(os.environ["HATCH_WEIGHTS_CACHE_DIR"], ignore_errors=True)

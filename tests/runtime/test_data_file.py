@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from hatch_weights.runtime._files import store
-from hatch_weights.runtime._files.store import Span
-from hatch_weights.runtime._ort.prepare.datafile import PAGE, WINDOWS_GRANULE, DataFile
+from hatch_weights.runtime import _store as store
+from hatch_weights.runtime._prepare.datafile import PAGE, WINDOWS_GRANULE, DataFile
+from hatch_weights.runtime._store import Span
 
 
 def saved_file(path, contents, chance):

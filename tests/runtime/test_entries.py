@@ -78,7 +78,7 @@ def test_an_entry_serves_after_the_install_is_moved(install, site_at, tmp_path, 
     site.command("prepare")
     moved = site_at(shutil.move(site.path, tmp_path / "elsewhere"))
     model = moved.load("m")
-    monkeypatch.setattr(moved.private("_ort.prepare.steps").EntryBuilder, "build", None)
+    monkeypatch.setattr(moved.private("_prepare.steps").EntryBuilder, "build", None)
     assert_identical(model.session("prepared"), half_packed())
 
 

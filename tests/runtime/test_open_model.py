@@ -45,7 +45,7 @@ def test_an_inline_file_may_be_overwritten_under_a_live_session(loader, foreign)
 @pytest.mark.prepares
 def test_a_warm_start_does_not_hash_the_file(loader, site, foreign, monkeypatch):
     loader.open_model(foreign).session()
-    monkeypatch.setattr(site.private("_files.model_files"), "sha256_of", None)
+    monkeypatch.setattr(site.private("_files"), "sha256_of", None)
     assert models.run(loader.open_model(foreign).session("prepared")) == models.run(foreign)
 
 

@@ -5,11 +5,11 @@ import sys
 import onnxruntime
 import pytest
 
-from hatch_weights.runtime._ort import probe
-from hatch_weights.runtime._ort.options import Options
-from hatch_weights.runtime._ort.prepare import child
-from hatch_weights.runtime._ort.prepare.runner import Runner
-from hatch_weights.runtime._ort.source import Source
+from hatch_weights.runtime import _child as child
+from hatch_weights.runtime import _probe as probe
+from hatch_weights.runtime._options import Options
+from hatch_weights.runtime._prepare.runner import Runner
+from hatch_weights.runtime._source import Source
 from tests.support import models, needs
 
 pytestmark = pytest.mark.prepares
@@ -110,7 +110,7 @@ def test_a_batch_has_32_mib_or_as_much_as_the_largest_weight(
     widths, mebibytes, site, tmp_path, monkeypatch
 ):
     loader = site.loader()
-    batches, sizes = site.private("_ort.prepare.packing").Batches, []
+    batches, sizes = site.private("_prepare.packing").Batches, []
     graph = batches.graph
 
     def spy(self, batch):
@@ -171,7 +171,7 @@ def test_a_child_that_dies_between_requests_sends_no_sigpipe(site):
     code = f"""
         import signal, sys, my_app._weights
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-        child = sys.modules["my_app._weights._ort.prepare.runner"]._Child
+        child = sys.modules["my_app._weights._prepare.runner"]._Child
         ask = child.ask
         def ask_and_kill(self, *arguments):
             reply = ask(self, *arguments)
@@ -197,7 +197,7 @@ def test_a_child_that_never_answers_is_given_up(hang, site):
     in_the_child(site, hang)
     code = f"""
         import sys, my_app._weights
-        runner = sys.modules["my_app._weights._ort.prepare.runner"]
+        runner = sys.modules["my_app._weights._prepare.runner"]
         assert runner.PATIENCE < 120
         runner.PATIENCE = 1
         {SESSION}

@@ -55,7 +55,7 @@ def test_a_version_that_comes_and_goes_while_preparing_never_enters_the_cache(
     install(NEW, to="new"), install(OLD, to="old")
     site = install(OLD)
     model = site.load("m")
-    runner = site.private("_ort.prepare.runner").Runner
+    runner = site.private("_prepare.runner").Runner
     real = runner.open
 
     def put(version):

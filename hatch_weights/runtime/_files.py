@@ -1,0 +1,195 @@
+"""One version of a model's files. Whatever reads them here gets that version or an error."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path, PurePosixPath
+from typing import IO, TypeVar
+
+from ._shared.disk import below, sha256_of
+from ._shared.errors import WeightsError, unknown_name
+from ._shared.manifest import TensorEntry, fingerprint
+from ._store import Archive, Span, Status, Store
+
+_Result = TypeVar("_Result")
+_FICLONE = 0x40049409
+
+
+class ReplacedError(WeightsError):
+    """A model's files changed after it was loaded, as they do in an upgrade."""
+
+    def __init__(self, model: str, path: object = "its files") -> None:
+        super().__init__(
+            f"Model {model!r} was replaced while in use: {path} changed or went missing. "
+            "Load it again, or restart the app."
+        )
+
+
+class ModelFiles:
+    """The files of a model. Its two subclasses differ in where the list of them comes from."""
+
+    remedy: str  # What to do about a missing or damaged file.
+    hashes: dict[str, str]  # The SHA-256 of each file.
+    free_dimensions: list[tuple[str, str]]  # The name and denotation of each open dimension.
+
+    def __init__(
+        self, store: Store, name: str, graphs: list[str], data: list[str], sizes: dict[str, int]
+    ) -> None:
+        self.store = store
+        self.name = name
+        self.graphs = graphs
+        self.data = data
+        self.weights = [*graphs, *data]
+        self.files = sizes  # The size of every file, by its name in the model's folder.
+        self._statuses = {name: self.require_size(name) for name in sizes}
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.hashes)
+
+    @property
+    def size(self) -> int:
+        """Graphs plus data."""
+        return sum(self.files[name] for name in self.weights)
+
+    @property
+    def weight_bytes(self) -> int:
+        """The size of the tensors, with those that share their bytes counted once."""
+        return sum(size for _, _, size in {tensor[3:] for tensor in self.tensor_index()})
+
+    def tensor_index(self) -> list[TensorEntry]:
+        raise NotImplementedError
+
+    def choose_graph(self, name: str | None) -> str:
+        if name is None and len(self.graphs) > 1:
+            raise WeightsError(
+                f"Model {self.name!r} has several graphs: {', '.join(map(repr, self.graphs))}. "
+                "Name one, as in session(graph=...) or files[...], or use folder()."
+            )
+        if name is not None and name not in self.graphs:
+            raise unknown_name("graph", name, self.graphs, f"Model {self.name!r}")
+        return name or self.graphs[0]
+
+    def where(self, name: str) -> Path:
+        """The file's installed path, which may lead into an archive."""
+        return below(self.store.root, self._member(name))
+
+    def status(self, name: str) -> Status | None:
+        return self.store.status(self._member(name))
+
+    def open(self, name: str) -> AbstractContextManager[IO[bytes]]:
+        return self.store.open(self._member(name))
+
+    def read(self, name: str) -> bytes:
+        def read() -> bytes:
+            with self.open(name) as stream:
+                return stream.read()
+
+        return self.while_unchanged([name], read)
+
+    def span(self, name: str) -> Span | None:
+        """Where the file's bytes lie flat, unless it is compressed."""
+        return self.store.span(self._member(name), self.files[name])
+
+    def real_folder(self, names: list[str]) -> Path | None:
+        """The folder in which these are regular files under their own names, if there is one.
+
+        onnxruntime refuses data that is a link out of the graph's folder, as uv's symlink mode
+        leaves it. Where those links lead, the files are real and side by side.
+        """
+        if isinstance(self.store, Archive):
+            return None
+        depth = len(PurePosixPath(names[0]).parts)
+        first = self.where(names[0])
+        for path in (first, first.resolve()):
+            folder = path.parents[min(depth, len(path.parents)) - 1]
+            real = folder.resolve()
+            if all(self.where(name).resolve() == below(real, name) for name in names):
+                return folder
+        return None
+
+    def confirm(self, names: Iterable[str]) -> list[Status]:
+        """Require the files to be those that were loaded. An equal copy will do."""
+        statuses = []
+        for name in names:
+            status = self.status(name)
+            if status is None or (status != self._statuses[name] and not self._is_equal(name)):
+                raise ReplacedError(self.name, self.where(name))
+            self._statuses[name] = status
+            statuses.append(status)
+        return statuses
+
+    def while_unchanged(self, names: list[str], action: Callable[[], _Result]) -> _Result:
+        """Do something that reads these files, and again if they were touched meanwhile."""
+        for _ in range(3):
+            before = self.confirm(names)
+            try:
+                result = action()
+            except Exception:
+                if self.confirm(names) == before:
+                    raise
+            else:
+                if self.confirm(names) == before:
+                    return result
+        raise ReplacedError(self.name)
+
+    def require_size(self, name: str) -> Status:
+        status, expected = self.status(name), self.files[name]
+        if status is None:
+            raise WeightsError(f"{self.where(name)} is missing. {self.remedy}")
+        if status.size != expected:
+            raise WeightsError(
+                f"{self.where(name)} has {status.size:,} bytes instead of {expected:,}, so it is "
+                f"cut short or damaged. {self.remedy}"
+            )
+        return status
+
+    def check_hashes(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._require_hash(name, self._hash(name))
+
+    def check_before_preparing(self) -> None:
+        """An entry is named for the hashes, so damage in it would outlive a reinstall."""
+        self.check_hashes(self.weights)
+
+    def copy(self, name: str, target: Path) -> None:
+        """Write a checked copy of a file. It is never a hard link, so upgrades cannot reach it."""
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with self.open(name) as stream, target.open("wb") as copy:
+            is_cloned = not isinstance(self.store, Archive) and _reflink(stream, copy)
+            self._require_hash(name, sha256_of(stream, None if is_cloned else copy))
+
+    def _member(self, name: str) -> str:
+        """The file's path from the root of the store."""
+        if name not in self.files:
+            raise unknown_name("file", name, self.files, f"Model {self.name!r}")
+        return name
+
+    def _hash(self, name: str) -> str:
+        with self.open(name) as stream:
+            return sha256_of(stream)
+
+    def _is_equal(self, name: str) -> bool:
+        return self._hash(name) == self.hashes[name]
+
+    def _require_hash(self, name: str, actual: str) -> None:
+        if actual != self.hashes[name]:
+            is_touched = self.status(name) != self._statuses[name]
+            fault = "is damaged or was replaced while in use" if is_touched else "is damaged"
+            raise WeightsError(
+                f"{self.where(name)} {fault}: its SHA-256 is {actual} instead of "
+                f"{self.hashes[name]}. {self.remedy}"
+            )
+
+
+def _reflink(source: IO[bytes], target: IO[bytes]) -> bool:
+    """Have a file system such as Btrfs or XFS share the blocks of two separate files."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError):
+            fcntl.ioctl(target, _FICLONE, source.fileno())
+            return True
+    return False

@@ -1,1 +1,0 @@
-"""Find, map and verify the files that were shipped. Nothing here knows of onnxruntime."""

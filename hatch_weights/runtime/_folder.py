@@ -1,0 +1,76 @@
+"""A folder with all of a model's files, for a library that opens the graphs by their paths."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from ._copies import add_copies, copy_to_cache, copy_to_temporary_folder
+from ._entry import mark_used_and_prune, read_record
+from ._files import ModelFiles
+from ._options import Options
+from ._prepared import Preparation, unprepared
+from ._process import import_onnxruntime, loader_at_work, require_choice
+from ._providers import accelerators
+from ._shared import cache
+from ._shared.disk import below
+from ._shared.errors import CacheUnavailableError, MissingDependencyError
+from ._shared.log import LOADER, warn_once
+from ._source import has_refused_links
+
+
+def open_folder(model: ModelFiles, mode: str) -> tuple[Path, list[Path]]:
+    """The folder, and the files that a prepared one has in the cache."""
+    require_choice("mode", mode, "auto", "prepared", "plain")
+    if mode == "prepared" or (mode == "auto" and model.data):
+        try:
+            return _prepared_folder(model, insists=mode == "prepared")
+        except (CacheUnavailableError, MissingDependencyError) as error:
+            if mode == "prepared":
+                is_import = isinstance(error, ImportError)
+                raise (error if is_import else unprepared(model, error)) from None
+            warn_once(
+                f"Model {model.name!r} is given as installed, so its weights will be mostly "
+                f"private, because it cannot be prepared. {error}",
+                topic=f"folder of {model.store.root / model.name}",
+            )
+    return _plain_folder(model), []
+
+
+def _prepared_folder(model: ModelFiles, *, insists: bool) -> tuple[Path, list[Path]]:
+    """onnxruntime refuses data outside a graph's folder, so the originals join the entry now."""
+    ort = import_onnxruntime()
+    if not insists and (others := accelerators(ort.get_available_providers())):
+        raise CacheUnavailableError(
+            f"A prepared graph suits only the CPU, and the library might choose {min(others)}. "
+            f'If it runs on the CPU, call `{LOADER}.share()` first, or use folder("prepared").'
+        )
+    with loader_at_work(ort):
+        preparation = Preparation(model, Options(ort), insists=insists)
+        try:
+            record = read_record(preparation.path)
+            folder = record and preparation.path / record["folder"]
+            if not (folder and all(below(folder, name).exists() for name in model.data)):
+                preparation.refuse_cache_in_memory()
+            entry = preparation.entry(model.graphs)
+            originals = [name for name in model.files if name not in entry.record["prepared"]]
+            add_copies(model, originals, entry.path, entry.folder)
+        except OSError as error:
+            raise CacheUnavailableError(
+                f"{cache.unwritable(preparation.path, error)} For a read-only cache, run "
+                f"`python -m {LOADER} path {model.name}` while it can still be written."
+            ) from None
+    mark_used_and_prune(entry.path, preparation.key)
+    mapped = *entry.record["files"], *model.data
+    return entry.folder, [below(entry.folder, name) for name in mapped]
+
+
+def _plain_folder(model: ModelFiles) -> Path:
+    """The installed folder if a stock InferenceSession can open it, and otherwise a copy."""
+    model.confirm(model.files)
+    folder = model.real_folder(list(model.files))
+    if folder and not has_refused_links(model, folder, model.graphs):
+        return folder
+    try:
+        return copy_to_cache(model, model.files)
+    except CacheUnavailableError:
+        return copy_to_temporary_folder(model)

@@ -1,1 +1,0 @@
-"""Make onnxruntime sessions, and prepare models so that their weights can be shared."""
