@@ -39,7 +39,6 @@ class Fetcher:
         self._folder = folder  # Of models.yaml.
         self._model = model
         self._mismatches: list[tuple[Fetched, str]] = []
-        self._note_keys: list[str] = []
         self.unpinned: dict[str, str] = {}  # The hashes of remote data files that have no pin.
         self.patterns: dict[str, list[str]] = {}  # What each glob matched.
 
@@ -75,16 +74,10 @@ class Fetcher:
     def scanning(self) -> Iterator[None]:
         """Use this around the scan of a graph, which fetches the graph's data files.
 
-        Only a successful scan shows that those files are complete. So only then is a new hash
-        suggested to the user, or a download kept for the next build.
+        A new hash is suggested only after the scan has shown that those files are complete.
         """
-        self._mismatches, self._note_keys = [], []
-        try:
-            yield
-        except WeightsError:
-            for key in self._note_keys:
-                downloads.delete_note(key)
-            raise
+        self._mismatches = []
+        yield
         if self._mismatches:
             raise _mismatch_error(*self._mismatches[0])
 
@@ -99,8 +92,7 @@ class Fetcher:
             data = replace(graph.remote, address=_sibling(graph.remote, location))
             listed = (file.sha256 for file in self._model.files if file.public == data.public)
             expected = expected or next(listed, None)
-            self._note_keys.append(key := f"{graph.sha256} {data.public}")
-            fetched = _download(replace(data, sha256=expected), note_key=key)
+            fetched = _download(replace(data, sha256=expected))
             if not expected and not _is_pinned(data):
                 self.unpinned[name] = str(fetched.sha256)
         is_trusted = fetched.sha256 == expected if expected else name not in self.unpinned
@@ -175,12 +167,10 @@ def _sibling(source: Source, location: str) -> str:
     return parts._replace(path=f"{folder}/{quote(location, errors='surrogateescape')}").geturl()
 
 
-def _download(source: Source, note_key: str | None = None) -> Fetched:
+def _download(source: Source) -> Fetched:
     """Download a source. The caller checks that the file has the source's hash."""
-    if source.kind == "hf":
-        path, digest = hub.fetch(source.address, source.sha256)
-    else:
-        path, digest = downloads.fetch(source.address, source.sha256, note_key=note_key)
+    fetch = hub.fetch if source.kind == "hf" else downloads.fetch
+    path, digest = fetch(source.address, source.sha256)
     return Fetched(SourceFile.at(path, source.public), digest, None, source)
 
 

@@ -35,8 +35,8 @@ class Folder:
     chosen: list[str]
     excluded: list[str]  # Matched by `exclude`.
     others: list[str]  # Not matched by `include`.
-    warnings: tuple[str, ...]
     holds_project: bool  # Whether the project's own root is inside the folder.
+    warnings: tuple[str, ...] = ()  # TEMPORARY
 
 
 def open_folder(
@@ -45,7 +45,6 @@ def open_folder(
     """The model's folder, or None if its source is one file."""
     source, has_patterns = model.source, bool(model.include or model.exclude)
     path = fetcher.path_of(source.address) if source.kind == "path" else None
-    warnings: tuple[str, ...] = ()
     holds_project = path is not None and project.lies_in(path)
     if path is not None and project.locate(path).is_dir():
         names = fetcher.match(path, "**")
@@ -62,12 +61,7 @@ def open_folder(
     elif source.kind == "hf" and _is_hub_folder(values.hub_address(source.address), has_patterns):
         if not values.hub_address(source.address).is_pinned:
             raise WeightsError(values.UNPINNED_FOLDER)
-        names, is_complete = hub.list_folder(source.address)
-        if not is_complete:
-            warnings = (
-                f"{source.where}: HF_HUB_OFFLINE is set, so only the files in the local cache "
-                "were considered. Build once online to be sure that none is missing.",
-            )
+        names = hub.list_folder(source.address)
     elif has_patterns and (path is None or project.locate(path).exists()):
         raise WeightsError(
             f"{source.public} is one file, and `include` and `exclude` choose from a folder. "
@@ -97,7 +91,7 @@ def open_folder(
             "Choose a graph, or name the folder that the model was exported to."
         )
     others = sorted(set(names) - set(included))
-    return Folder(fetch, path, chosen, excluded, others, warnings, holds_project)
+    return Folder(fetch, path, chosen, excluded, others, holds_project)
 
 
 def searches_whole_project(project: paths.ProjectFolder, path: str) -> bool:

@@ -1,7 +1,7 @@
 """Files on Hugging Face, through huggingface_hub, which has its own locked, resuming cache.
 
-huggingface_hub checks only the length of a download, and many of its versions do not retry a
-request that was rate-limited. This module does both.
+That library checks neither the hash nor the commit of a download, and retries only some of its
+requests, after only some errors. This module does the rest.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import hashlib
 import json
 import os
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,24 +18,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from .._archive.atomic import write_together
 from .._config import urls
 from .._config.values import HubAddress, hub_address
 from ..runtime._shared import cache
 from ..runtime._shared.disk import BLOCK
 from ..runtime._shared.errors import WeightsError
-from .downloads import digest_of, read_note, save_note
+from ..runtime._shared.manifest import fingerprint
+from .downloads import AREA, digest_of
 
 REQUIREMENT = "huggingface_hub>=0.26"
 # The hub names a Git LFS file by its SHA-256, and any other file by its git blob hash.
 _HASH = re.compile(r"[0-9a-f]{64}|[0-9a-f]{40}")
-# A request that took this long to fail has been retried by huggingface_hub itself.
-_RETRIED_SECONDS = 15
+_LONGEST_PAUSE = 310  # Seconds. The hub counts requests in windows of five minutes.
 
 _Result = TypeVar("_Result")
 
 
 def fetch(address: str, expected: str | None) -> tuple[Path, str]:
-    """The cached file and its SHA-256, once it matches the hub's own hash of that file.
+    """The cached file and its SHA-256, once it is `expected` or has the hub's own hash.
 
     The caller checks that the SHA-256 is `expected`.
     """
@@ -44,21 +46,18 @@ def fetch(address: str, expected: str | None) -> tuple[Path, str]:
 
         if found := _from_cache(place, expected):
             return found
-        download = partial(
-            hf_hub_download,
-            place.repo,
-            place.path,
-            repo_type=place.kind,
-            revision=place.revision,
-            cache_dir=_caches()[0],
-        )
+        download = partial(hf_hub_download, place.repo, place.path, repo_type=place.kind)
+        download = partial(download, revision=place.revision, cache_dir=_caches()[0])
         # The first call may return a damaged file from the cache, and so the second ignores that.
         for is_forced in (False, True):
             path = Path(str(_with_retries(partial(download, force_download=is_forced))))
-            digest, exact = digest_of(path), _at_commit_of(path, place)
+            if (digest := digest_of(path)) == expected:
+                return path, digest
+            _require_commit(place, commit := _commit_of(path, place))
+            exact = place._replace(revision=commit)
             known = _known_hash(path, exact) or _with_retries(partial(_ask_for_hash, exact))
-            save_note(_hash_key(exact), known or digest)
-            if digest == expected or _has_hash(path, digest, known):
+            _save_note(exact, known or digest)
+            if _has_hash(path, digest, known):
                 return path, digest
             path.unlink()  # Where the cache has no links, a forced download would not replace it.
     raise WeightsError(
@@ -67,23 +66,19 @@ def fetch(address: str, expected: str | None) -> tuple[Path, str]:
     )
 
 
-def list_folder(address: str) -> tuple[list[str], bool]:
-    """The files below a pinned folder, and whether the list is sure to be complete."""
+def list_folder(address: str) -> list[str]:
+    """All the files below a pinned folder. Which files happen to be cached says nothing of that."""
     place = hub_address(address)
-    key = f"files of {place._replace(path='')!r}"
-    names, is_complete = json.loads(read_note(key) or "null"), True
-    if not names:
+    whole = place._replace(path="")
+    if not (names := _read_note(whole)):
         with _reporting_errors(address, "listed"):
-            from huggingface_hub import HfApi, constants
+            from huggingface_hub import HfApi
 
-            if constants.HF_HUB_OFFLINE and (names := _files_of_offline_snapshot(place)):
-                is_complete = False
-            else:
-                ask = partial(HfApi().list_repo_files, revision=place.revision)
-                names = _with_retries(partial(ask, place.repo, repo_type=place.kind))
-                save_note(key, json.dumps(names))
+            ask = partial(HfApi().list_repo_files, revision=place.revision, repo_type=place.kind)
+            names = _cached_listing(place) or _with_retries(partial(ask, place.repo))
+        _save_note(whole, names)
     prefix = f"{place.path.rstrip('/')}/".lstrip("/")
-    return sorted(n.removeprefix(prefix) for n in names if n.startswith(prefix)), is_complete
+    return sorted(name.removeprefix(prefix) for name in names if name.startswith(prefix))
 
 
 def resolve_commit(place: HubAddress) -> str:
@@ -111,10 +106,21 @@ def card_licences(place: HubAddress) -> list[str]:
 def _repository_info(place: HubAddress) -> Any:
     from huggingface_hub import HfApi
 
-    revision = place.revision or "main"
-    return _with_retries(
-        lambda: HfApi().repo_info(place.repo, revision=revision, repo_type=place.kind, timeout=60)
-    )
+    ask = partial(HfApi().repo_info, revision=place.revision or "main", repo_type=place.kind)
+    info = _with_retries(partial(ask, place.repo, timeout=60))
+    _require_commit(place, str(info.sha))
+    return info
+
+
+def _require_commit(place: HubAddress, commit: str) -> None:
+    """Some mirrors have one revision of a repository, and serve it whichever is asked for."""
+    if place.is_pinned and commit != place.revision:
+        _save_note(place._replace(path=""), None)  # The listing may be that revision's too.
+        raise WeightsError(
+            f"{_repository_address(place)} is pinned, but the hub answered with commit {commit}. "
+            "Use a mirror (HF_ENDPOINT) that has the pinned commit, or run "
+            "`hatch-weights pin --upgrade`."
+        )
 
 
 def _read_card(place: HubAddress) -> dict[str, Any]:
@@ -149,23 +155,32 @@ def _from_cache(place: HubAddress, expected: str | None) -> tuple[Path, str] | N
         digest = digest_of(path := Path(found))
         if digest == expected:
             return path, digest
-        if place.is_pinned:
+        if _commit_of(path, place) == place.revision:
             known = _known_hash(path, place)
             with suppress(Exception):  # Another tool's copy must be usable with no network.
                 if not known and (known := _ask_for_hash(place)):
-                    save_note(_hash_key(place), known)
+                    _save_note(place, known)
             if _has_hash(path, digest, known):
                 return path, digest
     return None
 
 
-def _at_commit_of(path: Path, place: HubAddress) -> HubAddress:
-    """The address with the commit that a file of the cache is from: snapshots/COMMIT/FILE."""
-    return place._replace(revision=path.parents[place.path.count("/")].name)
+def _cached_listing(place: HubAddress) -> list[str]:
+    """The listing of a commit that a recent `hf download` keeps beside the files."""
+    for folder in _caches():
+        with suppress(Exception):  # There is none, or the library is too old to keep one.
+            from huggingface_hub import get_cached_repo_tree as tree
+
+            files = tree(
+                place.repo, repo_type=place.kind, revision=place.revision, cache_dir=folder
+            )
+            return [file.path for file in files]
+    return []
 
 
-def _hash_key(place: HubAddress) -> str:
-    return f"hash of {place!r}"
+def _commit_of(path: Path, place: HubAddress) -> str:
+    """The commit that a cached file is from. Its path ends in snapshots/COMMIT/FILE."""
+    return path.parents[place.path.count("/")].name
 
 
 def _known_hash(path: Path, place: HubAddress) -> str | None:
@@ -178,7 +193,8 @@ def _known_hash(path: Path, place: HubAddress) -> str | None:
         blob = Path(os.readlink(path))
         if blob.parent.name == "blobs" and _HASH.fullmatch(blob.name):
             return blob.name
-    return read_note(_hash_key(place))
+    note: str | None = _read_note(place)
+    return note
 
 
 def _ask_for_hash(place: HubAddress) -> str | None:
@@ -203,38 +219,40 @@ def _has_hash(path: Path, sha256: str, known: str | None) -> bool:
     return any(hasher.hexdigest() == known for hasher in hashers)
 
 
-def _files_of_offline_snapshot(place: HubAddress) -> list[str]:
-    """The files that another tool, such as `hf download`, has put in the cache for a commit."""
-    from huggingface_hub import constants
+def _save_note(place: HubAddress, fact: object) -> None:
+    """Keep a file's hash or a repository's listing, so that later builds need no network."""
+    with suppress(WeightsError):
+        write_together(
+            {cache.area(AREA) / f"{fingerprint(*place)}.json": json.dumps(fact).encode()}
+        )
 
-    repo = f"{place.kind}s--{place.repo.replace('/', '--')}"
-    snapshots = (
-        Path(folder or constants.HF_HUB_CACHE, repo, "snapshots", str(place.revision))
-        for folder in _caches()
-    )
-    files = ((top, path) for top in snapshots for path in top.rglob("*") if path.is_file())
-    names = list({path.relative_to(top).as_posix() for top, path in files})
-    # Files that builds fetched one by one say nothing of what else the folder has.
-    are_all_ours = all(read_note(_hash_key(place._replace(path=name))) for name in names)
-    return [] if are_all_ours else names
+
+def _read_note(place: HubAddress) -> Any:
+    with suppress(OSError, ValueError, WeightsError):
+        return json.loads((cache.root() / AREA / f"{fingerprint(*place)}.json").read_bytes())
+    return None
 
 
 def _with_retries(request: Callable[[], _Result]) -> _Result:
-    """Make a request, and retry it while the hub answers with 429 or a temporary server error."""
-    from . import http
+    """Make a request, and repeat it while the hub answers with 429 or a server error."""
+    from ..runtime._shared import http
 
-    failures = 0
-    while True:
-        started = time.monotonic()
+    for failures in range(1, http.ATTEMPTS):
         try:
             return request()
         except Exception as error:
-            response, failures = _response_behind(error), failures + 1
-            is_temporary = response is not None and response.status_code in http.TEMPORARY_STATUSES
-            was_retried = time.monotonic() - started > _RETRIED_SECONDS
-            if not is_temporary or was_retried or failures == http.ATTEMPTS:
+            reply = _response_behind(error)
+            if reply is None or not http.is_temporary(reply.status_code):
                 raise
-            http.wait_before_retry(failures, http.retry_after(response.headers))
+        pause = http.pause_after(failures, reply.headers)
+        # The header reads `"api";r=0;t=55`: no requests remain for the next 55 seconds.
+        if limit := re.search(r"\br=0\s*;\s*t=(\d+)", reply.headers.get("RateLimit", "")):
+            pause = max(pause, float(limit[1]))
+        pause = min(pause, _LONGEST_PAUSE)
+        cause = "its rate limit" if reply.status_code == 429 else f"HTTP {reply.status_code}"
+        print(f"The hub answered with {cause}. Waiting {pause:.0f} s.", file=sys.stderr, flush=True)
+        time.sleep(pause)
+    return request()
 
 
 def _response_behind(error: BaseException | None) -> Any:
@@ -262,5 +280,5 @@ def _reporting_errors(address: str, action: str = "downloaded") -> Iterator[None
         raise WeightsError(
             f"{address} could not be {action}: {status}{type(error).__name__}: {cause} Check the "
             "address and the network. A folder's address ends with a slash. For a private "
-            "repository, set HF_TOKEN."
+            "repository, set HF_TOKEN. To build offline, build once online first."
         ) from None

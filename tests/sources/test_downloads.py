@@ -12,7 +12,6 @@ import pytest
 
 from hatch_weights import WeightsError
 from hatch_weights._config import urls
-from hatch_weights._sources import http
 from hatch_weights._sources.downloads import fetch
 from tests.support.server import Server
 
@@ -21,8 +20,15 @@ DIGEST = hashlib.sha256(BODY).hexdigest()
 
 
 @pytest.fixture
-def url(server, monkeypatch):
-    monkeypatch.setattr(http, "_FIRST_PAUSE", 0)
+def pauses(monkeypatch):
+    """The seconds that each retry would have waited."""
+    seconds, sleep = [], time.sleep
+    monkeypatch.setattr(time, "sleep", lambda pause: (seconds.append(pause), sleep(0.001)))
+    return seconds
+
+
+@pytest.fixture
+def url(server, pauses):
     server.files["/a file"] = BODY
     return f"{server.url}/a file"
 
@@ -48,7 +54,7 @@ def test_builds_that_start_together_download_once(url, server):
 
 def test_cut_offs_stalls_and_errors_are_resumed(url, server, monkeypatch):
     monkeypatch.setenv("HATCH_WEIGHTS_TIMEOUT", "1")
-    server.faults["/a file"] = [503, ("cut", 1000), 429, ("stall", 500), *[("cut", 100)] * 8]
+    server.faults["/a file"] = [520, ("cut", 1000), 429, ("stall", 500), *[("cut", 100)] * 8]
     assert fetch(url, DIGEST)[1] == DIGEST
     assert ranges(server)[:5] == [None, None, "bytes=1000-", "bytes=1000-", "bytes=1500-"]
 
@@ -127,12 +133,17 @@ def test_https_checks_the_certificate(url, tmp_path, monkeypatch):
     trustme = pytest.importorskip("trustme", reason=reason, exc_type=ImportError)
     authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(context)
+    # Some apps turn off verification for all of urllib in this way.
+    monkeypatch.setattr(ssl, "_create_default_https_context", ssl._create_unverified_context)
     with Server(context) as secure:
         secure.files["/x"] = BODY
         with pytest.raises(WeightsError, match="SSL_CERT_FILE"):
             fetch(f"{secure.url}/x", DIGEST)
         authority.cert_pem.write_to_path(tmp_path / "ca.pem")
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+        secure.faults["/x"] = [("redirect", url)]
+        with pytest.raises(WeightsError, match="not https"):
+            fetch(f"{secure.url}/x", DIGEST)
         assert fetch(f"{secure.url}/x", DIGEST)[1] == DIGEST
 
 
@@ -150,11 +161,9 @@ def test_public_urls(given, public):
     assert urls.redact(f"at {given}.") == f"at {public}."
 
 
-def test_retry_after_may_be_a_date(url, server, monkeypatch):
-    pauses = []
-    monkeypatch.setattr(http.time, "sleep", pauses.append)
+def test_retry_after_may_be_a_date(url, server, pauses):
     server.faults["/a file"] = [
-        ("busy", {"Retry-After": formatdate(time.time() + 20, usegmt=True)})
+        ("reply", 503, {"Retry-After": formatdate(time.time() + 20, usegmt=True)})
     ]
     fetch(url, DIGEST)
     assert 10 < max(pauses) <= 20
@@ -167,6 +176,15 @@ def test_a_content_encoding_is_undone_unless_the_hash_is_of_it(is_encoded_meant,
     server.faults["/a file"] = [("cut", 1000)]
     wanted = packed if is_encoded_meant else BODY
     assert fetch(url, hashlib.sha256(wanted).hexdigest())[0].read_bytes() == wanted
+
+
+def test_a_broken_content_encoding_is_not_kept(url, server):
+    server.files["/a file"] = gzip.compress(BODY)[:-100]
+    server.headers["/a file"] = {"Content-Encoding": "gzip"}
+    with pytest.raises(WeightsError, match="gzip"):
+        fetch(url, DIGEST)
+    server.files["/a file"] = gzip.compress(BODY)
+    assert fetch(url, DIGEST)[1] == DIGEST
 
 
 def test_a_netrc_that_others_can_read_is_used(url, server, tmp_path, monkeypatch):

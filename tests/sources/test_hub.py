@@ -1,11 +1,12 @@
 """What huggingface_hub leaves undone: checking a download's hash, and retrying."""
 
-import shutil
+import copy
+import json
 
 import pytest
 
 from tests.support import models
-from tests.support.apps import members
+from tests.support.apps import members, python
 from tests.support.hub import Hub
 
 FILES = {"m.onnx": models.mlp(16, 16).SerializeToString(), "vocab.txt": b"one two three"}
@@ -48,17 +49,49 @@ def test_a_folder_that_cannot_be_listed_does_not_ship_in_part(app, hub, commit, 
     assert "vocab.txt" in hub.run("plan", app.root)
 
 
-def test_offline_a_snapshot_from_another_tool_is_used_with_a_warning(app, hub, commit, cache):
-    hub.run("plan", app.root)
-    shutil.rmtree(cache / "downloads")
-    output = hub.run("plan", app.root, env={"HF_HUB_OFFLINE": 1})
-    assert "vocab.txt" in output
-    assert "only the files in the local cache" in output
+def test_offline_a_folder_from_another_tool_is_used_only_if_it_is_whole(app, hub, commit):
+    def download(function):
+        code = f"import huggingface_hub as hub; hub.{function}, revision='{commit}')"
+        python(code, env=hub.env)
+
+    offline = {"HF_HUB_OFFLINE": 1}
+    download("hf_hub_download('org/repo', 'm.onnx'")
+    assert "build once online" in hub.run("plan", app.root, env=offline, ok=False)
+    download("snapshot_download('org/repo', allow_patterns='*.onnx'")
+    assert "vocab.txt could not be" in hub.run("plan", app.root, env=offline, ok=False)
+    download("snapshot_download('org/repo'")
+    assert "vocab.txt" in hub.run("plan", app.root, env=offline)
 
 
-def test_every_request_is_retried_after_a_429(app, hub, commit, server):
-    server.faults[f"/api/models/org/repo/tree/{commit}"] = [429]
-    server.faults[f"/org/repo/resolve/{commit}/m.onnx"] = [429]
-    server.faults[f"/org/repo/resolve/{commit}/vocab.txt"] = [(None,), 429]  # HEAD, then GET.
+def test_another_commit_than_the_pinned_one_is_refused(app, hub, commit, server):
+    listing = f"/api/models/org/repo/tree/{commit}"
+    true_listing, true_headers = server.files[listing], copy.deepcopy(server.headers)
+    server.files[listing] = json.dumps(json.loads(true_listing)[:1]).encode()
+    for headers in server.headers.values():
+        headers["X-Repo-Commit"] = "b" * 40
+    for _ in ("downloaded", "cached"):
+        assert f"answered with commit {'b' * 40}" in hub.run("plan", app.root, ok=False)
+    server.files[listing], server.headers = true_listing, true_headers
+    assert "vocab.txt" in hub.run("plan", app.root)
+
+
+def test_the_licence_of_another_commit_is_not_pinned(app, hub, commit, server):
+    info = {"id": "org/repo", "sha": "b" * 40, "cardData": {"license": "mit"}}
+    server.files[f"/api/models/org/repo/revision/{commit}"] = json.dumps(info).encode()
+    assert "answered with commit" in hub.run("pin", app.root, ok=False)
+    assert "MIT" not in (app.root / "models.yaml").read_text()
+
+
+def test_the_rate_limit_is_waited_for(app, hub, commit, server):
+    limit = ("reply", 429, {"RateLimit": '"api";r=0;t=2'})
+    server.faults[f"/api/models/org/repo/tree/{commit}"] = [limit]
+    assert "rate limit. Waiting 2 s." in hub.run("plan", app.root)
+
+
+@pytest.mark.parametrize("status", [429, 520])
+def test_every_request_is_retried(status, app, hub, commit, server):
+    server.faults[f"/api/models/org/repo/tree/{commit}"] = [status]
+    server.faults[f"/org/repo/resolve/{commit}/m.onnx"] = [status]
+    server.faults[f"/org/repo/resolve/{commit}/vocab.txt"] = [(None,), status]  # HEAD, then GET.
     assert "vocab.txt" in hub.run("plan", app.root)
     assert not any(server.faults.values())

@@ -4,6 +4,7 @@ import hashlib
 import re
 import threading
 from collections import defaultdict
+from contextlib import suppress
 from email import message_from_bytes
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -13,7 +14,8 @@ class Server:
     """Serves `files`. Each request for a path first takes one item from `faults[path]`:
 
     a status, ("redirect", url), ("cut", bytes), ("stall", bytes), ("whole",) to ignore Range,
-    or ("busy", headers) for a 503. It is a package index too: uploads appear under /simple/.
+    ("reply", status, headers), ("endless",) for a body that never ends, or ("held", event) to
+    wait before the reply. It is a package index too: uploads appear under /simple/.
     """
 
     def __init__(self, tls=None):
@@ -56,18 +58,24 @@ class _Handler(BaseHTTPRequestHandler):
         path = unquote(urlsplit(self.path).path)
         owner.requests.append((self.path, self.headers))
         fault = owner.faults[path].pop(0) if owner.faults[path] else (None,)
-        if not isinstance(fault, int) and fault[0] == "busy":
-            return self._start(503, 0, fault[1])
-        if isinstance(fault, int) or (path not in owner.files and fault[0] != "redirect"):
-            return self._start(fault if isinstance(fault, int) else 404, 0, {})
-        if fault[0] == "redirect":
-            return self._start(302, 0, {"Location": fault[1]})
+        if isinstance(fault, int):
+            fault = ("reply", fault, {})
+        elif fault[0] == "redirect":
+            fault = ("reply", 302, {"Location": fault[1]})
+        elif fault[0] == "held":
+            fault[1].wait(60)
+        if fault[0] == "reply":
+            return self._start(fault[1], 0, fault[2])
+        if fault[0] == "endless":
+            return self._send_forever()
+        if path not in owner.files:
+            return self._start(404, 0, {})
         body, status, headers = owner.files[path], 200, dict(owner.headers.get(path, {}))
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if wanted and fault[0] != "whole":
             start, end = int(wanted[1]), min(int(wanted[2] or len(body)) + 1, len(body))
             if start >= len(body):
-                return self._start(416, 0, {})
+                return self._start(416, 0, {"Content-Range": f"bytes */{len(body)}"})
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(body)}"
             body, status = body[start:end], 206
         self._start(status, len(body), headers)
@@ -89,6 +97,13 @@ class _Handler(BaseHTTPRequestHandler):
         if is_new:
             owner.publish(name, file.get_payload(decode=True))
         self._start(200 if is_new else 409, 0, {})
+
+    def _send_forever(self):
+        self.send_response(200)
+        self.end_headers()
+        with suppress(OSError):
+            while not self.server.owner.closing.is_set():
+                self.wfile.write(bytes(65536))
 
     def _start(self, status, length, headers):
         self.send_response(status)

@@ -1,0 +1,58 @@
+"""Unpack a downloaded model wheel, trusting only the hash that the app has for its manifest."""
+
+from __future__ import annotations
+
+import hashlib
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO
+
+from . import manifest
+from .disk import BLOCK
+from .http import DownloadError
+
+
+def unpack(wheel: Path, pin: manifest.WheelPin, create: Callable[[str], IO[bytes]]) -> None:
+    """Write the manifest and the files that it names, each opened by `create(relative_path)`.
+
+    Raises DownloadError at the first file that is not the expected one.
+    """
+    package, download = manifest.package_of(pin["name"]), pin["download"]
+
+    def copy(path: str, limit: int, sha256: str) -> None:
+        hasher = hashlib.sha256()
+        with create(path) as file:
+            for block in _blocks(wheel, f"{package}/{path}", limit):
+                hasher.update(block)
+                file.write(block)
+        if hasher.hexdigest() != sha256:
+            raise _mismatch(f"{path} has the wrong SHA-256")
+
+    copy(manifest.NAME, download["size"], download["manifest_sha256"])
+    # The manifest is read into memory only now that it is known to be the right one.
+    text = b"".join(_blocks(wheel, f"{package}/{manifest.NAME}", download["size"]))
+    for model, entry in manifest.decode(text, download["url"], "Rebuild it.")["models"].items():
+        for name, facts in entry["files"].items():
+            copy(manifest.member_of(model, entry, name), facts["size"], facts["sha256"])
+
+
+def _blocks(wheel: Path, member: str, limit: int) -> Iterator[bytes]:
+    try:
+        with zipfile.ZipFile(wheel) as archive:
+            info = archive.getinfo(member)
+            # zipfile stops at the stated size. It inflates bzip2 and LZMA with no bound on memory.
+            if info.file_size > limit or info.compress_type > zipfile.ZIP_DEFLATED:
+                raise ValueError(f"{member} is too large or wrongly compressed")
+            with archive.open(info) as stream:
+                while block := stream.read(BLOCK):
+                    yield block
+    except Exception as error:  # zipfile has a dozen kinds of error for a damaged archive.
+        raise _mismatch(str(error)[:200]) from None
+
+
+def _mismatch(cause: str) -> DownloadError:
+    return DownloadError(
+        f"it is not the model wheel that the app was built with ({cause}). Check any proxy, and "
+        "that the right file was uploaded."
+    )
