@@ -68,7 +68,7 @@ def test_a_server_that_cannot_resume_starts_again(url, server):
 def test_the_next_build_resumes_what_one_gave_up_on(has_changed, url, server):
     server.files["/a file"] = bytes(len(BODY)) if has_changed else BODY
     server.faults["/a file"] = [("cut", 1000), *[500] * 4]
-    with pytest.raises(WeightsError, match=r"HTTP 500 .* 5 times in a row"):
+    with pytest.raises(WeightsError, match=r"HTTP 500, 5 times in a row"):
         fetch(url, DIGEST)
     server.files["/a file"] = BODY
     assert fetch(url, DIGEST)[1] == DIGEST
