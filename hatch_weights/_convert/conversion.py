@@ -2,20 +2,64 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from .._config.alignment import LayoutSettings
-from .._content import Content, Piece, Zeros
+from .._config.alignment import LARGE_ALIGNMENT, LARGE_TENSOR, LayoutSettings
+from .._content import Blob, Content, Extent, Piece, PieceReader, Zeros, size_of
 from ..runtime._shared.errors import WeightsError
-from .layout import Allocator, first_occurrences, shard_name
+from ..runtime._shared.onnx import RAW_DATA, external_fields
+from ..runtime._shared.units import format_size
+from ..runtime._shared.wire import header
 from .placement import Placement, bytes_by_reason, inline_bytes
-from .report import Report
-from .rewrite import rewrite
-from .structure import Reference, ScannedModel, Tensor
+from .structure import Frame, Reference, ScannedModel, Tensor
 
 _LARGEST_GRAPH = (1 << 31) - 1  # Protobuf's limit for one message.
+
+
+@dataclass(frozen=True)
+class Report:
+    """Where the bytes of a written model are. `str()` gives a summary."""
+
+    files: tuple[str, ...]
+    """The names of the graph file and then of its data files, which are in the same folder."""
+    external_bytes: int
+    """The values in the data files, without padding."""
+    inline_bytes: int
+    """The size of the graph file."""
+    padding_bytes: int
+    duplicate_bytes: int
+    """The bytes saved by storing identical tensors once."""
+    inline_reasons: Mapping[str, int]
+    """`inline_bytes` by the reason that they stayed, most first."""
+    warning: str | None = field(init=False)
+    """Set when over a tenth of the model stayed inline, and says why."""
+
+    def __post_init__(self) -> None:
+        total = self.inline_bytes + self.external_bytes + self.duplicate_bytes
+        warning = None
+        if self.inline_bytes * 10 > total:
+            causes = ", ".join(
+                f"{reason} ({format_size(size)})"
+                for reason, size in self.inline_reasons.items()
+                if size * 20 >= self.inline_bytes
+            )
+            warning = (
+                f"{self.inline_bytes / total:.0%} of the model must stay inline, where processes "
+                f"cannot share it: {causes or 'attributes of many kinds of node'}"
+            )
+        object.__setattr__(self, "warning", warning)
+
+    def __str__(self) -> str:
+        summary = (
+            f"{self.files[0]}: {format_size(self.external_bytes)} external, "
+            f"{format_size(self.inline_bytes)} inline, {format_size(self.padding_bytes)} padding"
+        )
+        if self.duplicate_bytes:
+            summary += f", {format_size(self.duplicate_bytes)} of duplicates dropped"
+        return f"{summary}\n{self.warning}" if self.warning else summary
 
 
 @dataclass(frozen=True)
@@ -94,3 +138,117 @@ def make_report(
         duplicate_bytes=duplicates,
         inline_reasons=dict(reasons.most_common()),
     )
+
+
+def shard_name(graph_name: str, index: int) -> str:
+    """The name of one of a graph's data files, counted from 0."""
+    return f"{graph_name}.data.{index}" if index else f"{graph_name}.data"
+
+
+class Allocator:
+    """Hands out places in the order asked, so that the weights are paged in sequentially."""
+
+    def __init__(self, graph_name: str, settings: LayoutSettings) -> None:
+        self._graph_name = graph_name
+        self._settings = settings
+        self._current = shard_name(graph_name, 0)
+        self.sizes = {self._current: 0}
+        self.padding = 0
+
+    def place(self, size: int) -> tuple[Reference, int]:
+        """The next place, and the padding that goes before it."""
+        alignment = max(self._settings.alignment, LARGE_ALIGNMENT if size >= LARGE_TENSOR else 1)
+        end = self.sizes[self._current]
+        padding = -end % alignment
+        limit = self._settings.shard_size
+        if end and limit and end + padding + size > limit:
+            self._current = shard_name(self._graph_name, len(self.sizes))
+            end = padding = 0
+        self.sizes[self._current] = end + padding + size
+        self.padding += padding
+        return Reference(self._current, end + padding), padding
+
+
+def first_occurrences(pieces: Sequence[Piece]) -> list[int]:
+    """For each piece, the index of the first one with the same bytes.
+
+    Only pieces that agree in size and in their first bytes are read whole.
+    """
+    with PieceReader() as reader:
+
+        def head(piece: Piece) -> int:
+            return hash(reader.peek(piece, 4096))
+
+        digests: dict[Piece, bytes] = {}  # Tensors may share one range of the source.
+
+        def digest(piece: Piece) -> bytes:
+            if piece not in digests:
+                hasher = hashlib.sha256()
+                for chunk in reader.chunks(piece):
+                    hasher.update(chunk)
+                digests[piece] = hasher.digest()
+            return digests[piece]
+
+        groups = [list(range(len(pieces)))]
+        keys: tuple[Callable[[Piece], Hashable], ...] = (size_of, head, digest)
+        for key in keys:
+            split = defaultdict(list)
+            for number, group in enumerate(groups):
+                for index in group:
+                    split[number, key(pieces[index])].append(index)
+            groups = [group for group in split.values() if len(group) > 1]
+    firsts = {index: group[0] for group in groups for index in group}
+    return [firsts.get(index, index) for index in range(len(pieces))]
+
+
+def reference_fields(reference: Reference, size: int) -> bytes:
+    """The encoded fields that point a tensor at its place in a data file."""
+    # onnxruntime refuses keys that it does not know, so there are only these three.
+    values = reference.location, str(reference.offset), str(size)
+    return external_fields(zip(("location", "offset", "length"), values, strict=True))
+
+
+def rewrite(model: ScannedModel, places: Mapping[Tensor, Reference]) -> Content:
+    """The new graph, in which the tensors in `places` are external and all others inline."""
+    bodies: dict[Frame, list[Piece]] = {}
+    for tensor in model.tensors:
+        storage: list[Piece]
+        if tensor in places:
+            storage = [reference_fields(places[tensor], tensor.size)]
+        elif tensor.reference and tensor.values is not None:
+            storage = [header(RAW_DATA, tensor.size), tensor.values]
+        else:
+            continue
+        for frame in tensor.frames:
+            bodies[frame] = [
+                Extent(model.file, start, end - start)
+                for start, end in tensor.kept
+                if frame.body <= start < frame.end
+            ]
+        bodies[tensor.frames[-1]] += storage
+    return Content(_splice(model.file, _with_new_lengths(bodies)))
+
+
+def _with_new_lengths(bodies: Mapping[Frame, list[Piece]]) -> list[tuple[int, int, list[Piece]]]:
+    """The edits, as (start, end, replacement): new bodies, and the lengths that enclose them."""
+    growth: dict[int, dict[Frame, int]] = defaultdict(lambda: defaultdict(int))
+    edits = []
+    for frame, body in bodies.items():
+        growth[frame.depth][frame] = sum(map(size_of, body)) - (frame.end - frame.body)
+    for depth in range(max(growth, default=0), 0, -1):
+        for frame, grown in growth[depth].items():
+            prefix = header(frame.tag, frame.end - frame.body + grown)
+            end = frame.end if frame in bodies else frame.body
+            edits.append((frame.start, end, [prefix, *bodies.get(frame, ())]))
+            if frame.parent:
+                growth[depth - 1][frame.parent] += grown + len(prefix) - (frame.body - frame.start)
+    return sorted(edits, key=lambda edit: edit[0])
+
+
+def _splice(file: Blob, edits: list[tuple[int, int, list[Piece]]]) -> Iterator[Piece]:
+    position = 0
+    for start, end, replacement in edits:
+        yield Extent(file, position, start - position)
+        yield from replacement
+        position = end
+    yield Extent(file, position, file.size - position)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -14,21 +14,21 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._config.alignment import LayoutSettings
-from .._content import MemoryBlob, PieceReader
+from .._content import BLOCK, MemoryBlob, PieceReader
 from ..runtime._shared.errors import WeightsError
-from ..runtime._shared.onnx import STRING
-from . import arrays, placement
-from .conversion import make_report
-from .layout import Allocator, shard_name
-from .output import staged_output
+from ..runtime._shared.onnx import DATA_TYPES, STRING
+from . import placement
+from .conversion import Allocator, Report, make_report, reference_fields, rewrite, shard_name
+from .externalize import staged_output
 from .placement import Placement, bytes_by_reason, inline_bytes
-from .report import Report
-from .rewrite import reference_fields, rewrite
 from .scan import scan
+from .scan_tensor import pack_bits
 from .structure import Reference, Tensor
 
 if TYPE_CHECKING:
     import onnx
+
+_CODES = {kind.name: code for code, kind in DATA_TYPES.items()}
 
 
 def write_model(
@@ -127,7 +127,7 @@ class _ModelWriter:
             raise self._error(name, "is repeated. Give each tensor a name that is not yet in use")
         self._names.add(name)
         array = np.asarray(values)
-        data_type = arrays.data_type_of(array)
+        data_type = data_type_of(array)
         if data_type is None:
             raise self._error(name, f"has the dtype {array.dtype}, which ONNX lacks. Convert it")
         tensor = self._result.graph.initializer.add(name=name, dims=array.shape)
@@ -136,8 +136,8 @@ class _ModelWriter:
             tensor.string_data.extend(self._strings(name, array))
             self._inline[placement.STRINGS] += sum(map(len, tensor.string_data))
             return
-        size = arrays.raw_size(array, data_type)
-        chunks = partial(arrays.raw_chunks, array, data_type)
+        size = raw_size(array, data_type)
+        chunks = partial(raw_chunks, array, data_type)
         if reason := self._placement.reason_for(self._main, name, data_type, array.shape, size):
             tensor.raw_data = b"".join(chunks())
             self._inline[reason] += size
@@ -180,3 +180,36 @@ def _refuse_data_file(location: str) -> NoReturn:
         f"{location} cannot be found from a model in memory. Load the model with its external "
         "data, or remove the initializer and pass its values in `tensors`."
     )
+
+
+def data_type_of(array: NDArray[Any]) -> int | None:
+    """The ONNX data type of an array, or None if ONNX has none for it."""
+    return STRING if array.dtype.kind in "OSTU" else _CODES.get(array.dtype.name)
+
+
+def raw_size(array: NDArray[Any], data_type: int) -> int:
+    """The bytes that an array takes in a data file, where small types are packed."""
+    return -(-array.size * DATA_TYPES[data_type].bits // 8)
+
+
+def raw_chunks(array: NDArray[Any], data_type: int) -> Iterator[bytes]:
+    """Yield the values in row-major order and little-endian, whatever the array's layout."""
+    bits = DATA_TYPES[data_type].bits
+    chunks = (_little_endian(part).tobytes() for part in _parts(array))
+    return pack_bits(chunks, bits) if bits < 8 else chunks
+
+
+def _little_endian(array: NDArray[Any]) -> NDArray[Any]:
+    order = array.dtype.byteorder
+    return array.byteswap() if order == ">" or (order == "=" and not np.little_endian) else array
+
+
+def _parts(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    if array.nbytes <= BLOCK:
+        yield array
+    elif rows := BLOCK // (array.nbytes // len(array)):
+        for start in range(0, len(array), rows):
+            yield array[start : start + rows]
+    else:
+        for row in array:
+            yield from _parts(row)

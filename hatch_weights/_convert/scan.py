@@ -26,11 +26,11 @@ from ..runtime._shared.wire import (
     WireError,
     tag,
 )
-from . import formats, placement, typed
+from . import formats, placement
 from .external import DataFiles, DataFinder
-from .scan_tensor import TensorScanner
+from .formats import validate
+from .scan_tensor import TensorScanner, runs
 from .structure import Frame, Graph, Node, ScannedModel, Tensor
-from .validate import validate
 
 _MODEL_LISTS = CHILDREN["Model"].keys() - {tag(7)}
 _MOST_SINGLE_FIELDS = 100_000  # A model has about ten.
@@ -38,7 +38,7 @@ _MOST_BEFORE_GRAPH = 1000
 _GRAPH_OPENINGS = {bytes([tag(number)]) for number in (1, 2, 5, 10, 11, 12, 13, 15)}
 _ATTRIBUTE_LISTS = tag(7, FIXED32), tag(8, VARINT), tag(9)
 _ATTRIBUTE_VALUES = {*_ATTRIBUTE_LISTS, tag(4), tag(7), tag(8)}
-_RUNS = {"Attribute": typed.runs(*_ATTRIBUTE_LISTS)}
+_RUNS = {"Attribute": runs(*_ATTRIBUTE_LISTS)}
 _NODE_TEXTS = {tag(3): "name", tag(4): "op_type", tag(7): "domain", tag(8): "overload"}
 # The submessages that the scan does not go on to read, and so only validates.
 _OPAQUE = {

@@ -1,21 +1,148 @@
-"""Read one TensorProto: its description, and where its values are."""
+"""Read one TensorProto: its description, and its values as raw bytes."""
 
 from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import IO, TYPE_CHECKING
 
 from .._content import Blob, Extent, Piece
 from ..runtime._shared import onnx
 from ..runtime._shared.errors import WeightsError
-from ..runtime._shared.wire import VARINT, Reader, tag
-from . import placement, typed
+from ..runtime._shared.onnx import DataType
+from ..runtime._shared.wire import BYTES, FIXED32, FIXED64, VARINT, Reader, Runs, WireError, tag
+from . import placement
 from .external import DataFiles
+from .formats import validate
 from .structure import Frame, Graph, Tensor
-from .validate import validate
 
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+# The wire type of one value of each typed field.
+WIRE_TYPES = {4: FIXED32, 5: VARINT, 7: VARINT, 10: FIXED64, 11: VARINT}
+WIDTHS = {FIXED32: 4, FIXED64: 8}
+
+_CHUNK = 1 << 16  # Decoding needs some tens of bytes for each byte read.
+_CONTINUED = bytes(range(0x80, 0x100))
+_CLASSES = bytes(0x80) + b"\1" * 0x80
+_VALUE_PATTERNS = {
+    VARINT: rb"[\x80-\xff]{0,9}[\x00-\x7f]",
+    FIXED32: rb".{4}",
+    FIXED64: rb".{8}",
+    BYTES: b"(?:%b)" % b"|".join(rb"\x%02x.{%d}" % (size, size) for size in range(16)),
+}
+
+
+def runs(*tags: int) -> Runs:
+    """Regular expressions with which a Reader skips an unpacked list in one step."""
+    return {t: re.compile(rb"(?s)(?:\x%02x%b)+" % (t, _VALUE_PATTERNS[t & 7])) for t in tags}
+
+
+TENSOR_RUNS = runs(tag(6), *(tag(number, kind) for number, kind in WIRE_TYPES.items()))
 _PACKED_DIMS, _SEGMENT = tag(1), tag(3)
 _STRING_DATA = tag(6)
-_TYPED = {t for n, kind in typed.WIRE_TYPES.items() for t in (tag(n), tag(n, kind))}
+_TYPED = {t for n, kind in WIRE_TYPES.items() for t in (tag(n), tag(n, kind))}
 _MESSAGES = onnx.CHILDREN["Tensor"]
 _MOST_ELEMENTS = 1 << 63
+
+
+def count_values(reader: Reader, number: int, start: int, end: int, *, run: bool) -> int:
+    """How many values a range holds. In a run, a tag stands before each."""
+    if width := WIDTHS.get(WIRE_TYPES[number]):
+        count, rest = divmod(end - start, width + run)
+        if rest:
+            raise WireError(f"the list at byte {start} ends in the middle of a number")
+        return count
+    count = sum(len(c.translate(None, _CONTINUED)) for c in _whole_varints(reader, start, end))
+    return count // 2 if run else count
+
+
+def expected_values(kind: DataType, elements: int) -> int:
+    """How many values a typed field such as `float_data` has for so many elements."""
+    if width := WIDTHS.get(WIRE_TYPES[kind.field]):
+        return elements * kind.bits // (8 * width)  # A complex number takes two.
+    # Two- and four-bit types come packed into bytes. Six-bit types come one to a value.
+    return -(-elements * kind.bits // 8) if kind.bits in (2, 4) else elements
+
+
+@dataclass(frozen=True, slots=True)
+class TypedValues:
+    """Computes the raw bytes of a tensor that is stored as varints or in several fields."""
+
+    blob: Blob
+    size: int
+    kind: DataType
+    spans: tuple[tuple[int, int], ...]  # The tensor's own fields.
+
+    def chunks(self, stream: IO[bytes]) -> Iterator[bytes]:
+        values = self._values(Reader(stream))
+        return pack_bits(values, 6) if self.kind.bits == 6 else values
+
+    def _values(self, reader: Reader) -> Iterator[bytes]:
+        number = self.kind.field
+        width = WIDTHS.get(WIRE_TYPES[number])
+        tags = tag(number), tag(number, WIRE_TYPES[number])
+        for span in self.spans:
+            for field, start, value, end in reader.fields(*span, TENSOR_RUNS):
+                if field not in tags:
+                    continue
+                if not width:
+                    for chunk in _whole_varints(reader, value, end):
+                        numbers = _decode_varints(chunk)
+                        # A run fits in one chunk, and every other number in it is a tag.
+                        yield self._narrow(numbers[1::2] if value == start else numbers)
+                elif value == start:
+                    run = bytearray(reader.read(value, end))
+                    del run[:: width + 1]
+                    yield bytes(run)
+                else:
+                    for at in range(value, end, _CHUNK):
+                        yield reader.read(at, min(at + _CHUNK, end))
+
+    def _narrow(self, numbers: NDArray[np.uint64]) -> bytes:
+        return numbers.astype(f"<u{max(self.kind.bits // 8, 1)}").tobytes()
+
+
+def pack_bits(chunks: Iterable[bytes], bits: int) -> Iterator[bytes]:
+    """Pack the low bits of each byte into a stream, least significant first."""
+    import numpy as np
+
+    def pack(codes: bytes) -> bytes:
+        column = np.frombuffer(codes, np.uint8)[:, None]
+        spread = np.unpackbits(column, axis=1, count=bits, bitorder="little")
+        return np.packbits(spread, bitorder="little").tobytes()
+
+    rest = b""
+    for chunk in chunks:
+        codes = rest + chunk
+        whole = len(codes) - len(codes) % 8
+        rest = codes[whole:]
+        yield pack(codes[:whole])
+    yield pack(rest)
+
+
+def _whole_varints(reader: Reader, start: int, end: int) -> Iterator[bytes]:
+    while start < end:
+        chunk = reader.read(start, min(start + _CHUNK, end)).rstrip(_CONTINUED)
+        if not chunk or b"\1" * 10 in chunk.translate(_CLASSES):
+            raise WireError(f"a number after byte {start} is cut off or too long")
+        yield chunk
+        start += len(chunk)
+
+
+def _decode_varints(chunk: bytes) -> NDArray[np.uint64]:
+    import numpy as np
+
+    raw = np.frombuffer(chunk, np.uint8)
+    ends = np.flatnonzero(raw < 0x80)
+    starts = np.concatenate(([0], ends[:-1] + 1))
+    places = np.arange(raw.size) - np.repeat(starts, ends - starts + 1)
+    digits = (raw & 0x7F).astype(np.uint64) << (7 * places).astype(np.uint64)
+    numbers: NDArray[np.uint64] = np.bitwise_or.reduceat(digits, starts)
+    return numbers
 
 
 class _Fields:
@@ -33,7 +160,7 @@ class _Fields:
         self.flat: dict[int, tuple[int, int] | None] = {}  # Its range, if it has just one.
         self.kept: list[tuple[int, int]] = []
         for frame in frames:
-            for field, start, value, end in reader.fields(frame.body, frame.end, typed.TENSOR_RUNS):
+            for field, start, value, end in reader.fields(frame.body, frame.end, TENSOR_RUNS):
                 if field in _MESSAGES:
                     validate(reader, _MESSAGES[field], value, end, frame.depth + 1)
                 if not self._take_storage(reader, field, start, value, end):
@@ -47,7 +174,7 @@ class _Fields:
             self.raw = value, end
         elif field in _TYPED:
             number, run = field >> 3, start == value
-            count = typed.count_values(reader, number, value, end, run=run)
+            count = count_values(reader, number, value, end, run=run)
             self.flat[number] = None if run or number in self.counts else (value, end)
             self.counts[number] = self.counts.get(number, 0) + count
         elif field == onnx.EXTERNAL_DATA:
@@ -110,7 +237,7 @@ class TensorScanner:
                 values = self._typed(name, fields, kind, elements, frames)
         elif kind:
             values = self._typed(name, fields, kind, elements, frames)
-        found = values.size if isinstance(values, Extent | typed.TypedValues) else 0
+        found = values.size if isinstance(values, Extent | TypedValues) else 0
         if size is not None and found != size:
             raise self._mismatch(name, fields, f"{found:,} bytes", size)
         if values is None or fields.segmented:
@@ -131,15 +258,15 @@ class TensorScanner:
 
     def _typed(
         self, name: str, fields: _Fields, kind: onnx.DataType, elements: int, frames: list[Frame]
-    ) -> Extent | typed.TypedValues:
+    ) -> Extent | TypedValues:
         count = fields.counts.get(kind.field, 0)
-        if count != (expected := typed.expected_values(kind, elements)):
+        if count != (expected := expected_values(kind, elements)):
             raise self._mismatch(name, fields, f"{count:,} values", expected)
         size = -(-elements * kind.bits // 8)
         flat = fields.flat.get(kind.field)
-        if not size or (flat and typed.WIRE_TYPES[kind.field] != VARINT):
+        if not size or (flat and WIRE_TYPES[kind.field] != VARINT):
             return Extent(self._file, flat[0] if flat else 0, size)
-        return typed.TypedValues(self._file, size, kind, tuple((f.body, f.end) for f in frames))
+        return TypedValues(self._file, size, kind, tuple((f.body, f.end) for f in frames))
 
     def _elements(self, name: str, dims: list[int]) -> int:
         if min(dims, default=0) < 0:
