@@ -1,16 +1,20 @@
-"""The models that the benchmarks use: three real ones, and generated ones of any size."""
+"""The models that the benchmarks use: four real ones, and generated ones of any size."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from onnx import TensorProto, helper, numpy_helper
 
+# Models that take long to make are kept here between runs.
+CACHE = Path.home() / ".cache/hatch-weights-benchmarks"
+_BERT = "google-bert/bert-base-uncased"
 _REAL = {
     "minilm": (
         "Xenova/all-MiniLM-L6-v2",
@@ -96,17 +100,12 @@ def matmuls(path: Path, count: int, width: int = 2048) -> Path:
 def transformer(path: Path, layers: int = 8, width: int = 1024) -> Path:
     """An encoder with random weights: 403 MB at the default size."""
     random = np.random.default_rng(0)
-    nodes: list[onnx.NodeProto] = []
-    weights: list[TensorProto] = []
-
-    def node(op: str, *inputs: str, **attributes: Any) -> str:
-        nodes.append(helper.make_node(op, inputs, [f"v{len(nodes)}"], **attributes))
-        return str(nodes[-1].output[0])
+    graph = _GraphBuilder()
+    node = graph.node
 
     def weight(*shape: int) -> str:
         values = random.standard_normal(shape, np.float32) / np.float32(shape[0] ** 0.5)
-        weights.append(numpy_helper.from_array(values, f"w{len(weights)}"))
-        return str(weights[-1].name)
+        return graph.constant(values)
 
     def linear(x: str, rows: int, columns: int) -> str:
         return node("Add", node("MatMul", x, weight(rows, columns)), weight(columns))
@@ -120,7 +119,97 @@ def transformer(path: Path, layers: int = 8, width: int = 1024) -> Path:
         normal = node("LayerNormalization", x, weight(width), weight(width))
         hidden = node("Relu", linear(normal, width, 4 * width))
         x = node("Add", x, linear(hidden, 4 * width, width))
-    model = empty([*nodes, helper.make_node("Identity", [x], ["y"])], [1, "tokens", width])
-    model.graph.initializer.extend(weights)
-    onnx.save_model(model, path)
+    onnx.save_model(graph.model(x, [1, "tokens", width]), path)
     return path
+
+
+def bert_base() -> Path:
+    """BERT-base with its published weights, 436 MB. The hub has no ONNX export of it."""
+    path = CACHE / "bert-base.onnx"
+    if not path.exists():
+        from huggingface_hub import hf_hub_download
+
+        weights = _read_safetensors(hf_hub_download(_BERT, "model.safetensors"))
+        CACHE.mkdir(parents=True, exist_ok=True)
+        path.with_suffix(".partial").write_bytes(_bert(weights).SerializeToString())
+        path.with_suffix(".partial").replace(path)
+    return path
+
+
+def _read_safetensors(path: str) -> dict[str, NDArray[np.float32]]:
+    with open(path, "rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data = np.memmap(path, mode="r", offset=file.tell())
+    return {
+        name: data[slice(*entry["data_offsets"])].view(np.float32).reshape(entry["shape"])
+        for name, entry in header.items()
+        if entry.get("dtype") == "F32"
+    }
+
+
+def _bert(weights: Mapping[str, NDArray[np.float32]]) -> onnx.ModelProto:
+    graph = _GraphBuilder()
+    node, constant = graph.node, graph.constant
+
+    def linear(x: str, name: str) -> str:
+        product = node("MatMul", x, constant(weights[f"{name}.weight"].T))
+        return node("Add", product, constant(weights[f"{name}.bias"]))
+
+    def normalize(x: str, name: str) -> str:
+        scale, bias = (constant(weights[f"{name}.LayerNorm.{n}"]) for n in ("gamma", "beta"))
+        return node("LayerNormalization", x, scale, bias, epsilon=1e-12)
+
+    def embed(ids: str, name: str) -> str:
+        return node("Gather", constant(weights[f"bert.embeddings.{name}_embeddings.weight"]), ids)
+
+    def heads(x: str, name: str, order: list[int]) -> str:
+        split = node("Reshape", linear(x, name), constant(np.array([0, 0, 12, 64])))
+        return node("Transpose", split, perm=order)
+
+    def gelu(x: str) -> str:
+        erf = node("Erf", node("Div", x, constant(np.float32(2**0.5))))
+        doubled = node("Mul", x, node("Add", erf, constant(np.float32(1))))
+        return node("Mul", doubled, constant(np.float32(0.5)))
+
+    x = node("Add", embed("input_ids", "word"), embed("token_type_ids", "token_type"))
+    x = normalize(node("Add", x, embed("position_ids", "position")), "bert.embeddings")
+    for layer in (f"bert.encoder.layer.{number}" for number in range(12)):
+        query = heads(x, f"{layer}.attention.self.query", [0, 2, 1, 3])
+        key = heads(x, f"{layer}.attention.self.key", [0, 2, 3, 1])
+        value = heads(x, f"{layer}.attention.self.value", [0, 2, 1, 3])
+        scores = node("Softmax", node("Div", node("MatMul", query, key), constant(np.float32(8))))
+        mixed = node("Transpose", node("MatMul", scores, value), perm=[0, 2, 1, 3])
+        mixed = node("Reshape", mixed, constant(np.array([0, 0, 768])))
+        x = node("Add", x, linear(mixed, f"{layer}.attention.output.dense"))
+        x = normalize(x, f"{layer}.attention.output")
+        hidden = gelu(linear(x, f"{layer}.intermediate.dense"))
+        x = normalize(node("Add", x, linear(hidden, f"{layer}.output.dense")), f"{layer}.output")
+    model = graph.model(x, [1, "tokens", 768])
+    del model.graph.input[:]
+    for name in ("input_ids", "token_type_ids", "position_ids"):
+        ids = helper.make_tensor_value_info(name, TensorProto.INT64, [1, "tokens"])
+        model.graph.input.append(ids)
+    return model
+
+
+class _GraphBuilder:
+    """Collects nodes and their constants, and names each value by its number."""
+
+    def __init__(self) -> None:
+        self._nodes: list[onnx.NodeProto] = []
+        self._constants: list[TensorProto] = []
+
+    def node(self, op: str, *inputs: str, **attributes: Any) -> str:
+        output = f"v{len(self._nodes)}"
+        self._nodes.append(helper.make_node(op, inputs, [output], **attributes))
+        return output
+
+    def constant(self, values: ArrayLike) -> str:
+        name = f"w{len(self._constants)}"
+        self._constants.append(numpy_helper.from_array(np.asarray(values), name))
+        return name
+
+    def model(self, output: str, shape: Any) -> onnx.ModelProto:
+        model = empty([*self._nodes, helper.make_node("Identity", [output], ["y"])], shape)
+        model.graph.initializer.extend(self._constants)
+        return model

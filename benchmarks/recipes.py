@@ -17,9 +17,10 @@ from hatch_weights._measure.worker import Job, Outputs, Start
 from hatch_weights.runtime._shared.lock import locked
 
 from .apps import artifact, make_project
+from .models import CACHE
 
 _MANUAL = (Path(__file__).parent.parent / "docs/libraries.md").read_text("utf-8")
-_EXPORTS = Path(sys.prefix, "exports")  # They take minutes, and so last as long as the venv.
+_EXPORTS = CACHE / "exports"
 _OPTIMUM = "-m optimum.commands.optimum_cli export onnx -m {} --task {}-with-past".format
 _EXPORTERS = {
     "t5": _OPTIMUM("google-t5/t5-small", "text2text-generation"),
@@ -112,7 +113,7 @@ IN_THE_MANUAL = [title for title in RECIPES if title != "optimum, distilgpt2"]
 
 def export(name: str) -> Path:
     """The folder of a model that has to be exported from the hub's weights first."""
-    _EXPORTS.mkdir(exist_ok=True)
+    _EXPORTS.mkdir(parents=True, exist_ok=True)
     with locked(_EXPORTS / f"{name}.lock"):  # Tests that run side by side may want the same one.
         if not (_EXPORTS / name).exists():
             draft = _EXPORTS / f"{name}.partial"
