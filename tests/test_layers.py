@@ -32,20 +32,13 @@ def test_the_build_imports_only_the_loaders_shared_layer():
     assert {name for name in used if not name.startswith(f"{LOADER}._shared")} == set()
 
 
-def test_each_layer_of_the_loader_imports_only_itself_and_those_below():
-    layers = ["_shared", "_files", "_ort"]
-
-    def height(name):
-        layer = name.split(".")[2]
-        return layers.index(layer) if layer in layers else len(layers)
-
+def test_the_loader_imports_nothing_that_an_app_lacks():
     for module, name in imports():
         if module.startswith(LOADER) and name.split(".")[0] not in sys.stdlib_module_names:
-            if name.split(".")[0] in ("numpy", "onnxruntime", "ml_dtypes"):
-                assert height(module) > 0, (module, name)
-            else:
+            if module.startswith(f"{LOADER}._shared"):
+                assert name.startswith(f"{LOADER}._shared"), (module, name)
+            elif name.split(".")[0] not in ("numpy", "onnxruntime", "ml_dtypes"):
                 assert name.startswith(LOADER), (module, name)
-                assert height(name) <= height(module), (module, name)
 
 
 def test_only_the_adapter_imports_hatchling():

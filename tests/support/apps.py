@@ -107,6 +107,11 @@ def snapshot(folder):
     return {path.relative_to(folder): path.read_bytes() for path in files}
 
 
+def built(folder, pattern="*"):
+    """What is in an output folder, apart from the earlier wheels that a failed build set aside."""
+    return {path for path in folder.glob(pattern) if path.name != ".earlier"}
+
+
 def members(wheel):
     with zipfile.ZipFile(wheel) as archive:
         return {info.filename: archive.read(info) for info in archive.infolist()}
@@ -189,12 +194,12 @@ class App:
         return App(folder / "my_app-1.0")
 
     def artifact(self, pattern):
-        (path,) = (self.root / "dist").glob(pattern)
+        (path,) = built(self.root / "dist", pattern)
         return path
 
     def failure(self, *arguments, **more):
         """The output of a build, by default of the wheel, that must fail cleanly."""
         output = self.build(*(arguments or ("-t", "wheel")), ok=False, **more).output
         assert "Traceback" not in output
-        assert [p for p in self.root.glob("dist/*") if not p.name.endswith(".tar.gz")] == []
+        assert [p for p in built(self.root / "dist") if not p.name.endswith(".tar.gz")] == []
         return output

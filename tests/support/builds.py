@@ -10,7 +10,7 @@ from unittest import mock
 from hatchling.builders.sdist import SdistBuilder
 from hatchling.builders.wheel import WheelBuilder
 
-from tests.support.apps import App
+from tests.support.apps import App, built
 
 
 class Refusal(Exception):
@@ -20,7 +20,7 @@ class Refusal(Exception):
 def build(root, target="wheel", *, hooks=True, folder="dist"):
     """Returns the artifact and what was printed. A Refusal must leave no new file behind."""
     builder = {"wheel": WheelBuilder, "sdist": SdistBuilder}[target](str(root))
-    before, printed = set((root / folder).glob("*")), io.StringIO()
+    before, printed = built(root / folder), io.StringIO()
     with (
         mock.patch.dict(os.environ, {} if hooks else {"HATCH_BUILD_NO_HOOKS": "1"}),
         contextlib.redirect_stdout(printed),
@@ -29,7 +29,7 @@ def build(root, target="wheel", *, hooks=True, folder="dist"):
         try:
             (artifact,) = builder.build(directory=str(root / folder), versions=["standard"])
         except SystemExit:
-            assert set((root / folder).glob("*")) <= before
+            assert built(root / folder) <= before
             raise Refusal(printed.getvalue()) from None
     return root / artifact, printed.getvalue()
 
