@@ -28,6 +28,13 @@ def remote(server, tmp_path):
     return source
 
 
+def pin_data(app, remote):
+    digest = sha256((remote.parent / "data/w.bin").read_bytes())
+    app.edit(
+        "models.yaml", "    license", f"    data-sha256: {{data/w.bin: {digest}}}\n    license"
+    )
+
+
 def configure(app, source, digest, tokens=None):
     lines = [f"source: {source}", f"sha256: {digest}" * bool(digest), "license: MIT"]
     if tokens:
@@ -38,8 +45,10 @@ def configure(app, source, digest, tokens=None):
 def test_a_remote_model_brings_its_data_and_builds_again_offline(app, server, remote, tmp_path):
     digest = sha256(remote.read_bytes())
     configure(app, f"{server.url}/files/m.onnx", digest, f"{server.url}/files/tokens.json")
-    output = app.build("-t", "wheel").output
-    first = app.artifact("*.whl").read_bytes()
+    # The graph's hash does not cover its data, so the build asks for that hash too.
+    lines = re.search(r"    data-sha256:\n.*\n", app.failure())[0]
+    app.edit("models.yaml", "    license", f"{lines}    license")
+    first = app.wheel().read_bytes()
     folder = unpack(app.artifact("*.whl"), tmp_path / "site") / "my_app/_weights"
     assert models.meaning(folder / "m/m.onnx") == models.meaning(remote)
     assert (folder / "m/tokens.json").read_text() == "{}"
@@ -49,12 +58,6 @@ def test_a_remote_model_brings_its_data_and_builds_again_offline(app, server, re
 
     server.requests.clear()
     assert app.wheel().read_bytes() == first
-    app.edit(
-        "models.yaml",
-        "    license",
-        re.split(r"dist[/\\]", output.split("add:\n")[1])[0] + "    license",
-    )
-    assert "data-sha256" not in app.build("-t", "wheel").output
     assert server.requests == []
     app.edit("models.yaml", sha256(server.files["/files/data/w.bin"]), "0" * 64)
     assert "w.bin does not match" in app.failure()
@@ -77,6 +80,7 @@ def test_the_hash_of_an_error_page_is_not_offered(app, server):
 def test_credentials_reach_no_log_or_artifact(app, server, remote, tmp_path):
     url = server.url.replace("//", "//me:SECRET@") + "/files/m.onnx?token=SECRET"
     configure(app, url, sha256(remote.read_bytes()))
+    pin_data(app, remote)
     app.append("models.yaml", f"# was {url}2\n")
     seen = [app.build().output.encode(), *members(app.artifact("*.whl")).values()]
     assert server.requests[-1][0] == "/files/data/w.bin?token=SECRET"
@@ -130,7 +134,7 @@ def test_no_hash_is_offered_for_a_body_that_is_cut_short_or_a_login_page(
 ):
     files = f"{server.url}/files"
     configure(app, f"{files}/m.onnx", sha256(remote.read_bytes()), f"{files}/tokens.json")
-    app.add_line(f"    data-sha256: {{data/w.bin: {sha256(server.files['/files/data/w.bin'])}}}")
+    pin_data(app, remote)
     server.files[f"/files/{name}"] = body = harm(server.files[f"/files/{name}"])
     assert sha256(body) not in cli("plan", app.root, status=1)
 
@@ -140,12 +144,15 @@ def test_a_bad_download_of_unpinned_data_is_not_kept(app, server, remote):
     good, server.files["/files/data/w.bin"] = server.files["/files/data/w.bin"], b"back soon"
     app.failure()
     server.files["/files/data/w.bin"] = good
+    assert sha256(good) in app.failure()
+    pin_data(app, remote)
     app.wheel()
 
 
 def test_a_models_yaml_that_ships_loses_every_password(app, server, remote):
     url = server.url.replace("//", "//me:SECRET@") + "/files/m.onnx"
     configure(app, url, sha256(remote.read_bytes()))
+    pin_data(app, remote)
     app.edit("models.yaml", "MIT", f"see {url}\n    files: ['*.yaml']")
     app.append("models.yaml", f"x-spare: {url}?token=SECRET\n")
     (app.root / "models.yaml").rename(app.root / "my_app/m.yaml")
