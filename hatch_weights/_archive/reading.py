@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import hashlib
 import io
+import re
 import shutil
 import struct
 import tempfile
@@ -21,8 +22,12 @@ from .._config.names import case_folded
 from .._content import BLOCK, Blob, Content, SourceFile
 from ..runtime._shared.disk import data_offset
 from ..runtime._shared.errors import WeightsError
+from ..runtime._shared.units import format_size
 
 REBUILD = "Build the wheel again."
+SBOM = "sboms/hatch-weights.cdx.json"  # From the .dist-info folder, as PEP 770 asks.
+_MIB = 1 << 20
+_LONGEST_ROW = 200  # Of RECORD, not counting the member's name.
 _ZIP_ERRORS = (
     *(zipfile.BadZipFile, zlib.error, struct.error, csv.Error),
     *(EOFError, OverflowError, RuntimeError, ValueError),
@@ -46,6 +51,8 @@ class WheelFile:
                 raise zipfile.BadZipFile("its directory points outside the file")
         files = (info for info in self.infos if not info.filename.endswith("/"))
         self.members = {info.filename: Member(self, info) for info in files}
+        self.size = file.seek(0, io.SEEK_END)
+        self._refuse_oversized_metadata()
 
     @classmethod
     def at(cls, path: Path) -> WheelFile:
@@ -126,6 +133,22 @@ class WheelFile:
                 copy = self._closing.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
                 self._unpacked[info.filename] = _UnpackedMember(self._zip.open(info), copy)
             return self._unpacked[info.filename].read(offset, size)
+
+    def _refuse_oversized_metadata(self) -> None:
+        """These members are read into memory whole, and a small wheel can unpack to any size."""
+        rows = sum(2 * len(info.filename.encode()) + _LONGEST_ROW for info in self.infos)
+        limits = {
+            r"[^/]+\.dist-info/RECORD": _MIB + rows,
+            r"[^/]+\.dist-info/METADATA": 16 * _MIB,
+            rf"[^/]+\.dist-info/{SBOM}|.*_weights/manifest\.json": 128 * _MIB,
+        }
+        for name, member in self.members.items():
+            for pattern, limit in limits.items():
+                if member.size > limit and re.fullmatch(pattern, name):
+                    raise WeightsError(
+                        f"{self.name}: {name} is too large: {format_size(member.size)}, over the "
+                        f"limit of {format_size(limit)}. Find what fills it, and build again."
+                    )
 
     @contextmanager
     def _reading(self, member: str | None = None) -> Iterator[None]:

@@ -6,7 +6,8 @@ import re
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 
-from .._archive import metadata, sbom
+from .._archive import metadata
+from .._archive.reading import SBOM
 from .._checks.licenses import spdx_expression
 from .._content import Content
 from .placing import PlacedModel
@@ -49,7 +50,7 @@ def compose(
     ]
     description = [
         "This wheel holds the ONNX models below, for the app that requires it.",
-        f"The licence and origin of each are in its .dist-info folder, in {sbom.PATH}.",
+        f"The licence and origin of each are in its .dist-info folder, in {SBOM}.",
         "",
         *licenses,
     ]

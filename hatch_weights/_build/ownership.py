@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import configparser
 import os
-import zipfile
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from .._archive.reading import installed_path
+from .._archive.reading import WheelFile, installed_path
 from .._config.names import project_name
+from ..runtime._shared.errors import WeightsError
 from .project import Project
 
 
@@ -37,12 +37,11 @@ def _name_in_setup_cfg(root: Path) -> str | None:
 def _has_the_code_of(wheel: Path, root: Path) -> bool:
     """Whether most of the wheel's modules are in the project, for one named only in setup.py."""
     try:
-        with zipfile.ZipFile(wheel) as archive:
-            members = archive.namelist()
+        with WheelFile.at(wheel) as opened:
+            paths = list(filter(None, map(installed_path, opened.members)))
         sites = [root, *(folder for folder in root.iterdir() if folder.is_dir())]
-    except (OSError, ValueError, RuntimeError, zipfile.BadZipFile):
+    except (OSError, WeightsError):
         return False  # `check` or `repair` reports the damaged wheel when it opens it.
-    paths = [path for path in map(installed_path, members) if path and not path.endswith("/")]
     paths = [path for path in paths if ".dist-info/" not in path and "/_weights/" not in path]
     paths = [path for path in paths if path.endswith(".py")] or paths
     return any(2 * sum(os.path.isfile(site / p) for p in paths) > len(paths) for site in sites)

@@ -10,10 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from .._archive.atomic import Draft, explain_write_errors
+from .._archive.listing import Listing
 from .._archive.metadata import Metadata
 from .._archive.reading import WheelFile, installed_path, is_package_member
 from .._checks import integrity, rules
-from .._checks.gate import check_wheel, find_manifests
+from .._checks.gate import check_wheel
 from .._config.compose import model_names
 from .._config.model import Config, ModelConfig, Policy, Source, Where
 from .._content import BLOCK, SourceFile, identity_of
@@ -36,12 +37,10 @@ def repair(
         )
     with WheelFile.at(path) as wheel:
         rules.raise_if_any(integrity.unsafe_members(wheel), path)
-        rules.raise_if_any(integrity.oversized_members(wheel), path)
         rules.raise_if_any(integrity.record_problems(wheel), path)
-        name, manifests = Metadata.from_members(wheel.members).name, find_manifests(wheel.members)
-        is_model_wheel = any(each["version"] for each in manifests.values())
+        name, listing = Metadata.from_members(wheel.members).name, Listing.read(wheel.members)
 
-        if project and project.name in (None, name) and not is_model_wheel:
+        if project and project.name in (None, name) and not listing.is_model_wheel:
             if threshold is not None:
                 policy = replace(project.config.policy, threshold=threshold)
                 project = replace(project, config=replace(project.config, policy=policy))
@@ -50,25 +49,25 @@ def repair(
             built = build_wheel(models, project.config, wheel, origins, target, project, test)
         else:
             policy = Policy() if threshold is None else Policy(threshold=threshold)
-            found = [] if manifests else _large_models(wheel, policy.threshold)
+            found = [] if listing.manifests else _large_models(wheel, policy.threshold)
             if not found:
-                return _copy_unchanged(path, target, threshold)
+                return _copy_unchanged(wheel, target, threshold)
             config = Config(tuple(model.config for model in found), policy, path.name)
             models = plan_models(found, policy)
             built = build_wheel(models, config, wheel, {}, target)
     return replace(built, notes=[*(model.summary() for model in models), *built.notes])
 
 
-def _copy_unchanged(path: Path, target: Path, threshold: int | None) -> BuildResult:
+def _copy_unchanged(wheel: WheelFile, target: Path, threshold: int | None) -> BuildResult:
     """Check and copy a wheel that has no large model, or that has a manifest already."""
-    result = check_wheel(path, threshold, None)
+    path, result = Path(wheel.name), check_wheel(wheel, threshold, None)
     rules.raise_if_any(result.problems, path)
     with (
         explain_write_errors(target),
         Draft(target.parent) as draft,
-        SourceFile.at(path).open() as wheel,
+        SourceFile.at(path).open() as source,
     ):
-        shutil.copyfileobj(wheel, draft.file, BLOCK)
+        shutil.copyfileobj(source, draft.file, BLOCK)
         return BuildResult(
             [draft.publish(target.name)], result.warnings, ["Nothing needed repair."]
         )

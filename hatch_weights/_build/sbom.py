@@ -1,21 +1,25 @@
 """The CycloneDX 1.6 SBOM of a wheel: its models with their licences, origins and hashes.
 
-It has no timestamp and no serial number, so that the same build gives the same bytes.
+It has no timestamp, and its serial number is a hash, so the same build gives the same bytes.
 """
 
 from __future__ import annotations
 
 import json
 import posixpath
+import re
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
-from .._archive import sbom
+from .._archive.listing import ALLOWED_LICENSES, ORIGIN
 from .._archive.metadata import Metadata
+from .._archive.reading import SBOM
 from .._checks import rules
 from .._checks.licenses import spdx_expression
 from .._config.model import Policy
+from .._config.values import hub_address
 from .._content import Blob, Content
 from .._convert.structure import ScannedModel
 from ..runtime._shared.manifest import ModelEntry
@@ -24,6 +28,7 @@ from .placing import PlacedModel
 
 Component = dict[str, Any]
 _MODEL = "machine-learning-model"
+_TOOL = "hatch-weights"
 
 
 def app_sbom(
@@ -41,6 +46,7 @@ def app_sbom(
     """
     from importlib.metadata import version
 
+    release = version(_TOOL)
     listed = {member for placed in models for member in placed.members.values()}
     others = {member: blob for member, blob in kept.items() if member not in listed}
     components = [
@@ -54,14 +60,14 @@ def app_sbom(
         {
             "type": "library",
             "bom-ref": "loader",
-            "name": "hatch-weights",
-            "version": version("hatch-weights"),
+            "name": _TOOL,
+            "version": release,
             "description": "The loader of hatch-weights, copied into the wheel.",
             "evidence": {"occurrences": [{"location": loader}]},
         },
     ]
-    member = f"{posixpath.dirname(metadata.member)}/{sbom.PATH}"
-    return member, encode(metadata.name, metadata.version, components, policy.licenses)
+    member = f"{posixpath.dirname(metadata.member)}/{SBOM}"
+    return member, encode(metadata.name, metadata.version, components, policy.licenses, release)
 
 
 def encode(
@@ -69,15 +75,24 @@ def encode(
     version: str,
     components: Sequence[Component],
     allowed_licenses: Sequence[str] | None = None,
+    tool_version: str | None = None,
 ) -> bytes:
-    """Serialize the SBOM of one wheel."""
+    """Serialize the SBOM of one wheel.
+
+    A model wheel gives no `tool_version`, or each upgrade of hatch-weights would release it again.
+    """
     project = _package(name, version)
-    metadata: Component = {"component": project}
+    tool = {"type": "application", "name": _TOOL}
+    if tool_version:
+        tool["version"] = tool_version
+    metadata: Component = {"tools": {"components": [tool]}, "component": project}
     if allowed_licenses is not None:  # `check` reads this when it runs outside the project.
-        metadata |= _property(sbom.ALLOWED_LICENSES, json.dumps(list(allowed_licenses)))
+        metadata |= _property(ALLOWED_LICENSES, json.dumps(list(allowed_licenses)))
+    serial_number = uuid.uuid5(uuid.NAMESPACE_URL, json.dumps([metadata, components]))
     document = {
         "bomFormat": "CycloneDX",
         "specVersion": "1.6",
+        "serialNumber": serial_number.urn,  # GitHub's attestations need one.
         "version": 1,
         "metadata": metadata,
         "components": components,
@@ -95,7 +110,7 @@ def model_component(
     model = placed.model
     component = _model(model.name, entry)
     if model.config.source.kind == "path" and not names_local_source:
-        component |= _property(sbom.ORIGIN, "a local source")
+        component |= _property(ORIGIN, "a local source")
     hashes = {name: file["sha256"] for name, file in entry["files"].items()}
     if len(entry["graphs"]) == 1:
         component |= _hashes(hashes[entry["graphs"][0]])
@@ -133,6 +148,8 @@ def _model_wheels(entries: Mapping[str, ModelEntry]) -> list[Component]:
         if pin := entry["wheel"]:
             wheel = wheels.setdefault(pin["name"], _package(pin["name"], pin["version"]))
             wheel.setdefault("components", []).append(_model(name, entry))
+            if download := pin.get("download"):
+                wheel |= _distribution(download["url"])
     return list(wheels.values())
 
 
@@ -144,9 +161,35 @@ def _model(name: str, entry: ModelEntry) -> Component:
         component["licenses"] = [stated]
     origin = entry["origin"]["source"]
     if origin.lower().startswith(("http://", "https://")):
-        url = quote(origin, safe="%/:?&=@+,;[]", errors="surrogateescape")
-        component["externalReferences"] = [{"type": "distribution", "url": url}]
-    return component | _property(sbom.ORIGIN, origin)
+        component |= _distribution(origin)
+    elif origin.startswith("hf://"):
+        component |= _hub_identity(origin)
+    return component | _property(ORIGIN, origin)
+
+
+def _hub_identity(address: str) -> Component:
+    """The web address of a source on Hugging Face, and for a model repository its purl."""
+    place = hub_address(address)
+    revision, path = quote(place.revision or "main", safe=""), quote(place.path.rstrip("/"))
+    repository = place.repo if place.kind == "model" else f"{place.kind}s/{place.repo}"
+    view = "tree" if place.is_folder else "resolve"
+    # The hub's own address and never HF_ENDPOINT, so that a mirror does not change the wheel.
+    found = _distribution(f"https://huggingface.co/{repository}/{view}/{revision}/{path}")
+    if place.kind == "model":
+        found["purl"] = f"pkg:huggingface/{place.repo}@{revision}#{path}".removesuffix("#")
+    return found
+
+
+def _distribution(url: str) -> Component:
+    """Where a component can be downloaded. CycloneDX takes only a URL that is fully escaped."""
+
+    def escaped(text: str) -> str:
+        text = re.sub(r"%(?![0-9A-Fa-f]{2})", "%25", text)
+        return quote(text, safe="%/:?&=@+,;", errors="surrogateescape")
+
+    parts = urlsplit(url)  # The host stays as it is, since an IPv6 address has brackets.
+    url = parts._replace(path=escaped(parts.path), query=escaped(parts.query)).geturl()
+    return {"externalReferences": [{"type": "distribution", "url": url}]}
 
 
 def _package(name: str, version: str) -> Component:

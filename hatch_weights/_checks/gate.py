@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from .._archive.listing import ListedModel, Listing
+from .._archive.listing import find_manifests as find_manifests  # TEMPORARY
+from .._archive.listing import members_of as members_of  # TEMPORARY
+from .._archive.listing import wheel_file_name as wheel_file_name  # TEMPORARY
 from .._archive.metadata import Metadata
-from .._archive.reading import REBUILD, WheelFile, installed_path
+from .._archive.reading import REBUILD, WheelFile
 from .._config.model import Config, Policy
 from .._config.names import project_name
-from .._content import Blob, read_all
 from .._convert.scan import scan
 from .._convert.structure import ScannedModel
 from ..runtime._shared import manifest
@@ -24,35 +26,17 @@ class CheckResult(rules.Findings):
     """What `check` found in one wheel or model."""
 
     notes: list[str] = field(default_factory=list)
-    manifests: dict[str, manifest.Manifest] = field(default_factory=dict)  # By folder.
-    metadata: Metadata | None = None
+    listing: Listing = field(default_factory=Listing)
+    metadata: Metadata | None = None  # Only of a wheel that has a manifest.
+    manifest_sha256: str | None = None  # Only of a model wheel.
 
     @property
-    def entries(self) -> dict[str, manifest.ModelEntry]:
-        return {n: e for each in self.manifests.values() for n, e in each["models"].items()}
+    def manifests(self) -> Mapping[str, manifest.Manifest]:  # TEMPORARY
+        return self.listing.manifests
 
     @property
-    def is_model_wheel(self) -> bool:
-        return any(each["version"] for each in self.manifests.values())
-
-
-def find_manifests(members: Mapping[str, Blob]) -> dict[str, manifest.Manifest]:
-    """The manifests of a wheel by folder: the app's `_weights`, or a model wheel's package."""
-    found = {}
-    for member, blob in members.items():
-        folder, name = posixpath.split(member)
-        is_top_level = "/" not in folder and folder.startswith("_") and folder.endswith("_weights")
-        if name == manifest.NAME and (folder.endswith("/_weights") or is_top_level):
-            found[folder] = manifest.decode(read_all(blob), member, REBUILD)
-            if key := integrity.mistyped_key(found[folder], manifest.Manifest):
-                raise WeightsError(f"{member} is damaged ({key} has the wrong type). {REBUILD}")
-    return found
-
-
-def members_of(folder: str, model: str, entry: manifest.ModelEntry) -> dict[str, str]:
-    """The wheel's member for each of a model's files."""
-    places = ((name, manifest.member_of(model, entry, name)) for name in entry["files"])
-    return {name: posixpath.normpath(f"{folder}/{place}") for name, place in places}
+    def entries(self) -> dict[str, manifest.ModelEntry]:  # TEMPORARY
+        return {model.name: model.entry for model in self.listing.models}
 
 
 def check_model(graphs: Sequence[ScannedModel], threshold: int) -> CheckResult:
@@ -61,72 +45,67 @@ def check_model(graphs: Sequence[ScannedModel], threshold: int) -> CheckResult:
     return CheckResult(problems, models=[graph.file.name for graph in graphs])
 
 
-def check_wheel(path: Path, threshold: int | None, config: Config | None) -> CheckResult:
+def check_wheel(wheel: WheelFile, threshold: int | None, config: Config | None) -> CheckResult:
     """Check a wheel, also against the models.yaml that it was built from if `config` gives it."""
-    result = CheckResult()
-    try:
-        with WheelFile.at(path) as wheel:
-            if oversized := list(integrity.oversized_members(wheel)):
-                return CheckResult(oversized)
-            result.problems += integrity.unsafe_members(wheel)
-            result.problems += integrity.record_problems(wheel)
-            _check_models(wheel, threshold, config.policy.licenses if config else None, result)
-            if result.manifests:  # It is needed only to match model wheels with their pins.
-                result.metadata = Metadata.from_members(wheel.members)
-        if config:
-            result.problems += rules.wheel_size_problems(config, path.name, path.stat().st_size)
-            if not result.is_model_wheel:
-                result.problems += _missing_models(config, result.entries)
-    except WeightsError as error:
-        result.problems.append(str(error))
-    except OSError as error:
-        result.problems.append(f"{path} cannot be read: {error.strerror or error}. Check it.")
-    return result
-
-
-def _check_models(
-    wheel: WheelFile, threshold: int | None, allowed: licenses.Allowed, result: CheckResult
-) -> None:
-    result.manifests = find_manifests(wheel.members)
+    listing = Listing.read(wheel.members)
+    result = CheckResult(listing=listing)
+    result.problems += integrity.unsafe_members(wheel)
+    result.problems += integrity.record_problems(wheel)
     if threshold is None:
-        thresholds = (each["threshold"] for each in result.manifests.values())
-        threshold = next(thresholds, Policy.threshold)
-    unlisted: dict[str, Blob] = dict(wheel.members)
-    listed: set[str] = set()  # With the companions, which are under their model's licence.
-    for folder, listing in result.manifests.items():
-        for name, entry in listing["models"].items():
-            members = members_of(folder, name, entry)
-            listed.update(members.values())
-            result.problems += _manifest_problems(wheel, members, entry)
-            graphs = [
-                members[graph] for graph in entry["graphs"] if members[graph] in wheel.members
-            ]
-            result.models += graphs
-            _check_listed_model(wheel, graphs, entry, threshold, listing["alignment"], result)
-            for file in (*entry["graphs"], *entry["data"]):
-                unlisted.pop(members[file], None)
-    found = rules.unlisted_files(unlisted, threshold, has_manifest=bool(result.manifests))
+        recorded = (each["threshold"] for each in listing.manifests.values())
+        threshold = next(recorded, Policy.threshold)
+    allowed = config.policy.licenses if config else None
+    if allowed is None:
+        allowed = listing.allowed_licenses
+
+    unlisted = dict(wheel.members)  # The companion files stay, since any of them may be a model.
+    for model in listing.models:
+        result.problems += _file_problems(wheel, model)
+        _check_layout(wheel, model, threshold, result)
+        if problem := licenses.listed_problem(model.entry["license"], allowed):
+            result.problems.append(f"model {model.name!r}: {problem}")
+        for name in (*model.entry["graphs"], *model.entry["data"]):
+            unlisted.pop(model.members[name], None)
+    found = rules.unlisted_files(unlisted, threshold, has_manifest=bool(listing.manifests))
     result.problems += found.problems
     result.warnings += found.warnings
     result.models += found.models
-    others = [graph for graph in found.models if graph not in listed]
-    result.problems += licenses.wheel_problems(wheel.members, result.entries, others, allowed)
+    # A companion file is under the licence of its model.
+    result.problems += licenses.unlisted_problems(
+        sorted({*found.models} - listing.members), allowed
+    )
+
+    if config:
+        result.problems += rules.wheel_size_problems(config, Path(wheel.name).name, wheel.size)
+        if not listing.is_model_wheel:
+            result.problems += _missing_models(config, listing)
+    for folder in listing.manifests:
+        result.metadata = Metadata.from_members(wheel.members)
+        if listing.is_model_wheel:
+            result.manifest_sha256 = wheel.digest(f"{folder}/{manifest.NAME}").hex()
+    return result
 
 
-def _check_listed_model(
-    wheel: WheelFile,
-    graphs: list[str],
-    entry: manifest.ModelEntry,
-    threshold: int,
-    alignment: int,
-    result: CheckResult,
+def _file_problems(wheel: WheelFile, model: ListedModel) -> Iterator[str]:
+    for name, member in model.members.items():
+        file = model.entry["files"][name]
+        expected = file["size"], file["sha256"]
+        if member not in wheel.members:
+            yield f"{member} is in the manifest but is missing from the wheel. {REBUILD}"
+        elif (wheel.members[member].size, wheel.digest(member).hex()) != expected:
+            yield f"{member} does not match its size and sha256 in the manifest. {REBUILD}"
+
+
+def _check_layout(
+    wheel: WheelFile, model: ListedModel, threshold: int, result: CheckResult
 ) -> None:
+    members, entry = wheel.members, model.entry
+    graphs = [graph for graph in model.graphs if graph in members]
+    result.models += graphs
     if not graphs:
         return
     try:
-        scans = [
-            scan(wheel.members[name], rules.data_finder(wheel.members, name)) for name in graphs
-        ]
+        scans = [scan(members[name], rules.data_finder(members, name)) for name in graphs]
     except WeightsError as error:
         result.problems.append(str(error))
         return
@@ -135,26 +114,16 @@ def _check_listed_model(
         rules.Layout.unconverted(scans), data_sizes=sizes, is_kept=bool(entry["paths"])
     )
     externalize, reason = entry["externalize"], entry["reason"]
-    listing = rules.ListedSettings(externalize, reason, alignment)
-    problems = list(rules.layout_problems(layout, threshold, listing))
+    settings = rules.ListedSettings(externalize, reason, model.alignment)
+    problems = list(rules.layout_problems(layout, threshold, settings))
     result.problems += problems
     if externalize == "never" and not problems:
         why = reason if rules.is_reason(reason) else "it is under the threshold"
         result.notes.append(f"{layout.name} ships as it is: {why}")
 
 
-def _manifest_problems(
-    wheel: WheelFile, members: Mapping[str, str], entry: manifest.ModelEntry
-) -> Iterator[str]:
-    for name, member in members.items():
-        expected = entry["files"][name]["size"], entry["files"][name]["sha256"]
-        if member not in wheel.members:
-            yield f"{member} is in the manifest but is missing from the wheel. {REBUILD}"
-        elif (wheel.members[member].size, wheel.digest(member).hex()) != expected:
-            yield f"{member} does not match its size and sha256 in the manifest. {REBUILD}"
-
-
-def _missing_models(config: Config, shipped: Mapping[str, manifest.ModelEntry]) -> Iterator[str]:
+def _missing_models(config: Config, listing: Listing) -> Iterator[str]:
+    shipped = {model.name: model.entry for model in listing.models}
     for model in config.models:
         pinned = model.source.sha256
         if model.name not in shipped:
@@ -167,41 +136,34 @@ def _missing_models(config: Config, shipped: Mapping[str, manifest.ModelEntry]) 
             yield f"{model.where}: the wheel's source for it had another sha256. {REBUILD}"
 
 
-def loader_folder(result: CheckResult) -> str | None:
-    """The loader's folder in an app's wheel, relative to site-packages."""
-    folders = (folder for folder, each in result.manifests.items() if not each["version"])
-    return next(map(installed_path, folders), None)
+def wheel_for(pin: manifest.WheelPin, others: Mapping[Path, CheckResult]) -> Path | None:
+    """The wheel among `others` that satisfies a pin."""
+    for path, result in others.items():
+        own = result.listing.manifests.get(manifest.package_of(pin["name"]))
+        if own and result.metadata and own["version"] == result.metadata.version == pin["version"]:
+            return path
+    return None
 
 
 def pin_problems(
     app: CheckResult, pin: manifest.WheelPin, others: Mapping[Path, CheckResult]
-) -> list[str]:
-    """Check that an app's wheel requires a model wheel, and that one of `others` matches it."""
-    wanted, problems = f"{pin['name']}=={pin['version']}", []
+) -> Iterator[str]:
+    """Check that an app's wheel requires a model wheel, and that one of `others` matches it.
+
+    A model with `download` needs neither, since the loader fetches its wheel.
+    """
+    wanted, download = f"{pin['name']}=={pin['version']}", pin.get("download")
     required = app.metadata.requirements if app.metadata else ()
-    if not any(item.replace(" ", "").partition(";")[0] == wanted for item in required):
-        problems.append(f"Its models need {wanted}, which its METADATA lacks. {REBUILD}")
-    if not wheel_for(pin, others):
+    is_required = any(item.replace(" ", "").partition(";")[0] == wanted for item in required)
+    if not is_required and (pin["extra"] or not download):
+        yield f"Its models need {wanted}, which its METADATA lacks. {REBUILD}"
+    path = wheel_for(pin, others)
+    if path and download and others[path].manifest_sha256 != download["manifest_sha256"]:
+        yield f"{path.name} differs from the model wheel that it was built with. Build both again."
+    elif not (path or download):
         named = [p.name for p in others if project_name(p.name.split("-")[0]) == pin["name"]]
         found = f"does not match {', '.join(named)}" if named else "is missing"
-        problems.append(
+        yield (
             f"It needs the model wheel {wanted}, which {found}. Run `hatch-weights wheels`, and "
             "check the wheels together."
         )
-    return problems
-
-
-def wheel_file_name(project: str, version: str) -> str:
-    """The file name of a model wheel."""
-    return f"{project.replace('-', '_')}-{version}-py3-none-any.whl"
-
-
-def wheel_for(pin: manifest.WheelPin, others: Mapping[Path, CheckResult]) -> Path | None:
-    """The wheel among `others` that satisfies a pin."""
-    package = manifest.package_of(pin["name"])
-    for path, result in others.items():
-        if package in result.manifests and result.metadata:
-            versions = {result.manifests[package]["version"], result.metadata.version}
-            if versions == {pin["version"]}:
-                return path
-    return None

@@ -3,29 +3,42 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from pathlib import Path
 
-from .._archive.sbom import SbomFacts
 from .._config.load import config_error
 from .._config.model import ModelConfig
 from .._config.urls import without_logins
-from .._content import Blob
-from ..runtime._shared.manifest import ModelEntry
 
 Allowed = Sequence[str] | None  # None if there is no policy.
-_LONGEST_EXPRESSION = 2000
+
+_OPERATORS = ("AND", "OR", "WITH")
+# The grammar of an expression, over one character for each token: `n` is a name, and an operator
+# is its first letter.
+_GRAMMAR = re.compile(r"\(*n(Wn)?\)*([AO]\(*n(Wn)?\)*)*")
+_GNU_LICENSE = re.compile(r"\b((?:[al]?gpl|gfdl)-\d\.\d)(\+)?(?![\w+-])")
 
 
 def spdx_expression(license: str) -> str | None:
     """The licence in SPDX's own spelling, or None if it is free text."""
-    from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
-
-    if len(license) > _LONGEST_EXPRESSION:
-        return None
-    try:
-        return canonicalize_license_expression(license)
-    except InvalidLicenseExpression:
-        return None
+    licenses, exceptions = _spdx_identifiers()
+    spelled: list[str] = []
+    for token in _tokens(license):
+        name = token.lower().removesuffix("+")
+        if token in (*_OPERATORS, "(", ")"):
+            spelled.append(token)
+        elif spelled[-1:] == ["WITH"]:
+            if token.lower() not in exceptions:
+                return None
+            spelled.append(exceptions[name])
+        elif name in licenses:
+            spelled.append(licenses[name] + token[len(name) :])
+        elif own := re.fullmatch(r"(?ai)LicenseRef-([a-z0-9.-]+)", token):
+            spelled.append(f"LicenseRef-{own[1]}")
+        else:
+            return None
+    return " ".join(spelled).replace("( ", "(").replace(" )", ")") or None
 
 
 def require_allowed(models: Iterable[ModelConfig], allowed: Allowed) -> None:
@@ -35,24 +48,9 @@ def require_allowed(models: Iterable[ModelConfig], allowed: Allowed) -> None:
         raise config_error(problems)
 
 
-def wheel_problems(
-    members: Mapping[str, Blob],
-    entries: Mapping[str, ModelEntry],
-    unlisted_graphs: Iterable[str],
-    allowed: Allowed,
-) -> Iterator[str]:
-    """Check a wheel's licences against `allowed`, or else against the policy in its SBOM."""
-    if allowed is None:
-        allowed = SbomFacts.from_members(members).allowed_licenses
-    for name, entry in entries.items():
-        if problem := listed_problem(entry["license"], allowed):
-            yield f"model {name!r}: {problem}"
-    yield from unlisted_problems(unlisted_graphs, allowed)
-
-
 def listed_problem(license: str | None, allowed: Allowed) -> str | None:
     """Why the policy refuses a model with this licence, if it does."""
-    if allowed is None or (license and _is_allowed(license, allowed)):
+    if allowed is None or (license and _is_allowed(license, set(map(_comparable, allowed)))):
         return None
     policy = f"policy.licenses allows only {', '.join(allowed) or 'an empty list'}"
     if not license:
@@ -75,25 +73,52 @@ def unlisted_problems(graphs: Iterable[str], allowed: Allowed) -> Iterator[str]:
         )
 
 
-def _is_allowed(license: str, allowed: Sequence[str]) -> bool:
+@cache
+def _spdx_identifiers() -> list[dict[str, str]]:
+    """The licences and the exceptions of SPDX, each by its lower-case spelling.
+
+    packaging has such a list too, but it grows. The list decides a model wheel's METADATA, and so
+    its version, which must not change with the version of another library.
+    """
+    _, *lists = Path(__file__).with_name("spdx.txt").read_text("ascii").split("\n\n")
+    return [{name.lower(): name for name in names.split()} for names in lists]
+
+
+def _tokens(license: str) -> list[str]:
+    """Split an expression, whether or not SPDX knows its names. Other text gives no tokens."""
+    tokens, shape, depth = [], "", 0
+    for token in re.findall(r"[()]|[^\s()]+", license):
+        is_syntax = token.upper() in (*_OPERATORS, "(", ")")
+        tokens.append(token.upper() if is_syntax else token)
+        shape += token.upper()[0] if is_syntax else "n"
+        depth += (token == "(") - (token == ")")
+        if depth < 0:
+            return []
+    return tokens if depth == 0 and _GRAMMAR.fullmatch(shape) else []
+
+
+def _is_allowed(license: str, names: set[str]) -> bool:
     """Whether the policy names the licence, one side of each OR in it, and both of each AND."""
-    names = set(map(_comparable, allowed))
     if _comparable(license) in names:
         return True
-    if (expression := spdx_expression(license)) is None:
-        return False
+    if not (tokens := _tokens(license)):
+        # `pin` joins the licences of a model card with AND, and one of them may be free text.
+        parts = license.split(" AND ")
+        return len(parts) > 1 and all(_is_allowed(part, names) for part in parts)
     # For each open parenthesis: its alternatives, of which the last is still being read.
     groups = [[True]]
-    for token in re.findall(r"[()]|[^\s()]+(?: WITH [^\s()]+)?", expression):
-        if token == "(":
+    for term in re.findall(r"\S+(?: WITH \S+)?", " ".join(tokens)):
+        if term == "(":
             groups.append([True])
-        elif token == "OR":
+        elif term == "OR":
             groups[-1].append(True)
-        elif token != "AND":
-            is_met = any(groups.pop()) if token == ")" else token.casefold() in names
+        elif term != "AND":
+            is_met = any(groups.pop()) if term == ")" else _comparable(term) in names
             groups[-1][-1] &= is_met
     return any(groups[0])
 
 
 def _comparable(license: str) -> str:
-    return (spdx_expression(license) or " ".join(without_logins(license).split())).casefold()
+    """One spelling for a licence. SPDX renamed GPL-3.0, which the hub uses, to GPL-3.0-only."""
+    text = " ".join(without_logins(license).split()).casefold()
+    return _GNU_LICENSE.sub(lambda gnu: gnu[1] + ("-or-later" if gnu[2] else "-only"), text)

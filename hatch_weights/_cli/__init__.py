@@ -7,7 +7,6 @@ import glob
 import io
 import json
 import os
-import shutil
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
@@ -54,8 +53,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
     command_line: list[str] = []
     if words[:1] == ["measure"] and "--" in words:
         end = words.index("--")
-        if not _names_one_model(words[end + 1 :]):
-            words, command_line = words[:end], words[end + 1 :]
+        words, command_line = words[:end], words[end + 1 :]
     if words[:1] != ["measure"]:
         return parser.parse_args(words)
     arguments, unknown = parser.parse_known_args(words)
@@ -66,17 +64,6 @@ def _parse(words: list[str]) -> argparse.Namespace:
         parser.error("--inputs and --workers are for measuring a model, not a command")
     arguments.command_line = command_line
     return arguments
-
-
-def _names_one_model(words: list[str]) -> bool:
-    """Whether the words after `--` are the path of a model or a folder, and so not a command."""
-    if len(words) != 1:
-        return False
-    (word,) = words
-    if os.path.isfile(word) and word.lower().endswith((".onnx", ".ort")):
-        return True
-    # If a folder or a file has the name of a program on PATH, the program is meant.
-    return os.path.exists(word) and not shutil.which(word)
 
 
 def _expand_pattern(pattern: Path) -> list[Path]:
@@ -172,12 +159,22 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument(
         "--run", action="store_true", help="also run each model through the wheel's loader"
     )
+    check.add_argument(
+        "--online",
+        action="store_true",
+        help="also check that each `download` address serves the model that the wheel expects",
+    )
 
     repair = command("repair", "add the models and the loader to wheels from any build backend")
     repair.add_argument(
         "paths", nargs="+", type=Path, metavar="WHEEL", help="a wheel to make a repaired copy of"
     )
     size(repair, "--threshold", values.size, None, threshold)
+    repair.add_argument(
+        "--ignore-uses",
+        action="store_true",
+        help="convert a model although the package seems to depend on the original file",
+    )
     for sub, folder, shown in (
         (repair, "wheelhouse", "wheelhouse"),
         (wheels, None, "the app's dist"),

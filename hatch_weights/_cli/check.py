@@ -6,10 +6,13 @@ import zipfile
 from argparse import Namespace
 from pathlib import Path
 
+from .._archive.listing import wheel_file_name
+from .._archive.reading import WheelFile
 from .._build.ownership import project_of
 from .._build.project import Project
 from .._build.standalone import scan_folder
 from .._checks import gate
+from .._checks.gate import CheckResult
 from .._config.model import Policy
 from .._content import SourceFile
 from .._convert.external import beside
@@ -27,13 +30,17 @@ def run(arguments: Namespace) -> Outcome:
     projects = list(filter(None, [current, *workspace_projects(Path.cwd())]))
     owners = {p: project_of(p, projects) if _is_wheel(p) else current for p in arguments.paths}
     checked = {path: _check(path, arguments.threshold, owners[path]) for path in owners}
-    required = {p: _check_model_wheels(p, checked, arguments.threshold, owners[p]) for p in owners}
-    run_with_an_app = {each for model_wheels in required.values() for each in model_wheels}
-    for path in owners if arguments.run else ():
-        if path not in run_with_an_app:
-            _run_models(
-                path, checked[path], {each: checked[each] for each in required[path]}, owners[path]
-            )
+    for path, project in owners.items():
+        _check_model_wheels(path, checked, arguments.threshold, project)
+        if arguments.online:
+            _check_addresses(checked[path])
+    if arguments.run:
+        pins = [pin for found in checked.values() for pin in found.listing.pins]
+        run_with_an_app = {gate.wheel_for(pin, checked) for pin in pins}
+        for path, project in owners.items():
+            if path not in run_with_an_app:
+                _run_models(path, checked, project)
+
     lines, results = [], []
     for path, found in checked.items():
         summary = "FAILED" if found.problems else f"ok, models checked: {len(found.models)}"
@@ -44,24 +51,25 @@ def run(arguments: Namespace) -> Outcome:
     return Outcome(lines, {"results": results}, ok=all(result["ok"] for result in results))
 
 
-def _check(path: Path, threshold: int | None, project: Project | None) -> gate.CheckResult:
-    if path.name.endswith(".tar.gz") and path.is_file():
-        return gate.CheckResult(
-            notes=["An sdist contains unconverted models, so there is nothing to check."]
-        )
+def _check(path: Path, threshold: int | None, project: Project | None) -> CheckResult:
     config = project.config if project else None
     if threshold is None and config:
         threshold = config.policy.threshold
-    if _is_wheel(path):
-        return gate.check_wheel(path, threshold, config)
     try:
+        if path.name.endswith(".tar.gz") and path.is_file():
+            return CheckResult(notes=["An sdist contains unconverted models."])
+        if _is_wheel(path):
+            with WheelFile.at(path) as wheel:
+                return gate.check_wheel(wheel, threshold, config)
         if path.is_dir():
             graphs = list(scan_folder(path).values())
         else:
             graphs = [scan(file := SourceFile.at(path), beside(file))]
+        return gate.check_model(graphs, Policy.threshold if threshold is None else threshold)
     except WeightsError as error:
-        return gate.CheckResult([str(error)], models=[path.name])
-    return gate.check_model(graphs, Policy.threshold if threshold is None else threshold)
+        return CheckResult([str(error)], models=[] if _is_wheel(path) else [path.name])
+    except OSError as error:
+        return CheckResult([f"{path} cannot be read: {error.strerror or error}. Check it."])
 
 
 def _is_wheel(path: Path) -> bool:
@@ -69,33 +77,42 @@ def _is_wheel(path: Path) -> bool:
 
 
 def _check_model_wheels(
-    path: Path,
-    checked: dict[Path, gate.CheckResult],
-    threshold: int | None,
-    project: Project | None,
-) -> list[Path]:
-    """Check an app's model wheels, which are among the arguments or beside the app's wheel."""
-    found = {}
-    pins = {pin["name"]: pin for entry in checked[path].entries.values() if (pin := entry["wheel"])}
-    for pin in pins.values():
-        beside = path.with_name(gate.wheel_file_name(pin["name"], pin["version"]))
-        if not gate.wheel_for(pin, checked) and beside.is_file():
-            checked.setdefault(beside, _check(beside, threshold, project))
-        checked[path].problems += gate.pin_problems(checked[path], pin, checked)
-        found[pin["name"]] = gate.wheel_for(pin, checked)
-    return [each for each in found.values() if each]
-
-
-def _run_models(
-    path: Path,
-    app: gate.CheckResult,
-    model_wheels: dict[Path, gate.CheckResult],
-    project: Project | None,
+    path: Path, checked: dict[Path, CheckResult], threshold: int | None, project: Project | None
 ) -> None:
-    loader = gate.loader_folder(app)
-    if app.problems or any(found.problems for found in model_wheels.values()):
+    """Check an app's model wheels, which are among the arguments or beside the app's wheel."""
+    app = checked[path]
+    for pin in {pin["name"]: pin for pin in app.listing.pins}.values():
+        beside = path.with_name(wheel_file_name(pin["name"], pin["version"]))
+        if beside not in checked and not gate.wheel_for(pin, checked) and beside.is_file():
+            checked[beside] = _check(beside, threshold, project)
+        app.problems += gate.pin_problems(app, pin, checked)
+
+
+def _check_addresses(app: CheckResult) -> None:
+    """Download each model wheel that has a `download` address, and verify it as the loader does."""
+    from .._sources.downloads import check_served
+
+    pins = {pin["download"]["url"]: pin for pin in app.listing.pins if "download" in pin}
+    for url, pin in pins.items():
+        try:
+            check_served(pin)
+            app.notes.append(f"{url} serves the model that this wheel expects.")
+        except WeightsError as error:
+            app.problems.append(str(error))
+
+
+def _run_models(path: Path, checked: dict[Path, CheckResult], project: Project | None) -> None:
+    """Run the models of one wheel and of its model wheels, unless one of them has failed."""
+    app, wheels = checked[path], {path: checked[path]}
+    for pin in app.listing.pins:
+        if found := gate.wheel_for(pin, checked):
+            wheels[found] = checked[found]
+        elif not app.problems:  # A model with `download` passes the other checks without it.
+            name = wheel_file_name(pin["name"], pin["version"])
+            app.problems.append(f"--run needs {name}. Name it too, or put it beside this wheel.")
+    if any(each.problems for each in wheels.values()):
         return
-    if loader is None and not app.is_model_wheel:
+    if not app.listing.manifests:
         if app.models:
             app.problems.append(
                 "--run needs a wheel that has the loader. Run `hatch-weights repair` on a wheel, "
@@ -105,7 +122,7 @@ def _run_models(
     from .._measure.model_tests import run_on_built_wheels
 
     try:
-        results = run_on_built_wheels({path: app, **model_wheels}, loader, project)
+        results = run_on_built_wheels(wheels, app.listing.loader, project)
     except WeightsError as error:
         app.problems.append(str(error))
     else:

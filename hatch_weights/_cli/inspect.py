@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import heapq
 from argparse import Namespace
-from dataclasses import asdict
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+from .._archive.listing import Listing
+from .._archive.reading import WheelFile
 from .._build.standalone import scan_folder
-from .._checks.inventory import models_in
+from .._checks import rules
 from .._content import SourceFile
 from .._convert.external import beside
 from .._convert.placement import byte_breakdown, misaligned_tensors
@@ -20,6 +23,17 @@ from .printing import Outcome, bar
 
 _LABEL_WIDTH = 36
 _TENSORS_SHOWN = 10
+
+
+class _ShippedModel(NamedTuple):
+    """One model of a wheel, with the fields of `--json`."""
+
+    name: str  # For a graph that models.yaml does not list, its path in the wheel.
+    size: int | None  # Of all its files. None if they are in a model wheel.
+    license: str | None = None
+    origin: str | None = None
+    wheel: str | None = None  # The pin of that model wheel.
+    download: str | None = None  # The address that the loader gets that model wheel from.
 
 
 def run(arguments: Namespace) -> Outcome:
@@ -36,7 +50,8 @@ def run(arguments: Namespace) -> Outcome:
 
 
 def _inspect_wheel(path: Path) -> Outcome:
-    models = models_in(path)
+    with WheelFile.at(path) as wheel:
+        models = list(_models_in(wheel))
     rows = [("model", "size", "licence", "origin")] if models else []
     for model in models:
         size = f"in {model.wheel}" if model.size is None else format_size(model.size)
@@ -46,7 +61,27 @@ def _inspect_wheel(path: Path) -> Outcome:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = [f"{path.name}: models: {len(models)}", *([""] if models else [])]
     lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-    return Outcome(lines, {"models": list(map(asdict, models))})
+    if downloads := [f"{m.name} is downloaded from {m.download}" for m in models if m.download]:
+        lines += ["", *map(_printable, downloads)]
+    return Outcome(lines, {"models": [model._asdict() for model in models]})
+
+
+def _models_in(wheel: WheelFile) -> Iterator[_ShippedModel]:
+    """The models of the wheel's manifests, and then any other ONNX graph in it."""
+    listing = Listing.read(wheel.members)
+    for model in listing.models:
+        license, pin = model.entry["license"], model.entry["wheel"]
+        if pin:
+            required = f"{pin['name']}=={pin['version']}"
+            address = pin["download"]["url"] if "download" in pin else None
+            yield _ShippedModel(model.name, None, license, model.origin, required, address)
+        else:
+            size = sum(file["size"] for file in model.entry["files"].values())
+            yield _ShippedModel(model.name, size, license, model.origin)
+    listed = listing.members
+    others = {name: member for name, member in wheel.members.items() if name not in listed}
+    for name, graph in rules.find_models(others).items():
+        yield _ShippedModel(name, (graph if isinstance(graph, ScannedModel) else others[name]).size)
 
 
 def _inspect_graph(model: ScannedModel, min_tensor_size: int) -> Outcome:

@@ -5,17 +5,11 @@ import pytest
 
 from tests.support import cases, models
 from tests.support.apps import members
-from tests.support.builds import InProcessApp
 from tests.support.zips import write_wheel
 
 pytestmark = pytest.mark.fast
 
 DATA = "my_app/_weights/big/big.onnx.data"
-
-
-@pytest.fixture
-def app(tmp_path):
-    return InProcessApp.standard(tmp_path / "project")
 
 
 def test_our_artifacts_pass_anywhere(cli, app):

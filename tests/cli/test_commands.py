@@ -25,9 +25,8 @@ def test_measure_passes_on_what_follows_the_separator_untouched(command):
 def test_measure_takes_a_model_or_a_command(cli, tmp_path):
     model = models.save(models.mlp(4, 4), tmp_path / "a.onnx")
     for path in (model, tmp_path):
-        for words in ([str(path)], ["--", str(path)]):
-            arguments = _parse(["measure", *words])
-            assert (arguments.model, arguments.command_line) == (path, [])
+        arguments = _parse(["measure", str(path)])
+        assert (arguments.model, arguments.command_line) == (path, [])
     for words in ([], ["--"], ["a.onnx", "--", "app"], ["python", "app.py"]):
         assert "either a model" in cli("measure", *words, status=2)
     assert "not a command" in cli("measure", "--workers", "4", "--", "app", status=2)

@@ -5,23 +5,20 @@ import json
 import sys
 from importlib import metadata, resources
 
+import packaging.licenses
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 from packaging.metadata import Metadata
 
-from hatch_weights._build import model_metadata
-from hatch_weights._checks.licenses import listed_problem
+from hatch_weights._build import model_metadata, sbom
+from hatch_weights._checks.licenses import listed_problem, spdx_expression
 from tests.support import models
 from tests.support.apps import call, members
-from tests.support.builds import InProcessApp
 from tests.support.zips import write_wheel
 
 OWN, MODEL = "my_app-*.whl", "my_app_big-*.whl"
 MODEL_TYPE = "machine-learning-model"
-
-
-@pytest.fixture
-def app(tmp_path):
-    return InProcessApp.standard(tmp_path / "project")
 
 
 def sha256(data):
@@ -51,6 +48,10 @@ def components_of(wheel):
     )
     Draft7Validator(schemas["bom-1.6.SNAPSHOT.schema.json"], registry=registry).validate(document)
     assert document["specVersion"] == "1.6"
+    assert document["serialNumber"].startswith("urn:uuid:")
+    (tool,) = document["metadata"]["tools"]["components"]
+    assert tool["name"] == "hatch-weights"
+    assert ("version" in tool) == (not wheel.match(MODEL)), "an upgrade changes no model wheel"
     return {component["name"]: component for component in document["components"]}
 
 
@@ -105,6 +106,36 @@ def test_a_remote_origin_is_recorded_without_its_credentials(app, server, cli):
     for wheel in (app.artifact(MODEL), app.artifact(OWN)):
         assert b"secret" not in member(wheel, ".cdx.json")
         assert public in cli("inspect", wheel)
+
+
+def test_each_sbom_has_a_serial_number_of_its_own(app):
+    def serial_number():
+        return json.loads(member(app.wheel(), ".cdx.json"))["serialNumber"]
+
+    first = serial_number()
+    assert serial_number() == first
+    models.save(models.mlp(16, 32, seed=1), app.root / "models/small.onnx")
+    assert serial_number() != first
+
+
+@pytest.mark.parametrize(
+    ("origin", "url", "purl"),
+    [
+        ("hf://o/r@abc/a b/m.onnx", "o/r/resolve/abc/a%20b/m.onnx", "o/r@abc#a%20b/m.onnx"),
+        ("hf://o/r@abc/", "o/r/tree/abc/", "o/r@abc"),
+        ("hf://datasets/o/r@abc/m.onnx", "datasets/o/r/resolve/abc/m.onnx", None),
+        (
+            "http://[::1]/v[1]/5%/a%20é?id=[2]",
+            "http://[::1]/v%5B1%5D/5%25/a%20%C3%A9?id=%5B2%5D",
+            None,
+        ),
+    ],
+)
+@pytest.mark.fast
+def test_a_remote_model_is_identified_by_a_valid_address(origin, url, purl):
+    component = sbom._model("m", {"license": None, "origin": {"source": origin}})
+    assert component["externalReferences"][0]["url"].removeprefix("https://huggingface.co/") == url
+    assert component.get("purl") == (purl and f"pkg:huggingface/{purl}")
 
 
 def test_repair_adds_an_sbom(cli, tmp_path):
@@ -174,6 +205,19 @@ def test_its_metadata_is_valid_and_claims_only_what_every_model_has(licenses, ex
         ("(MIT OR GPL-3.0-only) AND CC-BY-NC-4.0", False),
         ("MIT AND CC-BY-NC-4.0", False),
         ("GPL-2.0-only", False),
+        ("OpenRAIL++", True),
+        ("openrail", False),
+        ("Apache-2.0 AND llama2", True),
+        ("llama3 or MIT", True),
+        ("Apache-2.0 AND llama3", False),
+        ("MIT AND public domain", True),
+        ("MIT AND public domain AND ask us", False),
+        ("Not for use with GPL or MIT", False),
+        ("MIT) OR (llama3", False),
+        ("LGPL-3.0", True),
+        ("LGPL-3.0+", False),
+        ("AGPL-3.0-only", True),
+        ("AGPL-3.0-or-later", False),
         ("MIT-0", False),
         ("MIT, for research only", False),
         (None, False),
@@ -182,9 +226,43 @@ def test_its_metadata_is_valid_and_claims_only_what_every_model_has(licenses, ex
 @pytest.mark.fast
 def test_the_policy_reads_expressions_and_free_text(license, is_allowed):
     allowed = ["MIT", "apache-2.0", "public domain", "GPL-2.0-only WITH Classpath-exception-2.0"]
+    allowed += ["openrail++", "llama2", "LGPL-3.0-only", "AGPL-3.0"]
     assert (listed_problem(license, allowed) is None) == is_allowed
     assert listed_problem(license, None) is None
     assert listed_problem(license, []) is not None
+
+
+TOKENS = [
+    "mit",
+    "(",
+    ")",
+    "and",
+    "OR",
+    "with",
+    "Apache-2.0+",
+    "llvm-exception",
+    "licenseref-Ours",
+    "llama2",
+]
+
+
+@given(st.lists(st.sampled_from(TOKENS), max_size=7))
+@example(["(", "mit", "OR", "Apache-2.0+", "with", "llvm-exception", ")", "and", "licenseref-Ours"])
+@pytest.mark.fast
+def test_whatever_is_written_as_an_expression_is_one_that_pypi_takes(tokens):
+    expression = spdx_expression(" ".join(tokens))
+    if len(tokens) > 7 or expression:
+        assert packaging.licenses.canonicalize_license_expression(" ".join(tokens)) == expression
+
+
+@pytest.mark.fast
+def test_a_model_wheels_version_does_not_follow_packagings_licence_list(app, cli, monkeypatch):
+    settings = "    license: cc-pdm-1.0\n    wheel: my-app-big\n    files:"
+    app.edit("models.yaml", "    files:", settings)
+    wheels = cli("wheels", app.root, "--json").wheels
+    monkeypatch.setattr(packaging.licenses, "LICENSES", {}, raising=False)
+    assert cli("wheels", app.root, "--json").wheels == wheels
+    assert b"License-Expression: CC-PDM-1.0" in member(app.artifact(MODEL), "/METADATA")
 
 
 @pytest.mark.fast

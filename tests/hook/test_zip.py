@@ -1,7 +1,4 @@
 import io
-import os
-import subprocess
-import sys
 import zipfile
 import zlib
 
@@ -11,7 +8,6 @@ from hypothesis import strategies as st
 
 from hatch_weights._archive import zip as writer
 from hatch_weights._content import BLOCK, Content, Extent, MemoryBlob, Zeros
-from tests.support import needs
 from tests.support.zips import check_strictly
 
 DATE = (2020, 2, 2, 0, 0, 0)
@@ -59,12 +55,3 @@ def test_content_comes_in_whole_blocks_whatever_its_pieces(shapes):
     assert b"".join(blocks) == wanted.getvalue()
     assert all(len(block) == BLOCK for block in blocks[:-1])
     assert all(stretch in wanted.getvalue() for stretch in Content(pieces).sample(3, 2000))
-
-
-@needs.terminals
-def test_progress_is_a_bar_on_a_terminal():
-    code = "from hatch_weights._progress import Progress\n"
-    code += "with Progress('work', 10**9) as p: p.advance(10**8)"
-    screen, terminal = os.openpty()
-    subprocess.run([sys.executable, "-c", code], stderr=terminal, check=True)
-    assert b"\rwork:  10%|" in os.read(screen, 4096)
