@@ -28,10 +28,6 @@ _TIMEOUT = "HATCH_WEIGHTS_TIMEOUT"
 _URL_SAFE = "%/:=&?~+!$,;'@()*[]"
 
 
-class DownloadError(WeightsError):
-    """The cause and the fix of a failed download. The caller adds the address."""
-
-
 class _TemporaryError(Exception):
     """A failure that is worth a retry, with the reply's headers if there was a reply."""
 
@@ -52,6 +48,7 @@ def download(
 
     `progress` gets the bytes so far and the total, which is 0 if the server does not tell.
     `login` gives the headers that authenticate a request, and is asked again after a redirect.
+    A WeightsError has the cause and the fix, and the caller adds the address.
     """
     target.touch()
     failures, furthest = 0, target.stat().st_size
@@ -64,7 +61,7 @@ def download(
             size = target.stat().st_size
             failures, furthest = (1, size) if size > furthest else (failures + 1, furthest)
             if failures == ATTEMPTS:
-                raise DownloadError(
+                raise WeightsError(
                     f"{error}, {ATTEMPTS} times in a row. Check the network and any proxy, or "
                     f"raise {_TIMEOUT} (seconds). The next try resumes the download."
                 ) from None
@@ -92,7 +89,7 @@ def seconds_from(variable: str, default: float) -> float:
     with suppress(ValueError):
         if 0 < (seconds := float(os.environ.get(variable) or default)) < 1e6:
             return seconds
-    raise DownloadError(f"{variable} is not a number of seconds. Correct or unset it.")
+    raise WeightsError(f"{variable} is not a number of seconds. Correct or unset it.")
 
 
 def _get(url: str, offset: int, login: Callable[[str], dict[str, str]]) -> HTTPResponse:
@@ -117,10 +114,10 @@ def _get(url: str, offset: int, login: Callable[[str], dict[str, str]]) -> HTTPR
             reply.close()
             url = _redirect_of(reply, url)
         except (ValueError, InvalidURL):
-            raise DownloadError("an address is not valid. Check it and any proxy's.") from None
+            raise WeightsError("an address is not valid. Check it and any proxy's.") from None
         except (OSError, HTTPException) as error:
             raise _network_error(error) from None
-    raise DownloadError("it redirects too many times. Use the file's direct link.")
+    raise WeightsError("it redirects too many times. Use the file's direct link.")
 
 
 def _redirect_of(reply: HTTPResponse, url: str) -> str:
@@ -128,12 +125,12 @@ def _redirect_of(reply: HTTPResponse, url: str) -> str:
     if is_temporary(reply.status):
         raise _TemporaryError(f"HTTP {reply.status}", reply.headers)
     if reply.status in (401, 403, 407):
-        raise DownloadError(f"HTTP {reply.status}. The server or a proxy wants credentials.")
+        raise WeightsError(f"HTTP {reply.status}. The server or a proxy wants credentials.")
     if reply.status not in (301, 302, 303, 307, 308) or "Location" not in reply.headers:
-        raise DownloadError(f"HTTP {reply.status}. Check the address.")
+        raise WeightsError(f"HTTP {reply.status}. Check the address.")
     target = urljoin(url, quote(reply.headers["Location"], f"{_URL_SAFE}#", "latin-1"))
     if urlsplit(target).scheme not in ("https", urlsplit(url).scheme):
-        raise DownloadError("it redirects to an address that is not https. Use an https link.")
+        raise WeightsError("it redirects to an address that is not https. Use an https link.")
     return target
 
 
@@ -155,7 +152,7 @@ def _save(
         while block := _receive(reply):
             if max(total, file.tell() + len(block)) > limit:
                 file.truncate(0)
-                raise DownloadError("the reply is longer than the file can be. Check the address.")
+                raise WeightsError("the reply is longer than the file can be. Check the address.")
             file.write(block)
             file.flush()  # A child that is forked meanwhile must inherit no unwritten bytes.
             progress(file.tell(), total)
@@ -175,7 +172,7 @@ def _network_error(error: Exception) -> Exception:
     cause = error.reason if isinstance(error, urllib.error.URLError) else error
     if isinstance(cause, ssl.SSLCertVerificationError):
         fix = "Point SSL_CERT_FILE to the certificate of the authority that signed it."
-        return DownloadError(f"its certificate is not trusted ({cause.verify_message}). {fix}")
+        return WeightsError(f"its certificate is not trusted ({cause.verify_message}). {fix}")
     if isinstance(cause, HTTPException):  # Its text is whatever the server sent.
         cause = "the connection was cut off"
     return _TemporaryError(str(cause))
