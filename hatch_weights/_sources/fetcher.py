@@ -151,7 +151,7 @@ def download_and_hash(source: Source, *, is_graph: bool) -> str:
 
 def file_name_of(source: Source) -> str:
     """The last part of a source's address."""
-    path = unquote(urlsplit(source.address).path) if source.kind == "url" else source.address
+    path = unquote(urlsplit(source.public).path) if source.kind == "url" else source.address
     return posixpath.basename(path)
 
 

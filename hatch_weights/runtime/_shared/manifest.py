@@ -1,12 +1,10 @@
 """The format of manifest.json. Every later release must go on reading every earlier format."""
 
-from __future__ import annotations
-
+# The annotations are not postponed here, because `_check_type` reads them.
 import hashlib
 import json
 import re
-from collections.abc import Mapping
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict, get_args, get_origin, is_typeddict
 
 from .errors import WeightsError
 
@@ -127,14 +125,13 @@ def decode(text: bytes, where: str, fix: str) -> Manifest:
             )
         if manifest["format"] == 1:
             _migrate_format_1(manifest)
-        _require(manifest, Manifest)
+        _check_type(NAME, manifest, Manifest)
         for model in manifest["models"].values():
-            _require(model, ModelEntry)
-            for name in (*model["graphs"], *model["data"], *model["files"]):
-                if name not in model.get("sources", ()):
-                    _require(model["files"][name], FileEntry)
-            if model["wheel"] and "download" in model["wheel"]:
-                _require(model["wheel"]["download"], Download)
+            files = model.get("sources") or model["files"]
+            if absent := {*model["graphs"], *model["data"]} - files.keys():
+                raise KeyError(min(absent))
+            if any(len(tensor) != len(TensorEntry._fields) for tensor in model["tensors"]):
+                raise TypeError("tensors")
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise WeightsError(f"{where} is damaged ({error!r}). {fix}") from None
     return manifest
@@ -146,9 +143,20 @@ def _migrate_format_1(manifest: Any) -> None:
         model.update(graphs=[model.pop("graph")], paths={}, wheel=None, test=None)
 
 
-def _require(entry: Mapping[str, object], kind: Any) -> None:
-    if missing := kind.__required_keys__ - entry.keys():
-        raise KeyError(min(missing))
+def _check_type(key: str, value: Any, kind: Any) -> None:
+    """Raise unless a JSON value has the declared type. Lists can be long, and are not entered."""
+    if type(None) in get_args(kind):
+        if value is not None:
+            _check_type(key, value, get_args(kind)[0])
+    elif not isinstance(value, dict if is_typeddict(kind) else get_origin(kind) or kind):
+        raise TypeError(key)
+    elif is_typeddict(kind):
+        for name, declared in kind.__annotations__.items():
+            if name in value or name in kind.__required_keys__:
+                _check_type(name, value[name], declared)
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            _check_type(name, item, get_args(kind)[1])
 
 
 def fingerprint(*facts: object) -> str:
