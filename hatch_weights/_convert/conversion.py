@@ -145,6 +145,11 @@ def shard_name(graph_name: str, index: int) -> str:
     return f"{graph_name}.data.{index}" if index else f"{graph_name}.data"
 
 
+def alignment_of(size: int, least: int) -> int:
+    """The boundary at which a tensor of this size starts."""
+    return max(least, LARGE_ALIGNMENT) if size >= LARGE_TENSOR else least
+
+
 class Allocator:
     """Hands out places in the order asked, so that the weights are paged in sequentially."""
 
@@ -157,9 +162,8 @@ class Allocator:
 
     def place(self, size: int) -> tuple[Reference, int]:
         """The next place, and the padding that goes before it."""
-        alignment = max(self._settings.alignment, LARGE_ALIGNMENT if size >= LARGE_TENSOR else 1)
         end = self.sizes[self._current]
-        padding = -end % alignment
+        padding = -end % alignment_of(size, self._settings.alignment)
         limit = self._settings.shard_size
         if end and limit and end + padding + size > limit:
             self._current = shard_name(self._graph_name, len(self.sizes))

@@ -19,7 +19,7 @@ from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.onnx import DATA_TYPES, STRING
 from . import placement
 from .conversion import Allocator, Report, make_report, reference_fields, rewrite, shard_name
-from .externalize import staged_output
+from .output import staged_output
 from .placement import Placement, bytes_by_reason, inline_bytes
 from .scan import scan
 from .scan_tensor import pack_bits
@@ -48,7 +48,7 @@ def write_model(
 
     Raises:
         WeightsError: A name is repeated, an array has no ONNX type, or the output cannot be
-            written.
+            written or would destroy a file other than an earlier output.
     """
     settings = LayoutSettings(min_tensor_size, alignment, shard_size)
     destination = Path(destination)

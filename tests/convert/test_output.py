@@ -1,14 +1,15 @@
 import mmap
 import os
+import shutil
 import sys
 
 import pytest
 
-from hatch_weights import WeightsError, externalize
+from hatch_weights import WeightsError, externalize, write_model
 from hatch_weights._content import Content, SourceFile
 from tests.support import needs
 from tests.support.apps import python, snapshot
-from tests.support.models import meaning, mlp, save, save_external
+from tests.support.models import floats, meaning, mlp, model, save, save_external
 
 pytestmark = pytest.mark.fast
 
@@ -21,6 +22,7 @@ def earlier(tmp_path):
     return save(mlp(64, 64, 64, seed=5), tmp_path / "new.onnx"), result
 
 
+@pytest.mark.windows
 def test_stale_shards_go_with_the_output_they_belonged_to(earlier):
     source, result = earlier
     externalize(source, result)
@@ -77,6 +79,96 @@ def test_the_source_and_its_data_are_never_overwritten(destination, tmp_path):
     assert snapshot(tmp_path) == before
 
 
+def with_write_model(_, destination, **settings):
+    write_model(model(), {"a": floats(5000), "b": floats(5000, seed=1)}, destination, **settings)
+
+
+def refused(write, source, destination, cause, **settings):
+    before = snapshot(source.parent)
+    with pytest.raises(WeightsError, match=cause):
+        write(source, destination, **settings)
+    assert snapshot(source.parent) == before
+
+
+both_writers = pytest.mark.parametrize("write", [externalize, with_write_model])
+
+
+@pytest.mark.windows
+@both_writers
+@pytest.mark.parametrize("keep", [os.rename, shutil.copyfile, os.link])
+@pytest.mark.parametrize("name", ["v1.onnx", "model.onnx.bak"])
+def test_data_that_a_renamed_or_copied_graph_reads_is_kept(write, keep, name, earlier):
+    source, result = earlier
+    keep(result, result.with_name(name))
+    refused(write, source, result, f"holds the weights of .*{name}")
+
+
+@pytest.mark.parametrize(
+    ("graph", "location"),
+    [
+        ("out/other.onnx", "./model.onnx.data.1"),
+        ("above.onnx", "out/model.onnx.data"),
+        pytest.param("out/linked.onnx", "alias.data", marks=needs.symlinks),
+    ],
+)
+def test_data_is_kept_however_another_graph_reaches_it(graph, location, earlier, tmp_path):
+    if location == "alias.data":
+        (tmp_path / "out/alias.data").symlink_to("model.onnx.data")
+    other = model()
+    weight = other.graph.initializer.add(name="w", dims=[4], data_type=1, data_location=1)
+    weight.external_data.add(key="location", value=location)
+    save(other.SerializeToString(), tmp_path / graph)
+    refused(externalize, *earlier, "holds the weights of")
+
+
+@both_writers
+@pytest.mark.parametrize("name", ["m.onnx", "m.onnx.data", "m.onnx.data.1"])
+def test_a_file_that_only_has_the_name_of_an_output_is_kept(write, name, tmp_path):
+    source = save(mlp(64, 64, 64), tmp_path / "source.onnx")
+    (tmp_path / name).write_text("Notes.")
+    refused(write, source, tmp_path / "m.onnx", f"{name} exists and is not", shard_size=20_000)
+
+
+@pytest.mark.parametrize("data", [None, "weights.bin", "original.onnx.data"])
+def test_a_model_that_another_tool_saved_is_kept(data, earlier, tmp_path):
+    original, proto = tmp_path / "original.onnx", mlp(33, 35, 37)
+    save_external(proto, original, data) if data else save(proto, original)
+    refused(externalize, earlier[0], original, "original.onnx exists and is not")
+
+
+def test_a_file_after_the_last_shard_is_not_taken_for_a_stale_one(tmp_path):
+    source, result = save(mlp(64, 64), tmp_path / "source.onnx"), tmp_path / "m.onnx"
+    externalize(source, result)
+    (tmp_path / "m.onnx.data.1").write_text("A backup.")
+    externalize(source, result)
+    assert (tmp_path / "m.onnx.data.1").read_text() == "A backup."
+
+
+@both_writers
+@pytest.mark.parametrize(
+    "settings", [{}, {"alignment": 64, "shard_size": 1}, {"min_tensor_size": 1 << 30}]
+)
+def test_any_earlier_output_is_replaced_whatever_lies_beside_it(write, settings, earlier):
+    source, result = earlier
+    externalize(source, result.with_name("neighbour.onnx"))
+    result.with_name("broken.onnx").write_bytes(source.read_bytes()[:999])
+    result.with_name("folder.onnx").mkdir()
+    if needs.HAS_SYMLINKS:
+        result.with_name("latest.onnx").symlink_to(result)
+    write(source, result, **settings)
+    externalize(source, result)
+    assert meaning(result) == meaning(source)
+
+
+def test_an_empty_file_and_an_output_that_lost_its_data_are_replaced(earlier, tmp_path):
+    source, result = earlier
+    result.with_name("model.onnx.data").unlink()
+    (tmp_path / "reserved").touch()
+    for destination in (result, tmp_path / "reserved"):
+        externalize(source, destination)
+        assert meaning(destination) == meaning(source)
+
+
 def test_a_source_that_changes_midway_is_noticed(tmp_path):
     path = save(bytes(3 << 20), tmp_path / "m.onnx")
     blocks = Content.of(SourceFile.at(path)).blocks()
@@ -86,6 +178,7 @@ def test_a_source_that_changes_midway_is_noticed(tmp_path):
         list(blocks)
 
 
+@pytest.mark.windows
 @pytest.mark.skipif(sys.platform != "win32", reason="only Windows cannot replace an open file")
 @pytest.mark.parametrize("is_mapped", [False, True])
 def test_an_open_output_is_left_whole_with_nothing_beside_it(is_mapped, earlier):
