@@ -1,4 +1,4 @@
 """Turn models.yaml and a backend's wheel or sdist into release artifacts, without using Hatch.
 
-`wheel.build_wheel` is the place to start reading.
+`release.build_release` is the place to start reading.
 """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from functools import cached_property
 from typing import Literal
 
 from .._archive.deflate import is_worth_deflating
-from .._checks import rules
+from .._checks import licenses, rules
 from .._config import urls
 from .._config.load import config_error
 from .._config.model import ModelConfig, Policy
@@ -21,8 +22,10 @@ from .._convert.structure import Reference, Tensor
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.manifest import FileEntry, ModelEntry, Origin, TestEntry
 from ..runtime._shared.units import format_size
+from .ignored import ignored_file_problems
 from .index import tensor_index
-from .resolve import ResolvedModel
+from .project import Project
+from .resolve import ResolvedModel, resolve
 
 Action = Literal["externalized", "repacked", "copied"]
 
@@ -87,34 +90,58 @@ class ModelPlan:
 
     def manifest_entry(self, hashes: Mapping[str, str], paths: Mapping[str, str]) -> ModelEntry:
         """The model's entry in the manifest, given the SHA-256 of each of its files."""
-        config, scans = self.config, self.resolved.graphs
-        test = None
-        if config.test:
-            budget, has_inputs = config.test.max_private_memory, bool(config.test.inputs)
-            test = TestEntry(max_private_memory=budget, has_inputs=has_inputs)
-        return ModelEntry(
-            graphs=self.graphs,
-            data=self.data,
-            files={n: FileEntry(size=c.size, sha256=hashes[n]) for n, c in self.files.items()},
-            paths=dict(paths),
-            wheel=None,
-            origin=self._origin(),
-            license=config.license and urls.without_logins(config.license),
-            externalize=config.externalize,
-            reason=config.reason and urls.without_logins(config.reason),
-            test=test,
-            free_dimensions=list(
-                dict.fromkeys(d for g in scans.values() for d in g.free_dimensions)
-            ),
-            tensors=tensor_index(scans, self.files, self.data, self.places),
-        )
+        entry = _entry_without_files(self.resolved)
+        entry["data"], entry["paths"] = self.data, dict(paths)
+        entry["files"] = {
+            name: FileEntry(size=content.size, sha256=hashes[name])
+            for name, content in self.files.items()
+        }
+        entry["tensors"] = tensor_index(self.resolved.graphs, self.files, self.data, self.places)
+        return entry
 
-    def _origin(self) -> Origin:
-        source, resolved = self.config.source, self.resolved
-        is_absolute = source.kind == "path" and is_anchored(source.address)
-        shown = posixpath.basename(source.address.rstrip("/")) if is_absolute else source.public
-        graph = None if resolved.is_folder else resolved.fetched.get(resolved.weights[0])
-        return Origin(source=shown, sha256=graph.sha256 if graph else None)
+
+def source_entry(model: ResolvedModel) -> ModelEntry:
+    """The model's entry in the manifest of an editable install, which points at its sources."""
+    files = {**{name: graph.file for name, graph in model.graphs.items()}, **model.companions}
+    sources = {name: os.path.abspath(model.fetched[blob].file.path) for name, blob in files.items()}
+    return {**_entry_without_files(model), "sources": sources}
+
+
+def _entry_without_files(model: ResolvedModel) -> ModelEntry:
+    config, source, test = model.config, model.config.source, None
+    if config.test:
+        budget, has_inputs = config.test.max_private_memory, bool(config.test.inputs)
+        test = TestEntry(max_private_memory=budget, has_inputs=has_inputs)
+    is_absolute = source.kind == "path" and is_anchored(source.address)
+    shown = posixpath.basename(source.address.rstrip("/")) if is_absolute else source.public
+    fetched = None if model.is_folder else model.fetched.get(model.weights[0])
+    dimensions = (each for graph in model.graphs.values() for each in graph.free_dimensions)
+    return ModelEntry(
+        graphs=list(model.graphs),
+        data=[],
+        files={},
+        paths={},
+        wheel=None,
+        origin=Origin(source=shown, sha256=fetched.sha256 if fetched else None),
+        license=config.license and urls.without_logins(config.license),
+        externalize=config.externalize,
+        reason=config.reason and urls.without_logins(config.reason),
+        test=test,
+        free_dimensions=list(dict.fromkeys(dimensions)),
+        tensors=[],
+    )
+
+
+def plan_project(project: Project, models: Iterable[ModelConfig] | None = None) -> list[ModelPlan]:
+    """Fetch, scan and plan the models of a release, by default all that the project can build.
+
+    This needs no wheel, so a bad model fails a build early.
+    """
+    licenses.require_allowed(project.config.models, project.config.policy.licenses)
+    resolved = resolve(project, models)
+    if problems := list(ignored_file_problems(project, resolved)):
+        raise config_error(problems)
+    return plan_models(resolved, project.config.policy)
 
 
 def plan_models(models: Iterable[ResolvedModel], policy: Policy) -> list[ModelPlan]:
@@ -155,7 +182,7 @@ def plan_model(resolved: ResolvedModel, policy: Policy) -> ModelPlan:
     graphs = {name: Content.of(graph.file) for name, graph in resolved.graphs.items()}
     data: list[tuple[str, Content]] = []
     places: dict[Tensor, Reference] = {}
-    warnings, external = list(resolved.warnings), 0
+    warnings, external = [], 0
     if action == "copied":
         data = [(name, Content.of(blob)) for name, blob in resolved.data.items()]
         places.update(rules.Layout.unconverted(list(resolved.graphs.values())).places)

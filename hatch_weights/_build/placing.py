@@ -1,21 +1,31 @@
-"""Choose the path in the wheel of each file of a model."""
+"""Choose the paths in the wheel: of the loader, and of each file of a model."""
 
 from __future__ import annotations
 
+import os
 import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
-from .._archive.reading import BaseWheel, have_same_bytes, installed_key, is_package_member
-from .._checks.gate import find_manifests, members_of
+from .._archive.reading import (
+    BaseWheel,
+    have_same_bytes,
+    installed_key,
+    installed_path,
+    is_package_member,
+)
 from .._config.load import config_error
-from .._config.model import Where
+from .._config.model import Config, Where
+from .._config.paths import is_added_by_sdist
 from .._content import Blob, Content, SourceFile
-from ..runtime._shared import manifest
-from ..runtime._shared.errors import WeightsError
+from ..runtime._shared.errors import WeightsError, suggestion
 from .models import ModelPlan
-from .packages import PackagePaths
+from .resolve import next_to
+
+KeptMembers = Mapping[str, Mapping[str, str]]  # By model, and then by the file's name in it.
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,15 @@ class PlacedModel:
     paths: Mapping[str, str]  # For the manifest. Empty unless the model keeps its path.
 
 
+class PlannedFile(NamedTuple):
+    """A member that a model adds to a wheel."""
+
+    content: Content
+    is_deflated: bool
+    is_executable: bool
+    where: Where  # Of its model.
+
+
 def place(model: ModelPlan, folder: str, kept: Mapping[str, str] | None = None) -> PlacedModel:
     """Place a model's files below the loader's `folder`, or at the `kept` paths if given."""
     if kept is None:
@@ -36,38 +55,47 @@ def place(model: ModelPlan, folder: str, kept: Mapping[str, str] | None = None) 
     return PlacedModel(model, kept, paths)
 
 
-def planned_files(models: Sequence[PlacedModel]) -> Iterator[tuple[str, Content, bool]]:
-    """Yield each member once, with its content and whether to deflate it."""
-    seen = set()
+def planned_files(models: Sequence[PlacedModel]) -> dict[str, PlannedFile]:
+    """The members that some models add. Kept models may share one, if they agree on its bytes."""
+    files: dict[str, PlannedFile] = {}
     for each in models:
+        model, executables = each.model, _executables(each)
         for name, member in each.members.items():
-            if member not in seen:
-                seen.add(member)
-                yield member, each.model.files[name], name in each.model.deflated
-
-
-def added_members(models: Sequence[PlacedModel]) -> dict[str, tuple[Content, Where]]:
-    """Each member that the models add, with its content and its model's place in models.yaml."""
-    added: dict[str, tuple[Content, Where]] = {}
-    for each in models:
-        for name, member in each.members.items():
-            content, where = each.model.files[name], each.model.config.where
-            first, owner = added.setdefault(member, (content, where))
-            blobs = first.copied_blob, content.copied_blob
-            if first.pieces != content.pieces and not (
-                blobs[0] and blobs[1] and have_same_bytes(blobs[0], blobs[1])
+            content, where = model.files[name], model.config.where
+            file = PlannedFile(content, name in model.deflated, name in executables, where)
+            first = files.setdefault(member, file)
+            one, other = first.content.copied_blob, content.copied_blob
+            if first.content.pieces != content.pieces and not (
+                one and other and have_same_bytes(one, other)
             ):
                 problem = (
-                    f"{member} would have two different contents, one of them for {owner.key}. "
-                    "Rename one file, or list the folder that holds both as one model."
+                    f"{member} would have two different contents, one of them for "
+                    f"{first.where.key}. Rename one file, or list the folder that holds both as "
+                    "one model."
                 )
                 raise config_error([(where, problem)])
-    return added
+    return files
 
 
-def kept_members(models: Sequence[ModelPlan], base: BaseWheel) -> dict[str, dict[str, str]]:
+def _executables(placed: PlacedModel) -> set[str]:
+    """The files that keep an executable mode: companions, and whatever stays in its place."""
+    model = placed.model.resolved
+    sources = dict(model.companions)
+    if placed.paths:
+        sources |= {name: graph.file for name, graph in model.graphs.items()} | model.data
+    local = ((name, each) for name, blob in sources.items() for each in model.local([blob]))
+    return {name for name, each in local if is_executable(each.file.path)}
+
+
+def is_executable(path: Path) -> bool:
+    """Whether a backend gives this file the mode 755."""
+    return path.is_file() and bool(path.stat().st_mode & 0o100)
+
+
+def kept_members(models: Sequence[ModelPlan], base: BaseWheel) -> KeptMembers:
     """For each `keep-path` model, the path in the wheel of each of its files."""
     keeping = [model for model in models if model.config.keep_path]
+    base = base.without(set(filter(is_added_by_sdist, base.origins)))
     paths = PackagePaths(base.origins if keeping else {})
     return {model.name: _members_kept_by(model, base, paths) for model in keeping}
 
@@ -93,12 +121,8 @@ def _members_kept_by(model: ModelPlan, base: BaseWheel, paths: PackagePaths) -> 
         members[file] = member_for(resolved.companions[file]) or members[file]
     for file, locations in resolved.companion_data.items():  # Data has to follow its graph.
         for location in locations:
-            members[_beside(file, location)] = _beside(members[file], location)
+            members[next_to(file, location)] = next_to(members[file], location)
     return members
-
-
-def _beside(graph: str, location: str) -> str:
-    return posixpath.join(posixpath.dirname(graph), location)
 
 
 def _packaged_copy(graph: Blob, base: BaseWheel) -> str | None:
@@ -113,30 +137,77 @@ def _packaged_copy(graph: Blob, base: BaseWheel) -> str | None:
     return None
 
 
-def earlier_manifest(base: BaseWheel, folder: str) -> manifest.Manifest | None:
-    """The wheel's manifest, if the hook or `repair` has already processed this wheel."""
-    member = f"{folder}/{manifest.NAME}"
-    if member not in base.members or member in base.origins:
+class PackagePaths:
+    """Maps a file of the project to the path that it has, or would have, in the wheel."""
+
+    def __init__(self, origins: Mapping[str, Path]) -> None:
+        self._files: dict[Path, str] = {}
+        self._folders: dict[Path, str] = {}
+        for member, origin in origins.items():
+            if not is_package_member(member):
+                continue
+            path = Path(os.path.abspath(origin))
+            self._files.setdefault(path, member)
+            # Learn the folders only from Python files. A data file may be force-included from
+            # a folder that is no package.
+            if not member.endswith(".py"):
+                continue
+            while path.name == posixpath.basename(member) and is_package_member(member):
+                path, member = path.parent, posixpath.dirname(member)
+                self._folders.setdefault(path, member)
+
+    def member_for(self, file: Path) -> str | None:
+        """The file's path in the wheel, even if the backend skips the file as git-ignored."""
+        path = Path(os.path.abspath(file))
+        if path in self._files:
+            return self._files[path]
+        for folder in path.parents:
+            if folder in self._folders:
+                return f"{self._folders[folder]}/{path.relative_to(folder).as_posix()}"
         return None
-    return find_manifests({member: base.members[member]}).get(folder)
 
 
-def earlier_output(base: BaseWheel, folder: str, placed: Sequence[PlacedModel]) -> set[str]:
-    """The members that an earlier build or `repair` added, which this one replaces."""
-    if (earlier := earlier_manifest(base, folder)) is None:
-        return set()
-    ours = [n for n in base.members if n.startswith(f"{folder}/") and n not in base.origins]
-    output = {name for name in ours if name.endswith((".py", "/py.typed", "/editable.json"))}
-    output.add(f"{folder}/{manifest.NAME}")
-    added = {member for each in placed for member in each.members.values()}
-    for name, entry in earlier["models"].items():
-        members = members_of(folder, name, entry)
-        if not entry["paths"]:
-            output.update(members.values())
-        elif all(members[graph] in added for graph in entry["graphs"]):
-            output.update(members[file] for file in (*entry["graphs"], *entry["data"]))
-            output.update(added.intersection(members.values()))
-    return output
+def find_package(
+    config: Config, members: Collection[str], kept: Collection[str]
+) -> tuple[str, str]:
+    """The package that gets `_weights`, as it is imported and as a folder of the wheel.
+
+    If the wheel has several packages, it is the one that holds the first of the `kept` members.
+    """
+    own = sorted(member for member in members if not is_added_by_sdist(member))
+    installed = {path: member for member in own if (path := installed_path(member))}
+    found = _top_packages(installed)
+    holding = (
+        package
+        for path in map(installed_path, kept)
+        for package in found
+        if (path or "").startswith(f"{package.replace('.', '/')}/")
+    )
+    # A package that holds only models has no Python file, so `found` lacks it.
+    bare = (top for path in map(installed_path, kept) if (top := (path or "").split("/")[0]))
+    package = config.package or (found[0] if len(found) == 1 else next(holding, None))
+    package = package or next(filter(str.isidentifier, bare), None)
+    listed = ", ".join(found) or "none"
+    if package is None:
+        raise WeightsError(
+            f"{config.package_where}: the wheel needs one package to hold the models, and has "
+            f"{len(found)} ({listed}). "
+            + (f"Add `package: {found[0]}`." if found else "Put the app's code in a package.")
+        )
+    prefix = package.replace(".", "/") + "/"
+    for path, member in installed.items():
+        if path.startswith(prefix):
+            return package, member.removesuffix(path) + prefix.rstrip("/")
+    hint = suggestion(package, found) or f" Its packages are: {listed}."
+    raise WeightsError(f"{config.package_where}: the wheel has no package {package!r}.{hint}")
+
+
+def _top_packages(paths: Collection[str]) -> list[str]:
+    folders = {PurePosixPath(path).parent for path in paths if path.endswith(".py")}
+    regular = {PurePosixPath(path).parent for path in paths if path.endswith("/__init__.py")}
+    tops = {folder for folder in regular if not regular.intersection(folder.parents)}
+    tops = tops or {PurePosixPath(folder.parts[0]) for folder in folders if folder.parts}
+    return sorted(".".join(top.parts) for top in tops if all(map(str.isidentifier, top.parts)))
 
 
 def require_room_for_loader(package: str, folder: str, names: set[str]) -> None:

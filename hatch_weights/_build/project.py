@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import os
 import posixpath
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from .._config import paths
-from .._config.model import ConfigFile, ModelConfig
+from .._config.model import ConfigFile, ModelConfig, Policy
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.manifest import ModelEntry
 
@@ -26,6 +27,12 @@ class Project:
     folder: paths.ProjectFolder
     config: ConfigFile
     name: str | None  # Normalized. None if only running setup.py could tell.
+
+    @classmethod
+    def in_memory(cls, models: Iterable[ModelConfig], policy: Policy, label: str) -> Project:
+        """A project in the current folder that has no models.yaml. Messages name `label`."""
+        config = ConfigFile(tuple(models), policy, label, raw=b"", text="")
+        return cls(paths.ProjectFolder(Path.cwd(), may_be_sdist=False), config, None)
 
     @cached_property
     def pinned(self) -> dict[str, ModelEntry]:
@@ -54,7 +61,8 @@ class Project:
 
     def path_of(self, address: str) -> str:
         """Turn a path relative to models.yaml into one relative to the project's root."""
-        return paths.join(posixpath.dirname(self.config.file), address)
+        folder = posixpath.dirname(self.config.file) if self.config.raw else ""
+        return paths.join(folder, address)
 
     def locate(self, address: str) -> Path:
         """The file that a path in models.yaml names."""

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Literal
 
-from .._config.kinds import Problems
 from .._config.load import config_error
 from .._config.model import ModelConfig, Source, Where
 from .._config.names import path_problem
@@ -18,19 +21,22 @@ from .._convert import formats
 from .._convert.external import beside
 from .._convert.scan import scan, scan_if_model
 from .._convert.structure import ScannedModel
+from .._sources import folders
 from .._sources.fetcher import Fetched, Fetcher, file_name_of
-from .._sources.folders import (
-    Folder,
-    is_build_file,
-    is_named_as_data_of,
-    open_folder,
-    searches_whole_project,
-)
 from ..runtime._shared.errors import WeightsError, suggestion
 from .project import Project
 
+# What a local file is to a model:
+#   weights    a graph or one of its data files
+#   companion  any other file that ships with the model
+#   shared     a companion that the app may need too: code, or a match of a project-wide glob
+#   excluded   a graph that `exclude` names, or its data
+#   unchosen   another file that `exclude` names, or other weights that `include` passes over
+Role = Literal["weights", "companion", "shared", "excluded", "unchosen"]
+
+_CODE = re.compile(r".*\.(py[icd]?|so(\.\d+)*|dll|dylib)|py\.typed")
 _TEXT_SUFFIXES = (".json", ".md", ".txt", ".yaml", ".yml", ".py")
-_SMALLEST_CHECKPOINT = 1_000_000
+_SMALLEST_CHECKPOINT = 1_000_000  # A file of this size may hold weights.
 
 
 @dataclass(frozen=True)
@@ -42,21 +48,21 @@ class ResolvedModel:
     companions: Mapping[str, Blob] = field(default_factory=dict)
     # For each companion that is itself a graph, the locations of its data files.
     companion_data: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    # Companions that a folder or glob around the whole project matched. The app may need them too.
-    project_files: frozenset[Blob] = frozenset()
-    is_folder: bool = False
-    from_folder: frozenset[str] = frozenset()  # The names that come from the folder itself.
+    from_folder: Sequence[str] = ()  # The names that were chosen from the source, if a folder.
     fetched: Mapping[Blob, Fetched] = field(default_factory=dict)  # Where each file came from.
-    excluded: tuple[Path, ...] = ()  # The graphs and data that `exclude` names in a local folder.
-    # The files of a local folder that `exclude` names, and the weights that `include` omits.
-    unchosen: tuple[Path, ...] = ()
+    roles: Mapping[Path, Role] = field(default_factory=dict)
+    # For each local companion that is no graph, the paths and globs in models.yaml that chose it.
+    chosen_by: Mapping[Path, Sequence[Path]] = field(default_factory=dict)
     patterns: Mapping[str, list[str]] = field(default_factory=dict)  # Each glob's matches.
-    warnings: tuple[str, ...] = ()
+
+    @property
+    def is_folder(self) -> bool:
+        return bool(self.from_folder)
 
     @property
     def data(self) -> dict[str, Blob]:
         return {
-            posixpath.join(posixpath.dirname(name), location): blob
+            next_to(name, location): blob
             for name, graph in self.graphs.items()
             for location, blob in graph.data_files.items()
         }
@@ -76,139 +82,163 @@ class ResolvedModel:
         return [fetched for fetched in found if fetched and fetched.local is not None]
 
 
-def resolve(project: Project, models: Iterable[ModelConfig]) -> list[ResolvedModel]:
-    """Fetch and scan some of a project's models."""
-    return resolve_in(project.folder, posixpath.dirname(project.config.file), models)
+def next_to(graph: str, location: str) -> str:
+    """The name of the data file that a graph of this name reads from `location`."""
+    return posixpath.join(posixpath.dirname(graph), location)
 
 
-def resolve_in(
-    root: ProjectFolder, folder: str, models: Iterable[ModelConfig]
+def resolve(
+    project: Project, models: Iterable[ModelConfig] | None = None, *, is_pinning: bool = False
 ) -> list[ResolvedModel]:
-    """Fetch and scan models whose relative paths start at `folder`, which is given from `root`."""
-    problems: Problems = []
-    found = [_Resolver(root, folder, model, problems).resolve() for model in models]
-    if problems:
+    """Fetch and scan some of a project's models, by default all that it can build.
+
+    Remote data files need a hash, unless the caller `is_pinning` them.
+    """
+    chosen = project.models_to_build if models is None else models
+    resolvers = [_Resolver(project, model) for model in chosen]
+    found = [resolver.resolve(is_pinning=is_pinning) for resolver in resolvers]
+    if problems := [problem for resolver in resolvers for problem in resolver.problems]:
         raise config_error(problems)
     return found
 
 
-def _may_hold_weights(path: Path) -> bool:
-    """Whether a file is a graph, or large enough to be the weights of another framework."""
-    is_large = path.is_file() and path.stat().st_size >= _SMALLEST_CHECKPOINT
-    return is_large or formats.has_onnx_name(path.name)
+def resolve_in(  # TEMPORARY
+    root: ProjectFolder, folder: str, models: Sequence[ModelConfig]
+) -> list[ResolvedModel]:
+    from .._config.model import Policy
+
+    return resolve(Project.in_memory(models, Policy(), ""))
 
 
 class _Resolver:
     """Collects the files of one model, and notes each problem instead of stopping at it."""
 
-    def __init__(
-        self, root: ProjectFolder, folder: str, config: ModelConfig, problems: Problems
-    ) -> None:
-        self._root = root
+    def __init__(self, project: Project, config: ModelConfig) -> None:
+        self.problems: list[tuple[Where, str]] = []
+        self._root = project.folder
         self._config = config
-        self._problems = problems
-        self._fetcher = Fetcher(root, folder, config)
+        self._fetcher = Fetcher(project.folder, project.path_of("."), config)
         self._graphs: dict[str, ScannedModel] = {}
-        self._data: dict[str, Fetched] = {}  # Of the graphs and of any graph under `files`.
+        self._data_names: set[str] = set()  # Of the graphs and of any graph under `files`.
         self._companions: dict[str, Blob] = {}
-        self._companion_data: dict[str, list[str]] = {}
-        self._project_files: set[Blob] = set()
+        self._companion_data: dict[str, list[str]] = defaultdict(list)
+        self._from_folder: Sequence[str] = ()
         self._fetched: dict[Blob, Fetched] = {}
+        self._roles: dict[Path, Role] = {}
+        self._chosen_by: dict[Path, list[Path]] = defaultdict(list)
+        self._weights: set[object] = set()  # The identities of the graphs and their data.
 
-    def resolve(self) -> ResolvedModel:
-        config, folder, problems_before = self._config, None, len(self._problems)
-        with self._collecting_errors(config.source.where):
-            folder = open_folder(self._root, self._fetcher, config)
-            self._add_graphs(folder)
-        weights = {blob.identity for blob in self._fetched if isinstance(blob, SourceFile)}
-        unchosen_data = self._data_of_unchosen_graphs(folder) if folder else set()
-        if folder and len(self._problems) == problems_before:
-            with self._collecting_errors(config.source.where):
-                for name in folder.chosen:
-                    if not any(
-                        name in taken for taken in (self._graphs, self._data, unchosen_data)
-                    ):
-                        self._add_companion(name, fetched := folder.fetch(name))
-                        if folder.holds_project:
-                            self._project_files.add(fetched.file)
+    def resolve(self, *, is_pinning: bool) -> ResolvedModel:
+        config = self._config
+        with self._noting_errors(config.source.where):
+            if folder := folders.open_folder(self._root, self._fetcher, config):
+                self._add_folder(folder)
+            else:
+                name = file_name_of(config.source) if config.keep_path else f"{config.name}.onnx"
+                self._add_graph(name, self._fetcher.single_file(config.source, is_graph=True))
         for source in config.files:
-            with self._collecting_errors(source.where):
-                self._add_files(source, weights)
-        if len(self._problems) == problems_before:
-            self._check_data_hashes()
-
-        warnings = folder.warnings if folder else self._renamed_graph_warnings()
-        resolved = ResolvedModel(
+            with self._noting_errors(source.where):
+                self._add_files(source)
+        if not self.problems:
+            with self._noting_errors(config.where):
+                self._check_data_hashes(is_pinning=is_pinning)
+                self._add_renamed_sidecars()
+        return ResolvedModel(
             config=config,
             graphs=self._graphs,
             companions=self._companions,
-            companion_data=self._companion_data,
-            project_files=frozenset(self._project_files),
+            companion_data=dict(self._companion_data),
+            from_folder=self._from_folder,
             fetched=self._fetched,
+            roles=self._roles,
+            chosen_by=dict(self._chosen_by),
             patterns=self._fetcher.patterns,
-            warnings=(*warnings, *self._unpinned_data_warnings()),
-        )
-        if folder is None:
-            return resolved
-        excluded = {*filter(formats.has_onnx_name, folder.excluded), *unchosen_data}
-        other_weights = filter(_may_hold_weights, self._paths_in(folder, set(folder.others)))
-        return replace(
-            resolved,
-            is_folder=True,
-            from_folder=frozenset(folder.chosen),
-            excluded=self._paths_in(folder, excluded - set(folder.others)),
-            unchosen=(*self._paths_in(folder, {*folder.excluded, *unchosen_data}), *other_weights),
         )
 
     @contextmanager
-    def _collecting_errors(self, where: Where) -> Iterator[None]:
+    def _noting_errors(self, where: Where) -> Iterator[None]:
         try:
             yield
         except WeightsError as error:
-            self._problems.append((where, str(error)))
+            self.problems.append((where, str(error)))
+
+    def _add_folder(self, folder: folders.Folder) -> None:
+        """Add the chosen graphs with their data, and then the other chosen files."""
+        self._from_folder = folder.chosen
+        for name in filter(formats.has_onnx_name, folder.chosen):
+            self._add_graph(name, folder.fetch(name))
+        weights = {*self._graphs, *self._data_names}
+        unused_data = _data_of_unchosen_graphs(folder, weights)
+        for name in sorted(set(folder.chosen) - weights - unused_data):
+            globs = [join(folder.path, each) for each in self._globs_for(name) if folder.path]
+            self._add_companion(name, folder.fetch(name), globs, is_shared=folder.holds_project)
+        if folder.path is not None:
+            self._note_files_left_out(folder, folder.path, unused_data)
+
+    def _note_files_left_out(self, folder: folders.Folder, top: str, unused_data: set[str]) -> None:
+        """Give a role to the files of a local folder that no archive should carry in vain."""
+        passed_over = set(folder.others)  # By `include`. The rest are named by `exclude`.
+        lies_in_app = self._config.keep_path or folder.holds_project
+        for name in {*folder.excluded, *passed_over, *unused_data} - self._data_names:
+            path = self._root.locate(join(top, name))
+            is_weights = formats.has_onnx_name(name) or name in unused_data
+            is_large = path.is_file() and path.stat().st_size >= _SMALLEST_CHECKPOINT
+            if is_weights and name not in passed_over:
+                self._roles[path] = "excluded"
+            elif lies_in_app or name.endswith(".py"):
+                continue  # It may be the app's own.
+            elif is_weights or is_large or name not in passed_over:
+                self._roles[path] = "unchosen"
+
+    def _globs_for(self, name: str) -> list[str]:
+        """The globs, relative to the model's folder, that choose one of its files."""
+        include = self._config.include
+        globs = ["*", *include, *(posixpath.join(pattern, "*") for pattern in include)]
+        return [each for each in globs if each == name or fnmatchcase(name, each)]
+
+    def _add_graph(self, name: str, fetched: Fetched) -> None:
+        with self._fetcher.scanning():
+            graph = scan(fetched.file, lambda at: self._data_file(name, fetched, at))
+        self._graphs[name], self._fetched[fetched.file] = graph, fetched
+        for each in (self._fetched[blob] for blob in (graph.file, *graph.data_files.values())):
+            self._weights.add(each.file.identity)
+            if each.local is not None:
+                self._roles[each.file.path] = "weights"
 
     def _data_file(self, name: str, graph: Fetched, location: str) -> SourceFile:
-        key = posixpath.join(posixpath.dirname(name), location)
-        fetched = self._data[key] = self._fetcher.data_file(graph, location, key)
+        self._data_names.add(data_name := next_to(name, location))
+        fetched = self._fetcher.data_file(graph, location, data_name)
         self._fetched[fetched.file] = fetched
         return fetched.file
 
-    def _add_graphs(self, folder: Folder | None) -> None:
-        config = self._config
-        if folder:
-            for name in filter(formats.has_onnx_name, folder.chosen):
-                self._add_graph(name, folder.fetch(name))
-        else:
-            name = file_name_of(config.source) if config.keep_path else f"{config.name}.onnx"
-            self._add_graph(name, self._fetcher.single_file(config.source, is_graph=True))
-
-    def _add_graph(self, name: str, fetched: Fetched) -> None:
-        self._fetched[fetched.file] = fetched
-        with self._fetcher.scanning():
-            self._graphs[name] = scan(fetched.file, lambda at: self._data_file(name, fetched, at))
-
-    def _add_files(self, source: Source, weights: Container[object]) -> None:
-        """Add an item of `files`, but not the model's own `weights`, which a glob can match."""
-        path = self._fetcher.path_of(source.address) if source.kind == "path" else None
-        is_wide = path is not None and searches_whole_project(self._root, path)
+    def _add_files(self, source: Source) -> None:
+        """Add an item of `files`, but not the model's own weights, which a glob can match."""
+        globs, is_wide = [], False
+        if source.kind == "path":
+            path = self._fetcher.path_of(source.address)
+            globs = [join(path, "*") if self._root.locate(path).is_dir() else path]
+            is_wide = folders.searches_whole_project(self._root, path)
         for name, fetched in self._fetcher.companions(source):
-            if is_wide and is_build_file(self._root, fetched.file.path):
-                continue
-            if fetched.file.identity not in weights:
-                self._add_companion(name, fetched)
-                if is_wide:
-                    self._project_files.add(fetched.file)
+            is_build_file = is_wide and folders.is_build_file(self._root, fetched.file.path)
+            if not is_build_file and fetched.file.identity not in self._weights:
+                self._add_companion(name, fetched, globs, is_shared=is_wide)
 
-    def _add_companion(self, name: str, fetched: Fetched) -> None:
+    def _add_companion(
+        self, name: str, fetched: Fetched, globs: Sequence[str], *, is_shared: bool
+    ) -> None:
         """Add a file that ships as it is. If it is a graph, its data comes along."""
-        self._add_file(name, fetched)
+        self._add_file(name, fetched, is_shared=is_shared)
         with self._fetcher.scanning():
             graph = scan_if_model(fetched.file, lambda at: self._data_file(name, fetched, at))
+        if graph is None and fetched.local is not None:
+            self._chosen_by[fetched.file.path] += map(self._root.locate, globs)
         for location, blob in graph.data_files.items() if graph else ():
-            self._companion_data.setdefault(name, []).append(location)
-            self._add_file(posixpath.join(posixpath.dirname(name), location), self._fetched[blob])
+            self._companion_data[name].append(location)
+            data = self._fetched[blob]
+            self._add_file(next_to(name, location), data, is_shared=is_shared)
+            self._chosen_by[data.file.path].append(data.file.path)  # Its graph names it.
 
-    def _add_file(self, name: str, fetched: Fetched) -> None:
+    def _add_file(self, name: str, fetched: Fetched, *, is_shared: bool) -> None:
         file = fetched.file
         if problem := path_problem(name):
             raise WeightsError(
@@ -224,58 +254,56 @@ class _Resolver:
                 f"{other.name} and {file.name} would both ship as {name!r}. "
                 "Give one of them another `name`."
             )
+        if fetched.local is not None and self._roles.get(file.path) not in ("weights", "shared"):
+            is_shared = is_shared or bool(_CODE.fullmatch(file.path.name))
+            self._roles[file.path] = "shared" if is_shared else "companion"
 
-    def _data_of_unchosen_graphs(self, folder: Folder) -> set[str]:
-        """The data files of the graphs that `include` or `exclude` leave out. These go too."""
-        graphs = list(filter(formats.has_onnx_name, [*folder.excluded, *folder.others]))
-        names = {*folder.chosen, *folder.excluded, *folder.others}
-        names -= {*self._graphs, *self._data, *graphs}
-        unchosen_data = {name for name in names if is_named_as_data_of(name, graphs)}
-        # Scan a local graph for its data files. For a remote one, that would need a download.
-        if folder.path is not None and any(
-            not n.endswith(_TEXT_SUFFIXES) for n in names - unchosen_data
-        ):
-            for name in graphs:
-                with suppress(WeightsError):
-                    file = folder.fetch(name).file
-                    locations = scan(file, beside(file)).data_files
-                    unchosen_data |= {
-                        posixpath.join(posixpath.dirname(name), at) for at in locations
-                    }
-        return unchosen_data & names
-
-    def _paths_in(self, folder: Folder, names: set[str]) -> tuple[Path, ...]:
-        """The paths of these files of a local folder, except the data that a chosen graph reads."""
-        if folder.path is None:
-            return ()
-        paths = [join(folder.path, name) for name in sorted(names - self._data.keys())]
-        return tuple(map(self._root.locate, paths))
-
-    def _check_data_hashes(self) -> None:
-        for name in sorted(self._config.data_sha256.keys() - self._data.keys()):
-            hint = suggestion(name, self._data) or " Remove it."
-            problem = f"data-sha256: the model has no data file {name!r}.{hint}"
-            self._problems.append((self._config.where, problem))
-
-    def _renamed_graph_warnings(self) -> Iterator[str]:
-        """Warn if renaming a graph breaks a pair such as Piper's voice.onnx and voice.onnx.json."""
-        old = file_name_of(self._config.source)
-        for new in self._graphs:
-            stems = [(old, new), (posixpath.splitext(old)[0], posixpath.splitext(new)[0])]
-            for name in self._companions if old != new else ():
-                renamed = (b + name[len(a) :] for a, b in stems if name.startswith(f"{a}."))
-                if (fitting := next(renamed, name)) not in self._companions:
-                    yield (
-                        f"{self._config.where}: {old} ships as {new}, and {name} keeps its name. "
-                        "If a library finds that file by the graph's name, "
-                        f"give it `name: {fitting}`."
-                    )
-
-    def _unpinned_data_warnings(self) -> Iterator[str]:
-        if hashes := self._fetcher.unpinned:
+    def _check_data_hashes(self, *, is_pinning: bool) -> None:
+        for name in sorted(self._config.data_sha256.keys() - self._data_names):
+            hint = suggestion(name, self._data_names) or " Remove it."
+            raise WeightsError(f"data-sha256: the model has no data file {name!r}.{hint}")
+        if (hashes := self._fetcher.unpinned) and not is_pinning:
             lines = "".join(f"\n      {name!r}: {digest}" for name, digest in hashes.items())
-            yield (
-                f"{self._config.where}: sha256 covers only the graph, so a change in its remote "
-                f"data would go unnoticed. To pin the data, run `hatch-weights pin` or "
-                f"add:\n    data-sha256:{lines}"
+            raise WeightsError(
+                "sha256 covers only the graph, so a change in its remote data would go unnoticed. "
+                "Run `hatch-weights pin`. Or, if you trust what was just downloaded, add:\n"
+                f"    data-sha256:{lines}"
             )
+
+    def _add_renamed_sidecars(self) -> None:
+        """Give a file that is named after the graph a second name, after the renamed graph.
+
+        Libraries find such a file by the graph's name, as Piper finds voice.onnx.json.
+        """
+        if self._from_folder:
+            return
+        old, (new,) = file_name_of(self._config.source), self._graphs
+        prefixes = {old: new, posixpath.splitext(old)[0]: posixpath.splitext(new)[0]}
+        exempt = {*(each.name for each in self._config.files), *self._data_names}
+        for name, blob in list(self._companions.items()):
+            renamed = [b + name[len(a) :] for a, b in prefixes.items() if name.startswith(f"{a}.")]
+            if not renamed or renamed[0] in self._companions:
+                continue
+            if name in exempt or formats.has_onnx_name(name):
+                continue
+            if blob.size >= _SMALLEST_CHECKPOINT:
+                raise WeightsError(
+                    f"{old} ships as {new}, and {name} is too large to ship under two names. Give "
+                    f"it `name: {renamed[0]}` if a library finds it by the graph's name, and "
+                    f"otherwise `name: {name}`."
+                )
+            self._companions[renamed[0]] = blob
+
+
+def _data_of_unchosen_graphs(folder: folders.Folder, weights: set[str]) -> set[str]:
+    """The data files that only the graphs which `include` or `exclude` leave out read."""
+    graphs = set(filter(formats.has_onnx_name, [*folder.excluded, *folder.others]))
+    names = {*folder.chosen, *folder.excluded, *folder.others} - weights - graphs
+    data = {name for name in names if folders.is_named_as_data_of(name, graphs)}
+    # Scan a local graph for its data files. For a remote one, that would need a download.
+    if folder.path is not None and not all(n.endswith(_TEXT_SUFFIXES) for n in names - data):
+        for graph in graphs:
+            with suppress(WeightsError):
+                file = folder.fetch(graph).file
+                data |= {next_to(graph, at) for at in scan(file, beside(file)).data_files}
+    return data & names

@@ -1,119 +1,173 @@
-"""Build an sdist that carries what is needed to build the same wheel from it."""
+"""Plan and build an sdist that carries what is needed to build the same wheel from it."""
 
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from .._archive.metadata import with_pins
-from .._archive.publish import Draft, explain_write_errors
-from .._checks import rules
+from .._archive.atomic import Draft, explain_write_errors
+from .._archive.metadata import Metadata, with_pins
+from .._archive.reading import BaseWheel
+from .._checks import damage, rules
+from .._config.load import config_error
 from .._config.paths import PINS, archive_name
-from .._content import Blob, Content, MemoryBlob, SourceFile, read_all
+from .._content import Blob, Content, MemoryBlob, SourceFile, identity_of, read_all
 from .._progress import Progress
-from ..runtime._shared.manifest import ModelEntry
+from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.units import format_size
 from .credentials import public_config, public_copies
-from .model_wheel import describe_model_wheel
-from .models import plan_models
+from .fates import KEEP, Fate, Fates, leaving, path_key, sdist_fates, wheel_fates
+from .model_wheel import pinned_entries as pinned_entries  # TEMPORARY
+from .model_wheel import pins_of, planned_entries
+from .models import ModelPlan
 from .pins import FILE as PYPROJECT
 from .pins import check_declared_pins, pyproject_for_sdist, with_including_extras
-from .plan import plan_model_wheels
+from .placing import is_executable
 from .project import MOVED_FILES, Project
+from .release import BuildResult
 from .resolve import ResolvedModel
-from .sdist_plan import WheelNeeds, plan_sdist
-from .sources import is_executable
-from .wheel import BuildResult
+
+# The sdist keeps these even if a model wheel ships them, since a metadata hook may read them.
+_METADATA_FILE = re.compile(r"(?i)(readme|licen[cs]e|copying|notice|authors)(\.(md|rst|txt))?")
+
+
+@dataclass(frozen=True)
+class SdistPlan:
+    """Every file by which an sdist differs from the one that its backend made."""
+
+    fates: Fates
+    carried: Mapping[str, SourceFile]  # The files that the build writes itself.
+    remaining: Mapping[str, SourceFile]  # The backend's files that are kept.
+    moved: list[str]  # Files that stay in the sdist, and that only a model wheel may ship.
 
 
 def summary(model: ResolvedModel) -> str:
     """The line that an sdist build prints for a model."""
     if model.config.wheel:
         fate = f"left to the wheel {model.config.wheel}"
+    elif model.local(model.weights):
+        fate = "source included"
     else:
-        fate = (
-            "source included"
-            if model.local(model.weights)
-            else "downloaded when the wheel is built"
-        )
+        fate = "downloaded when the wheel is built"
     return f"{model.config.name}: {format_size(model.size)}, {fate}"
 
 
-def pinned_entries(project: Project, models: Sequence[ResolvedModel]) -> dict[str, ModelEntry]:
-    """The app's manifest entries of the models that have wheels, without writing those wheels."""
-    config, entries = project.config, dict(project.pinned)
-    # A model wheel's version is a hash of the converted files, so plan the conversions.
-    in_wheels = plan_models([model for model in models if model.config.wheel], config.policy)
-    for plan in plan_model_wheels(project, in_wheels, project.name):
-        entries.update(describe_model_wheel(config, plan).pinned_entries(str(project.name)))
-    return entries
+def plan_sdist(
+    project: Project,
+    models: Sequence[ResolvedModel],
+    origins: Mapping[str, Path],
+    wheel: BaseWheel,
+    named: Sequence[Path],
+) -> SdistPlan:
+    """Carry the local sources, and leave out only what the wheel can be built without.
+
+    `origins` are the backend's members, and `wheel` is the one that it would build. `named` are
+    the files and folders that its configuration names, without which it builds none.
+    """
+    in_wheel = [
+        (wheel.origins[member], fate)
+        for member, fate in wheel_fates(project, models, wheel, {}).items()
+        if member in wheel.origins
+    ]
+    needed = [*named, *(path for path, fate in in_wheel if fate == KEEP)]
+    carried = _local_sources(project, models, named)
+    fates = sdist_fates(models, origins, carried, needed)
+
+    # A graph that stays keeps the data that it shares with an excluded one.
+    for _, data in damage.readers_in_sdist(origins, fates, "drop"):
+        fates[data] = KEEP
+    # The backend stores a link as a link, which would dangle without its target.
+    targets = {identity_of(origins[name]) for name in leaving(fates)}
+    targets |= {file.identity for file in carried.values()}
+    for name, path in origins.items():
+        if fates[name] == KEEP and identity_of(path) in targets:
+            fates[name], carried[name] = Fate("replace"), SourceFile.at(path, name)
+
+    kept = {name: path for name, path in origins.items() if fates[name] == KEEP and path.is_file()}
+    staying = kept | {name: file.path for name, file in carried.items()}
+    requirements = Metadata.from_members(wheel.members).requirements
+    if problems := [
+        *damage.sdist_problems(origins, fates, needed, staying.values()),
+        *damage.requirement_problems(requirements, project.config.models),
+    ]:
+        raise config_error(problems)
+
+    # A build from the sdist does not see the models that have wheels, so it cannot tell these.
+    of_model_wheels = {path_key(p) for p, fate in in_wheel if fate.model and fate.model.wheel}
+    moved = {name for name, path in staying.items() if path_key(path) in of_model_wheels}
+    remaining = {name: SourceFile.at(path, name) for name, path in kept.items()}
+    return SdistPlan(fates, carried, remaining, sorted({*moved, *project.files_of_model_wheels}))
+
+
+def _local_sources(
+    project: Project, models: Sequence[ResolvedModel], named: Sequence[Path]
+) -> dict[str, SourceFile]:
+    """The files that a build from the sdist reads for the models, by their names in the sdist."""
+    files: dict[str, SourceFile] = {}
+    named_keys = set(map(path_key, named))
+    for model in models:
+        if model.config.wheel:
+            sources = [
+                each
+                for each in model.local(model.companions.values())
+                if _METADATA_FILE.fullmatch(str(each.local))
+                or path_key(each.file.path) in named_keys
+            ]
+        else:
+            sources = model.local([*model.weights, *model.companions.values()])
+        for fetched in sources:
+            files.setdefault(archive_name(str(fetched.local)), fetched.file)
+    for config in project.config.models:
+        for array_file in (*config.test.inputs, *config.test.outputs) if config.test else ():
+            path = project.path_of(array_file.path)
+            try:
+                files[archive_name(path)] = SourceFile.at(project.folder.locate(path), path)
+            except WeightsError as error:
+                raise config_error([(array_file.where, str(error))]) from None
+    return files
 
 
 def build_sdist(
-    project: Project,
-    models: Sequence[ResolvedModel],
-    needs: WheelNeeds,
-    base: Path,
-    origins: Mapping[str, Path],
-    target: Path,
+    project: Project, models: Sequence[ModelPlan], plan: SdistPlan, base: Path, target: Path
 ) -> BuildResult:
-    """Write `target` as the sdist `base` plus the local sources. Arguments as for `build_wheel`."""
-    from .._archive import sdist
+    """Write `target` as the sdist `base` with the planned changes and the model wheels' pins."""
+    from .._archive.sdist import rewrite_sdist
 
     config = project.config
-    plan = plan_sdist(project, models, needs, origins)
-    carried, dropped = plan.added, plan.dropped
-    others: dict[str, Blob] = {
-        name: SourceFile.at(path, name)
-        for name, path in origins.items()
-        if name not in dropped and path.is_file()
-    }
-    added = {name: Content.of(blob) for name, blob in carried.items()}
-    copies = public_copies(config, {**others, **carried})
-    copies[archive_name(config.file)] = public_config(config)
-
-    entries = pinned_entries(project, models)
-    pins = [pin for m in config.models if m.name in entries and (pin := entries[m.name]["wheel"])]
+    files: dict[str, Blob] = {**plan.remaining, **plan.carried}
+    texts = public_copies(config, files) | {archive_name(config.file): public_config(config)}
+    entries = planned_entries(project, models)
+    pins = pins_of(config, entries)
     warnings = check_declared_pins(project, pins)
     if pins:
         moved = {MOVED_FILES: plan.moved} if plan.moved else {}
-        copies[PINS] = json.dumps({**dict(sorted(entries.items())), **moved}, indent=1).encode()
-        if PYPROJECT in others:
-            copies[PYPROJECT] = pyproject_for_sdist(read_all(others[PYPROJECT]), pins)
-    added.update((name, Content.of(MemoryBlob(name, text))) for name, text in copies.items())
-
-    executables = {name for name, file in carried.items() if is_executable(file.path)}
+        texts[PINS] = json.dumps({**dict(sorted(entries.items())), **moved}, indent=1).encode()
+        if PYPROJECT in files:
+            texts[PYPROJECT] = pyproject_for_sdist(read_all(files[PYPROJECT]), pins)
+    added = {name: Content.of(file) for name, file in plan.carried.items()}
+    added |= {name: Content.of(MemoryBlob(name, text)) for name, text in texts.items()}
+    executables = {name for name, file in plan.carried.items() if is_executable(file.path)}
 
     def edit_metadata(text: bytes) -> bytes:
-        return (
-            with_pins(text, with_including_extras(project, pins), config.extras) if pins else text
-        )
+        if not pins:
+            return text
+        return with_pins(text, with_including_extras(project, pins), config.extras)
 
     with explain_write_errors(target), Draft(target.parent) as draft:
         with Progress(target.name, sum(content.size for content in added.values())) as progress:
-            compression = config.policy.compression
-            sdist.rewrite_sdist(
+            dropped, compression = leaving(plan.fates), config.policy.compression
+            rewrite_sdist(
                 base, draft.file, added, executables, dropped, edit_metadata, compression, progress
             )
-        warnings += _warnings(project, {n: b for n, b in others.items() if n not in added}, origins)
+        warnings += [
+            f"{source.where}: the sdist lists this as {source.public}, without credentials. "
+            "A build from it needs the download cache or ~/.netrc."
+            for source in config.sources
+            if source.public != source.address
+        ]
+        warnings += rules.sdist_warnings(plan.remaining, config.policy.threshold)
         warnings += rules.pypi_size_warnings(target.name, draft.size)
         return BuildResult([draft.publish(target.name)], warnings)
-
-
-def _warnings(
-    project: Project, others: Mapping[str, Blob], origins: Mapping[str, Path]
-) -> list[str]:
-    warnings = [
-        f"{source.where}: the sdist lists this as {source.public}, without credentials. "
-        "A build from it needs the download cache or ~/.netrc."
-        for source in project.config.sources
-        if source.public != source.address
-    ]
-    # An unlisted large model draws only a warning here, since an sdist is never installed.
-    found = rules.unlisted_files(
-        others,
-        project.config.policy.threshold,
-        source_of=lambda name: project.address_of(origins[name]),
-    )
-    return warnings + [f"in the sdist, {problem}" for problem in found.problems]

@@ -11,15 +11,16 @@ import posixpath
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 
 from .._archive.reading import BaseWheel, WheelFile, have_same_bytes, installed_key
+from .._build.fates import Fates, leaving, path_key
+from .._build.placing import PlannedFile
 from .._config.model import Config, ModelConfig, Where
 from .._config.names import project_name
-from .._content import Blob, Content, SourceFile
+from .._content import Blob, SourceFile
 from .._convert.scan import scan_if_model
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.manifest import Manifest, ModelEntry
@@ -32,26 +33,48 @@ _LOWEST_AND_HIGHEST = "0.0.0.1", f"0.{2**31}"
 _MODULE = re.compile(r"(.*/\w+)(?:\.py|(?:\.abi3|\.cp[\w-]+)?\.(?:so|pyd))")
 
 
-@dataclass(frozen=True)
-class PlannedChanges:
-    """What a plan does to the backend's wheel. Each change names the model that it is for."""
-
-    added: Mapping[str, tuple[Content, Where]]
-    sources: Mapping[str, Where]  # The members that are dropped as a model's source files.
-    stale: Collection[str]  # The output of an earlier build or `repair`, which is replaced.
-
-    def remaining(self, base: BaseWheel) -> dict[str, Blob]:
-        """The backend's members that must stay as they are."""
-        gone = {*self.sources, *self.stale}
-        return {name: blob for name, blob in base.members.items() if name not in gone}
+def wheel_problems(
+    base: BaseWheel, fates: Fates, added: Mapping[str, PlannedFile]
+) -> Iterator[Problem]:
+    """Each way in which these fates and added members would damage the backend's wheel."""
+    remaining = base.without(leaving(fates)).members
+    sources = {name: fate.model.where for name, fate in fates.items() if fate.model}
+    yield from _mismatched_sources(base, sources)
+    yield from _clashes(remaining, sources, added)
+    yield from _graphs_without_their_weights(base, remaining, sources, added)
 
 
-def plan_problems(base: BaseWheel, changes: PlannedChanges) -> Iterator[Problem]:
-    """Each way in which these changes would damage the backend's wheel."""
-    remaining = changes.remaining(base)
-    yield from _mismatched_sources(base, changes)
-    yield from _clashes(remaining, changes)
-    yield from _graphs_without_their_weights(base, remaining, changes)
+def sdist_problems(
+    origins: Mapping[str, Path], fates: Fates, needed: Iterable[Path], staying: Iterable[Path]
+) -> Iterator[Problem]:
+    """Find what an sdist would lose although its wheel, or a graph in it, needs that."""
+    present = {path_key(place) for path in staying for place in (path, *path.parents)}
+    missing = {path_key(path): path for path in needed if path_key(path) not in present}
+    lost = {name: fate.model.where for name, fate in fates.items() if fate.model}
+    for name, where in lost.items():
+        for key in missing.keys() & map(path_key, (origins[name], *origins[name].parents)):
+            yield (
+                where,
+                f"the sdist leaves out {missing.pop(key)} with this model, and the app's wheel "
+                "needs it, so no wheel could be built from the sdist. Take it out of the wheel's "
+                "files in pyproject.toml, or ship the model in the app's wheel.",
+            )
+    for graph, data in readers_in_sdist(origins, fates, "move"):
+        yield (
+            lost[data],
+            f"{graph} reads its weights from {data}, which the sdist leaves to this model's "
+            f"wheel. Exclude {graph} from the sdist, or list the folder that holds both.",
+        )
+
+
+def readers_in_sdist(
+    origins: Mapping[str, Path], fates: Fates, action: str
+) -> list[tuple[str, str]]:
+    """Each graph that an sdist keeps, with a data file of that graph whose fate is `action`."""
+    gone = {name for name, fate in fates.items() if fate.action == action}
+    kept = {n: p for n, p in origins.items() if gone and fates[n].action == "keep" and p.is_file()}
+    files = {name: SourceFile.at(path, name) for name, path in kept.items()}
+    return [(graph, data) for graph, data, _ in _readers_of(gone, files, BaseWheel({}, origins))]
 
 
 def requirement_problems(
@@ -79,16 +102,16 @@ def lost_model_problems(earlier: Manifest | None, config: Config) -> Iterator[Pr
         )
 
 
-def changed_model_warnings(
+def changed_models(
     earlier: Manifest | None, entries: Mapping[str, ModelEntry], config: Config
 ) -> Iterator[str]:
-    """Warn if repairing a wheel a second time gives one of its models different files."""
+    """Refuse to repair a wheel a second time if that gives one of its models different files."""
     for name, before in earlier["models"].items() if earlier else ():
         if (before["files"], before["wheel"]) != (entries[name]["files"], entries[name]["wheel"]):
             yield (
-                f"{config.file}: the wheel had the model {name!r} with other files, which were "
-                "replaced with the project's. To keep them, check out the sources that the wheel "
-                "was built from, and repair it again."
+                f"{config.file}: the wheel has the model {name!r} with other files, which the "
+                "project's would replace. Build the wheel again, or check out the sources and the "
+                "policy that it was built from."
             )
 
 
@@ -121,10 +144,10 @@ def _could_be_a_model_wheel(text: str) -> bool:
     return bool(is_pin) or all(map(requirement.specifier.contains, _LOWEST_AND_HIGHEST))
 
 
-def _mismatched_sources(base: BaseWheel, changes: PlannedChanges) -> Iterator[Problem]:
+def _mismatched_sources(base: BaseWheel, sources: Mapping[str, Where]) -> Iterator[Problem]:
     """Refuse to replace a member with a source file that differs, as in an outdated wheel."""
-    for name, where in changes.sources.items():
-        if name in base.members and name in base.origins and name not in changes.stale:
+    for name, where in sources.items():
+        if name in base.members and name in base.origins:
             source = SourceFile.at(base.origins[name])
             if not have_same_bytes(base.members[name], source):
                 yield (
@@ -134,7 +157,9 @@ def _mismatched_sources(base: BaseWheel, changes: PlannedChanges) -> Iterator[Pr
                 )
 
 
-def _clashes(remaining: Mapping[str, Blob], changes: PlannedChanges) -> Iterator[Problem]:
+def _clashes(
+    remaining: Mapping[str, Blob], sources: Collection[str], added: Mapping[str, PlannedFile]
+) -> Iterator[Problem]:
     """Find added members that would overwrite or hide another file once they are installed."""
     files: dict[str, str] = {}
     folders: dict[str, str] = {}
@@ -147,8 +172,8 @@ def _clashes(remaining: Mapping[str, Blob], changes: PlannedChanges) -> Iterator
     for member in remaining:
         occupy(member)
     modules = {name: member for member in remaining for name in _modules_of(member)}
-    for member, (content, where) in changes.added.items():
-        copied = content.copied_blob
+    for member, file in added.items():
+        copied = file.content.copied_blob
         if copied and member in remaining and have_same_bytes(remaining[member], copied):
             continue
         place = installed_key(member)
@@ -156,12 +181,12 @@ def _clashes(remaining: Mapping[str, Blob], changes: PlannedChanges) -> Iterator
         # Python imports only one of utils/__init__.py, utils.so, utils.py and a bare utils/.
         if place.endswith("/__init__.py"):
             occupants.append(files.get(f"{posixpath.dirname(place)}.py"))
-        elif member not in changes.sources and (module := _MODULE.fullmatch(place)):
+        elif member not in sources and (module := _MODULE.fullmatch(place)):
             occupants.append(modules.get(module[1]))
         if other := next(filter(None, occupants), None):
             source = f", from {copied.name}," if copied else ""
             yield (
-                where,
+                file.where,
                 f"this model's {member}{source} would take the place of {other}, which is in the "
                 "wheel already. Rename one of them, or exclude one.",
             )
@@ -180,14 +205,17 @@ def _parents(path: str) -> Iterator[str]:
 
 
 def _graphs_without_their_weights(
-    base: BaseWheel, remaining: Mapping[str, Blob], changes: PlannedChanges
+    base: BaseWheel,
+    remaining: Mapping[str, Blob],
+    sources: Mapping[str, Where],
+    added: Mapping[str, PlannedFile],
 ) -> Iterator[Problem]:
     """Find graphs that stay, and read a data file that would go or get other bytes."""
-    changed = {**changes.sources, **{name: where for name, (_, where) in changes.added.items()}}
-    for graph, member, before in readers_of(changed, remaining, base):
-        after = changes.added[member][0].copied_blob if member in changes.added else None
+    changed = {**sources, **{name: file.where for name, file in added.items()}}
+    for graph, member, before in _readers_of(changed, remaining, base):
+        after = added[member].content.copied_blob if member in added else None
         if not (before and after and have_same_bytes(before, after)):
-            fate = "overwritten" if member in changes.added else "removed"
+            fate = "overwritten" if member in added else "removed"
             yield (
                 changed[member],
                 f"{graph} reads its weights from {member}, which would be {fate} for this "
@@ -195,7 +223,7 @@ def _graphs_without_their_weights(
             )
 
 
-def readers_of(
+def _readers_of(
     changed: Collection[str], members: Mapping[str, Blob], base: BaseWheel
 ) -> Iterator[tuple[str, str, Blob | None]]:
     """Find the graphs among `members` that use one of the `changed` members as a data file.

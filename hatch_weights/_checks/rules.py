@@ -7,14 +7,15 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from .._archive.metadata import Metadata
+from .._archive.reading import is_package_member
 from .._config.alignment import PAGE, LayoutSettings
-from .._config.compose import models_section
+from .._config.compose import Proposal, models_section
 from .._config.model import Config
 from .._config.names import project_name
 from .._content import Blob
@@ -158,12 +159,18 @@ def data_finder(members: Mapping[str, Blob], graph: str) -> DataFinder:
     return find
 
 
-def find_models(members: Mapping[str, Blob]) -> dict[str, ScannedModel | WeightsError]:
-    """Find the ONNX models by content. Each maps to its scan, or to the error if it is faulty."""
+def find_models(
+    members: Mapping[str, Blob], listed: Mapping[str, Blob] | None = None
+) -> dict[str, ScannedModel | WeightsError]:
+    """Find the ONNX models by content. Each maps to its scan, or to the error if it is faulty.
+
+    A graph may also read its data from the `listed` models' members.
+    """
+    readable = {**(listed or {}), **members}
     found: dict[str, ScannedModel | WeightsError] = {}
     for name, blob in members.items():
         try:
-            if model := scan_if_model(blob, data_finder(members, name)):
+            if model := scan_if_model(blob, data_finder(readable, name)):
                 found[name] = model
         except WeightsError as error:
             found[name] = error
@@ -174,50 +181,84 @@ def unlisted_files(
     members: Mapping[str, Blob],
     threshold: int,
     *,
+    listed: Mapping[str, Blob] | None = None,
     has_manifest: bool = True,
     source_of: Callable[[str], str] = str,
+    companions: Container[str] = (),
+    taken: Iterable[str] = (),
 ) -> Findings:
-    """Check the members that are not a listed model's graph or data.
+    """Check the members other than the `listed` models' graphs and data.
 
-    `source_of` gives a member's path as models.yaml would have it, for the lines to paste.
+    For the lines to paste, `source_of` gives a member's path as models.yaml would have it, and
+    `taken` are the names of the models that it lists.
     """
-    models, large = find_models(members), {}
+    models, to_list = find_models(members, listed), []
     findings = Findings(models=list(models))
     for name, blob in members.items():
         model = models.get(name)
         if model is None:
-            findings.warnings += _non_model_warnings(name, blob, threshold)
+            _check_non_model(name, blob, threshold, findings)
         elif isinstance(model, WeightsError):
-            is_fatal = reaches_threshold(blob.size, threshold) or not has_manifest
-            (findings.problems if is_fatal else findings.warnings).append(str(model))
+            findings.problems.append(str(model))
         elif not has_manifest:
             findings.problems += layout_problems(Layout.unconverted([model]), threshold, None)
         elif reaches_threshold(model.size, threshold):
-            large[name] = model.size
-    if large:
-        lines = [
-            f"{name} ({format_size(size)}) is at or over the threshold of "
-            f"{format_size(threshold)}, and would ship without being listed as a model."
-            for name, size in large.items()
-        ]
-        lines += ["Exclude it from the build, or add this to models.yaml:", ""]
-        findings.problems.append("\n".join([*lines, models_section(map(source_of, large))]))
+            problem = _unlisted(name, model, threshold)
+            if name in companions:
+                problem += " Take it out of `files`, and list it or its folder under `models`."
+            elif not is_package_member(name):
+                problem += " Move it into a package and list it, or exclude it from the wheel."
+            else:  # The app's code may open it where it is, so it must not move.
+                to_list.append(Proposal(source_of(name), keep_path=True))
+            findings.problems.append(problem)
+    if to_list:
+        lines = models_section(to_list)
+        findings.problems.append(
+            f"Exclude it from the build, or add this to models.yaml:\n\n{lines}"
+        )
     return findings
 
 
-def _non_model_warnings(name: str, blob: Blob, threshold: int) -> Iterator[str]:
-    """Warn of a file that looks like a model but is not ONNX, such as a Git LFS pointer."""
+def sdist_warnings(members: Mapping[str, Blob], threshold: int) -> Iterator[str]:
+    """Warn of the large unlisted models in an sdist. They break nothing, as it is not installed."""
+    for name, model in find_models(members).items():
+        if isinstance(model, ScannedModel) and reaches_threshold(model.size, threshold):
+            yield f"in the sdist, {_unlisted(name, model, threshold)} Exclude it from the sdist."
+
+
+def _unlisted(name: str, model: ScannedModel, threshold: int) -> str:
+    return (
+        f"{name} ({format_size(model.size)}) is at or over the threshold of "
+        f"{format_size(threshold)}, and would ship without being listed as a model."
+    )
+
+
+def _check_non_model(name: str, blob: Blob, threshold: int, findings: Findings) -> None:
+    """Refuse what stands in for a file, such as a Git LFS pointer or a failed download."""
     head = formats.head_of(blob)
     if problem := formats.lfs_pointer_problem(head):
-        yield f"{name} {problem}"
-    elif formats.is_ort(head) and reaches_threshold(blob.size, threshold):
-        yield (
-            f"{name} ({format_size(blob.size)}) is an onnxruntime .ort file, whose weights cannot "
-            "be externalized or shared. List the .onnx file that it was made from in models.yaml."
-        )
+        findings.problems.append(f"{name} {problem}")
+    elif formats.is_ort(head):
+        if reaches_threshold(blob.size, threshold):
+            findings.warnings.append(
+                f"{name} ({format_size(blob.size)}) is an onnxruntime .ort file, whose weights "
+                "cannot be externalized or shared. List the .onnx file that it was made from in "
+                "models.yaml."
+            )
     elif formats.has_onnx_name(name):
-        problem = formats.wrong_format_problem(head) or "is not an ONNX model. Check the file."
-        yield f"{name} {problem}"
+        problem = formats.wrong_format_problem(head) or (
+            "is not an ONNX model, so onnxruntime cannot open it. Replace it, or give it another "
+            "extension if it is encrypted or compressed on purpose."
+        )
+        findings.problems.append(f"{name} {problem}")
+
+
+def check_size(config: Config, name: str, size: int, wheel: str | None = None) -> list[str]:
+    """Apply the limits to the app's wheel or to the model `wheel`, and return the warnings."""
+    raise_if_any(wheel_size_problems(config, name, size))
+    if wheel and any(model.download for model in config.models if model.wheel == wheel):
+        return []  # It does not go to PyPI.
+    return list(pypi_size_warnings(name, size, is_model_wheel=bool(wheel)))
 
 
 def wheel_size_problems(config: Config, name: str, size: int) -> Iterator[str]:
@@ -241,12 +282,10 @@ def pypi_size_warnings(name: str, size: int, *, is_model_wheel: bool = False) ->
         outlook = "PyPI rarely raises that past 200 MiB for a model"
     else:
         outlook = "PyPI may raise that on request, and rarely past 200 MiB for a model"
-    fix = (
-        "Publish it" if is_model_wheel else "Give the model a `wheel` of its own, and publish that"
-    )
+    keys = "a `download` address" if is_model_wheel else "a `wheel` and a `download` address"
     yield (
         f"{name} is {format_size(size)}, over PyPI's default limit of 100 MiB for a file. "
-        f"{outlook}. {fix} to an index of your own or a release page."
+        f"{outlook}. To publish on PyPI, give the model {keys} in models.yaml."
     )
 
 

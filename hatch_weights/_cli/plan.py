@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from collections.abc import Sequence
 
+from .._build.models import plan_project
 from .._build.placing import PlacedModel, planned_files
-from .._build.plan import plan_wheel
-from .._build.wheel import plan_project
+from .._build.plan import plan_release
 from .._checks import rules
+from .._hatch.builds import require_safe_sdist
 from .._hatch.project import BACKEND, TABLE
 from .._hatch.workspace import apps_at
 from ..runtime._shared.errors import WeightsError
@@ -23,16 +25,20 @@ def run(arguments: Namespace) -> Outcome:
         folders = ", ".join(str(app.root) for app in (pyproject, *others))
         raise WeightsError(f"Several members of this workspace have models. Name one: {folders}.")
     project = pyproject.project()
-    plan = plan_wheel(plan_project(project), project.config, pyproject.base_wheel(), project)
+    planned = plan_project(project)
+    if pyproject.settings is not None:
+        require_safe_sdist(project, [model.resolved for model in planned], pyproject.builder)
+    plan = plan_release(project, planned, pyproject.base_wheel())
+    assert plan.app
     warnings = list(plan.warnings)
-    wheels = {plan.metadata.name: plan.models, **{w.name: w.models for w in plan.model_wheels}}
+    wheels: dict[str | None, Sequence[PlacedModel]] = {None: plan.app.models}
+    wheels |= {wheel.name: wheel.models for wheel in plan.model_wheels}
     for name, models in wheels.items():
         # What compression will save is not known until the wheel is written.
-        size = sum(content.size for _, content, compress in planned_files(models) if not compress)
-        title = f"what {name} stores uncompressed"
-        for problem in rules.wheel_size_problems(project.config, title, size):
-            raise WeightsError(problem)
-        warnings += rules.pypi_size_warnings(title, size, is_model_wheel=name != plan.metadata.name)
+        files = planned_files(models).values()
+        size = sum(file.content.size for file in files if not file.is_deflated)
+        title = f"what {name or plan.app.metadata.name} stores uncompressed"
+        warnings += rules.check_size(project.config, title, size, name)
     if pyproject.settings is None and pyproject.backend == BACKEND:
         warnings.append(f"pyproject.toml has no {TABLE}. Run `hatch-weights init`.")
 
@@ -41,7 +47,7 @@ def run(arguments: Namespace) -> Outcome:
     described = [_describe(placed[model.name], lines) for model in project.models_to_build]
     lines += [f"warning: {warning}" for warning in warnings]
     facts: dict[str, object] = {
-        "package": plan.package,
+        "package": plan.app.package,
         "threshold": project.config.policy.threshold,
     }
     return Outcome(lines, {**facts, "models": described, "warnings": warnings})

@@ -1,90 +1,165 @@
-"""Hand one of Hatchling's builds over to `build_wheel` or `build_sdist`."""
+"""Hand one of Hatchling's builds over to the planner: a wheel, an editable wheel or an sdist."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, suppress
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .._archive.reading import WheelFile
+from hatchling.builders.sdist import SdistBuilder
+from hatchling.builders.wheel import WheelBuilder
+
+from .._archive.reading import BaseWheel, WheelFile
 from .._build import sdist
-from .._build.editable import build_editable_wheel, plan_editable
-from .._build.sdist_plan import plan_sdist
-from .._build.sources import path_key, withheld_members
-from .._build.wheel import BuildResult, build_wheel, plan_project, resolve_release
-from .._measure.build_step import run_model_tests
-from ..runtime._shared.disk import Stamp, stamp_of
-from .interception import Interception, shared_files
-from .project import read_project, wheel_needs
+from .._build.credentials import public_config, public_copies
+from .._build.editable import build_editable_wheel
+from .._build.fates import leaving, sdist_fates, wheel_fates
+from .._build.models import plan_project
+from .._build.placing import kept_members
+from .._build.plan import plan_release
+from .._build.project import Project
+from .._build.release import BuildResult, build_release
+from .._build.resolve import ResolvedModel, resolve
+from .._checks import rules
+from .._config.names import project_name
+from .._content import SourceFile
+from ..runtime._shared.errors import WeightsError
+from . import selection
+from .project import TABLE, hook_settings
 
 
-class HookedBuild:
-    """One artifact, from the hook's `initialize` to its `finalize`."""
+class Build(ABC):
+    """The hook's part in one artifact. Its constructor plans the models."""
 
-    def __init__(
-        self,
-        builder: Any,
-        settings: Mapping[str, Any],
-        version: str,
-        reporting: Callable[[], AbstractContextManager[None]],
-    ) -> None:
-        self._builder = builder
-        self._is_editable = version == "editable"
-        self._reporting = reporting
-        self._project = project = read_project(Path(builder.root), settings, builder.metadata.name)
-        self._built: tuple[BuildResult, Stamp] | None = None
-        if builder.PLUGIN_NAME == "sdist":
-            self._resolved = resolve_release(project, project.models_to_build)
-            self.summary = list(map(sdist.summary, self._resolved))
-            self._needs = wheel_needs(builder)
-        else:
-            self._models = (plan_editable if self._is_editable else plan_project)(project)
-            self.summary = [model.summary() for model in self._models]
-        self._interception = Interception(builder, self._withheld, self._publish)
+    summary: list[str]  # A line for each model.
 
-    def finish(self, artifact: Path) -> BuildResult:
-        """Return the result, and first add the models if the artifact in dist/ is not our own.
+    @abstractmethod
+    def withheld(self, origins: Mapping[str, Path]) -> set[str]:
+        """The members that Hatchling should skip, since compressing them only wastes time."""
 
-        That happens if Hatchling put it there itself, or if another hook has since rewritten it.
-        """
-        self._interception.end()
-        if self._built is None or self._built[1] != stamp_of(artifact.stat()):
-            self._publish(artifact, artifact)
-        assert self._built
-        return self._built[0]
+    @abstractmethod
+    def write(self, base: Path, origins: Mapping[str, Path], target: Path) -> BuildResult:
+        """Write `target` from Hatchling's artifact, given the project's file behind each member."""
 
-    def _withheld(self, origins: Mapping[str, Path]) -> set[str]:
-        project = self._project
-        with self._reporting():
-            if self._builder.PLUGIN_NAME == "sdist":
-                return plan_sdist(project, self._resolved, self._needs, origins).dropped
-            moved = {path_key(project.folder.root / name) for name in project.files_of_model_wheels}
-            withheld = withheld_members(self._models, origins, keeps_paths=not self._is_editable)
-            return withheld | {name for name, path in origins.items() if path_key(path) in moved}
 
-    def _publish(self, base: Path, target: Path) -> None:
-        with self._reporting():
-            try:
-                built = self._build(base, target)
-            except BaseException:
-                if base == target:  # Do not leave an artifact without its weights in dist/.
-                    with suppress(OSError):
-                        target.unlink()
-                raise
-        self._built = built, stamp_of(os.stat(target))
+class WheelBuild(Build):
+    """A wheel for a release."""
 
-    def _build(self, base: Path, target: Path) -> BuildResult:
-        project, origins = self._project, self._interception.origins()
-        if self._builder.PLUGIN_NAME == "sdist":
-            return sdist.build_sdist(project, self._resolved, self._needs, base, origins, target)
+    def __init__(self, project: Project, builder: Any) -> None:
+        self._project, self._builder = project, builder
+        self._models = plan_project(project)
+        self._resolved = [model.resolved for model in self._models]
+        self.summary = [model.summary() for model in self._models]
+        require_safe_sdist(project, self._resolved, builder)
+
+    def withheld(self, origins: Mapping[str, Path]) -> set[str]:
+        base = BaseWheel({}, origins)
+        kept = kept_members(self._models, base)
+        return leaving(wheel_fates(self._project, self._resolved, base, kept))
+
+    def write(self, base: Path, origins: Mapping[str, Path], target: Path) -> BuildResult:
         with WheelFile.at(base) as wheel:
             stem = wheel.record.filename.removesuffix(".dist-info/RECORD")
-            shared = shared_files(self._builder, stem)
-            origins = {**origins, **shared}
-            if self._is_editable:
-                return build_editable_wheel(self._models, project, wheel, origins, target)
-            return build_wheel(
-                self._models, project.config, wheel, origins, target, project, run_model_tests
+            origins = {**origins, **selection.shared_files(self._builder, stem)}
+            return build_release(self._project, self._models, target, wheel, origins)
+
+
+class EditableBuild(Build):
+    """An editable wheel, which is not a release."""
+
+    def __init__(self, project: Project, builder: Any) -> None:
+        self._project, self._resolved = project, resolve(project)
+        self.summary = []
+
+    def withheld(self, origins: Mapping[str, Path]) -> set[str]:
+        return leaving(wheel_fates(self._project, self._resolved, BaseWheel({}, origins), {}))
+
+    def write(self, base: Path, origins: Mapping[str, Path], target: Path) -> BuildResult:
+        with WheelFile.at(base) as wheel:
+            return build_editable_wheel(self._project, self._resolved, wheel, origins, target)
+
+
+class SdistBuild(Build):
+    """An sdist, which must be able to build its wheel."""
+
+    def __init__(self, project: Project, builder: Any) -> None:
+        self._project, self._builder = project, builder
+        wheel_builder = _sibling(builder, WheelBuilder)
+        if hook_settings(wheel_builder) is None:
+            raise WeightsError(
+                "pyproject.toml: the hook is on only for the sdist, so the wheel would have no "
+                f"models. Move its table to {TABLE}."
             )
+        self._models = plan_project(project)
+        self._resolved = [model.resolved for model in self._models]
+        self.summary = list(map(sdist.summary, self._resolved))
+        self._named = selection.named_files(wheel_builder)
+        try:
+            self._wheel = selection.base_wheel(wheel_builder)
+        except ValueError:  # Hatchling finds no package. Another hook may be about to make it.
+            self._wheel = selection.empty_wheel(wheel_builder)
+        # Fail where the wheel would, unless other hooks make it too different to tell.
+        if self._wheel.origins and set(wheel_builder.config.hook_config) <= {"weights"}:
+            plan_release(project, self._models, self._wheel)
+
+    def withheld(self, origins: Mapping[str, Path]) -> set[str]:
+        return leaving(self._plan(origins).fates)
+
+    def write(self, base: Path, origins: Mapping[str, Path], target: Path) -> BuildResult:
+        built = sdist.build_sdist(self._project, self._models, self._plan(origins), base, target)
+        return replace(built, warnings=[*built.warnings, *_local_path_warnings(self._builder)])
+
+    def _plan(self, origins: Mapping[str, Path]) -> sdist.SdistPlan:
+        return sdist.plan_sdist(self._project, self._resolved, origins, self._wheel, self._named)
+
+
+def require_safe_sdist(project: Project, models: list[ResolvedModel], wheel_builder: Any) -> None:
+    """If Hatchling can build the sdist without the hook, refuse what must not be in it."""
+    builder, config = _sibling(wheel_builder, SdistBuilder), project.config
+    settings = hook_settings(builder)
+    if project.folder.is_sdist or (
+        settings is not None and settings.get("enable-by-default", True)
+    ):
+        return
+    in_wheels = [model for model in models if model.config.wheel and settings is None]
+    if not in_wheels and public_config(config) == config.raw:
+        return
+    origins = selection.selected_files(builder)
+    files = {name: SourceFile.at(path, name) for name, path in origins.items() if path.is_file()}
+    leaks = [f"{name}, which has credentials" for name in public_copies(config, files)]
+    leaks += [
+        f"{name}, which belongs in the wheel {fate.model.wheel}"
+        for name, fate in sdist_fates(in_wheels, origins, (), ()).items()
+        if fate.model and fate.action == "move"
+    ]
+    rules.raise_if_any(
+        f"pyproject.toml: an sdist would be built without the hook, and would publish {leak}. "
+        f"Turn the hook on for every build with {TABLE}, or exclude that file from the sdist."
+        for leak in leaks
+    )
+
+
+def _sibling(builder: Any, kind: Any) -> Any:
+    """The same project's builder for another target."""
+    return kind(builder.root, builder.plugin_manager, metadata=builder.metadata)
+
+
+def _local_path_warnings(builder: Any) -> list[str]:
+    """Warn if the sdist's build needs a copy of hatch-weights that only this machine has."""
+    config = builder.metadata.config
+    places = [
+        requirement.partition("@")[2].strip()
+        for requirement in config.get("build-system", {}).get("requires", [])
+        if project_name(requirement) == "hatch-weights"
+    ]
+    local = [place for place in places if place and ("file:" in place or "://" not in place)]
+    source = config.get("tool", {}).get("uv", {}).get("sources", {}).get("hatch-weights")
+    if isinstance(source, dict) and "path" in source:
+        local.append(source["path"])
+    return [
+        f"pyproject.toml requires hatch-weights from {place}, so the sdist builds only where that "
+        "path exists. Before you publish the sdist, require it by a git URL instead."
+        for place in local
+    ]

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 if TYPE_CHECKING:
-    from .builds import HookedBuild
+    from .interception import Interception
 
 
 class WeightsBuildHook(BuildHookInterface):  # type: ignore[type-arg]
@@ -18,7 +18,7 @@ class WeightsBuildHook(BuildHookInterface):  # type: ignore[type-arg]
 
     PLUGIN_NAME = "weights"
 
-    _build: HookedBuild | None = None
+    _interception: Interception | None = None
 
     def dependencies(self) -> list[str]:
         """The extra build requirements that models.yaml calls for."""
@@ -35,18 +35,23 @@ class WeightsBuildHook(BuildHookInterface):  # type: ignore[type-arg]
         """Plan the models, before Hatchling builds the artifact."""
         if self.target_name not in ("sdist", "wheel"):
             return
-        from .builds import HookedBuild
+        from .builds import EditableBuild, SdistBuild, WheelBuild
+        from .interception import Interception
+        from .project import read_project
 
+        builder = self.build_config.builder
+        wheel = EditableBuild if version == "editable" else WheelBuild
         with self._reporting():
-            builder = self.build_config.builder
-            self._build = HookedBuild(builder, self.config, version, self._reporting)
-        for line in self._build.summary:
+            project = read_project(Path(self.root), self.config, builder.metadata.name)
+            build = (wheel if self.target_name == "wheel" else SdistBuild)(project, builder)
+        self._interception = Interception(builder, build, self._reporting)
+        for line in build.summary:
             self.app.display_info(line)
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         """Complete the artifact, and print the build's notes and warnings."""
-        if self._build:
-            built = self._build.finish(Path(artifact_path))
+        if self._interception:
+            built = self._interception.finish(Path(artifact_path))
             for line in (*built.notes, *map(str, built.artifacts[:-1])):
                 self.app.display_info(line)
             for warning in built.warnings:
@@ -55,13 +60,11 @@ class WeightsBuildHook(BuildHookInterface):  # type: ignore[type-arg]
     @contextmanager
     def _reporting(self) -> Iterator[None]:
         from .. import WeightsError
+        from .._archive.atomic import set_aside
 
         try:
             yield
         except WeightsError as error:
-            # Remove an earlier build of this wheel, so that it is not released by mistake.
             pattern = f"{self.build_config.builder.artifact_project_id}-py*-none-any.whl"
-            for stale in Path(self.directory).glob(pattern) if self.target_name == "wheel" else ():
-                with suppress(OSError):  # Windows refuses while it is open.
-                    stale.unlink()
-            self.app.abort(str(error))
+            earlier = Path(self.directory).glob(pattern) if self.target_name == "wheel" else ()
+            self.app.abort("\n".join([*set_aside(earlier), str(error)]))

@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import codecs
-import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .._archive import metadata
 from .._archive.reading import BaseWheel
 from .._build.project import Project
-from .._build.sdist_plan import WheelNeeds
 from .._config import paths
 from .._config.load import DEFAULT_FILE, load_config
 from .._config.names import project_name
-from .._content import Blob, MemoryBlob, SourceFile
 from .._measure.build_step import is_tested
 from .._sources import hub
 from ..runtime._shared.errors import WeightsError, suggestion
-from .interception import selected_files, shared_files
+from . import selection
 
 TABLE = "[tool.hatch.build.hooks.weights]"
 BACKEND = "hatchling.build"
@@ -63,35 +59,12 @@ def build_requirements(project: Project, *, is_wheel: bool) -> list[str]:
     return [requirement for requirement, is_needed in needs.items() if is_needed]
 
 
-def wheel_needs(sdist_builder: Any) -> WheelNeeds:
-    """What Hatchling will read when it builds the wheel from this builder's sdist."""
-    from hatchling.builders.wheel import WheelBuilder
-
-    root, project = Path(sdist_builder.root), sdist_builder.metadata
-    core = project.core
-    names = [core.readme_path, *core.license_files, "pyproject.toml", "hatch.toml"]
-    # The version, a licence's text and whatever a metadata hook adds can each come from a file.
-    tables = [project.hatch.config.get(key) for key in ("version", "metadata")]
-    tables.append(project.config.get("project", {}).get("license"))
-    names += [text for text in _strings_in(tables) if os.path.isfile(root / text)]
-    required = [root / name for name in names if name]
-    selected: list[Path] = []
-    builder: Any = WheelBuilder(str(root), sdist_builder.plugin_manager, metadata=project)
-    # An sdist can be built from a project whose wheel cannot, and that build will say why.
-    with suppress(WeightsError), _reporting_errors(root):
-        required += map(Path, builder.config.force_include)
-        required += shared_files(builder, "NAME-VERSION").values()
-        selected += selected_files(builder).values()
-    extras = (item for items in core.optional_dependencies.values() for item in items)
-    return WheelNeeds(selected, required, [*core.dependencies, *extras])
-
-
-def _strings_in(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings_in(item)
+def hook_settings(builder: Any) -> Mapping[str, Any] | None:
+    """The hook's settings for a builder's target, or None if that target does not have the hook."""
+    # Not builder.config.hook_config, which HATCH_BUILD_NO_HOOKS would empty.
+    tables = (builder.build_config, builder.target_config)
+    hooks = {key: hook for table in tables for key, hook in table.get("hooks", {}).items()}
+    return hooks.get("weights")
 
 
 @dataclass(frozen=True)
@@ -117,10 +90,8 @@ class Pyproject:
             table = builder.metadata.config if has_file else {}
             poetry = table.get("tool", {}).get("poetry", {})
             name = table.get("project", {}).get("name") or poetry.get("name")
-            # Not builder.config.hook_config, which HATCH_BUILD_NO_HOOKS would empty.
-            tables = (builder.build_config, builder.target_config) if has_file else ()
-            hooks = {key: hook for each in tables for key, hook in each.get("hooks", {}).items()}
-            return cls(root, builder, name, _backend_of(root, table), hooks.get("weights"))
+            settings = hook_settings(builder) if has_file else None
+            return cls(root, builder, name, _backend_of(root, table), settings)
 
     def project(self) -> Project:
         """Load the project's models.yaml."""
@@ -129,25 +100,12 @@ class Pyproject:
     def selected_files(self) -> dict[str, Path]:
         """The files that Hatchling would put in the wheel, by their names in the wheel."""
         with _reporting_errors(self.root):
-            return selected_files(self.builder)
+            return selection.selected_files(self.builder)
 
     def base_wheel(self) -> BaseWheel:
         """The wheel that Hatchling would make, without running any hook."""
         with _reporting_errors(self.root):
-            core = self.builder.metadata.core
-            stem = f"{core.name.replace('-', '_')}-VERSION"
-            origins = {**selected_files(self.builder), **shared_files(self.builder, stem)}
-            extras = (item for items in core.optional_dependencies.values() for item in items)
-            fields = [("Requires-Dist", item) for item in (*core.dependencies, *extras)]
-            fields.append(("Requires-Python", core.requires_python))
-            licences = {f"{stem}.dist-info/licenses/{n}": self.root / n for n in core.license_files}
-        files = {**origins, **licences}.items()
-        members: dict[str, Blob] = {
-            n: SourceFile.at(path, n) for n, path in files if path.is_file()
-        }
-        name = f"{stem}.dist-info/METADATA"
-        members[name] = MemoryBlob(name, metadata.compose(core.name, "0", fields))
-        return BaseWheel(members, origins)
+            return selection.base_wheel(self.builder)
 
 
 def surrounding_project() -> Project | None:

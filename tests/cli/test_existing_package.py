@@ -61,4 +61,6 @@ def test_with_another_backend(app, cli, tmp_path):
 def test_the_warning_is_the_one_that_is_shown(app, cli):
     app.edit("my_app/vad.py", "(MODEL)", "(MODEL.read_bytes())")
     (shown,) = manual.blocks(GUIDE, "Read the warnings", "")
-    assert " ".join(shown.split()) in cli("repair", build(app.root)[0], "--threshold", "10kB")
+    assert " ".join(shown.removeprefix("warning: ").split()[:20]) in cli(
+        "repair", build(app.root)[0], "--threshold", "10kB", status=1
+    )

@@ -28,11 +28,16 @@ def listing(app, keys, **files):
         models.save(content, app.root / name)
 
 
-def refusal(app, target="wheel"):
+def failure(app, target="wheel"):
     with pytest.raises(Refusal) as caught:
         build(app.root, target)
-    assert "models.yaml:3: models.m" in str(caught.value) or "in the way" in str(caught.value)
     return str(caught.value)
+
+
+def refusal(app, target="wheel"):
+    said = failure(app, target)
+    assert "models.yaml:3: models.m" in said or "in the way" in said
+    return said
 
 
 def assert_sdist_builds_the_same(app):
@@ -55,7 +60,7 @@ def test_a_neighbour_never_loses_its_weights(keys, location, fate, ignored, app)
     listing(app, f"source: my_app/a.onnx, {keys}", **{"my_app/b.pb": source.read_bytes()})
     app.write(".gitignore", ignored)
     if ignored and fate == "removed":  # The backend's own wheel lacks the data too.
-        assert "my_app/w.bin is missing from the wheel" in build(app.root)[1]
+        assert "my_app/w.bin is missing from the wheel" in failure(app)
     else:
         assert f"my_app/b.pb reads its weights from my_app/{location}, which would be {fate}" in (
             refusal(app)
@@ -133,10 +138,14 @@ def test_a_native_library_in_a_models_folder_stays_in_the_package(app):
     assert "my_app/d/libops.so.1.2" in assert_sdist_builds_the_same(app)
 
 
-def test_a_model_that_leaves_the_shared_data_draws_a_warning(app):
+def test_a_model_in_the_shared_data_stays_there_unless_it_is_large(app):
     listing(app, "source: m.onnx", **{"m.onnx": SMALL})
     app.append("pyproject.toml", f'{WHEEL}shared-data]\n"m.onnx" = "share/m.onnx"\n')
-    assert "data/share/m.onnx is a copy of a file of this model" in build(app.root)[1]
+    assert assert_sdist_builds_the_same(app)["my_app-1.0.data/data/share/m.onnx"][0] == SMALL
+    models.save(LARGE, app.root / "m.onnx")
+    said = failure(app)
+    assert "Move it into a package and list it, or exclude it" in said
+    assert "models:" not in said
 
 
 @pytest.mark.parametrize("keys", ["keep-path: true", "keep-path: false"])
@@ -162,10 +171,13 @@ def test_the_sdist_drops_only_the_weights_that_include_passes_over(app):
     assert {path.name for path in unpacked_sdist(app).glob("f/*")} == {"a.onnx", "labels.txt"}
 
 
-def test_a_graph_in_the_sdist_keeps_the_data_that_it_shares_with_a_model_wheel(app):
+def test_a_graph_in_the_sdist_never_loses_the_data_that_it_shares(app):
     source = models.save_external(models.mlp(20, 20), app.root / "f/a.onnx")
-    listing(app, "source: f/a.onnx, wheel: my-app-m", **{"f/b.onnx": source.read_bytes()})
-    assert models.meaning(unpacked_sdist(app) / "f/b.onnx") == models.meaning(source)
+    files = {"f/b.pb": source.read_bytes(), "f/c.onnx": SMALL}
+    listing(app, "source: f, include: c.onnx", **files)
+    assert models.meaning(unpacked_sdist(app) / "f/b.pb") == models.meaning(source)
+    listing(app, "source: f/a.onnx, wheel: my-app-m")
+    assert "f/b.pb reads its weights from f/weights.bin" in refusal(app, "sdist")
 
 
 @pytest.mark.parametrize("link", [pytest.param(os.symlink, marks=needs.symlinks), os.link])
@@ -224,7 +236,7 @@ def test_an_sdist_that_could_not_build_a_wheel_is_refused(forced, app):
 
 
 @pytest.mark.parametrize("link", [pytest.param(os.symlink, marks=needs.symlinks), os.link])
-def test_a_second_name_for_a_model_stays_or_draws_a_warning(link, app, cli):
+def test_a_second_name_for_a_model_stays_or_fails_the_build(link, app, cli):
     models.save(SMALL, app.root / "my_app/v5.onnx")
     link(app.root / "my_app/v5.onnx", app.root / "my_app/latest.onnx")
     cli("init", app.root, "--requirement", "hatch-weights")
@@ -233,7 +245,9 @@ def test_a_second_name_for_a_model_stays_or_draws_a_warning(link, app, cli):
     listing(app, "source: my_app/latest.onnx, keep-path: true")
     assert assert_sdist_builds_the_same(app)["my_app/v5.onnx"][0] == SMALL
     listing(app, "source: my_app/v5.onnx")
-    assert "my_app/latest.onnx is another name for a file of this model" in build(app.root)[1]
+    assert assert_sdist_builds_the_same(app)["my_app/latest.onnx"][0] == SMALL
+    listing(app, "source: my_app/v5.onnx", **{"my_app/v5.onnx": LARGE})
+    assert "source: my_app/latest.onnx\n    keep-path: true" in failure(app)
 
 
 @pytest.mark.parametrize("keys", ["source: .", "source: m.onnx, files: '**/*'"])

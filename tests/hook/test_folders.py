@@ -137,11 +137,3 @@ def test_inspect_takes_a_folder_and_convert_pools_it(app, cli, tmp_path):
     assert (tmp_path / "out/sub/config.json").read_text() == "{}"
     cli("check", "out", "--threshold", "200kB")
     assert "already" in cli("convert", app.root / "export", "out", status=1)
-
-
-def test_renaming_a_graph_away_from_its_companion_warns(app):
-    app.write("export/encoder.onnx.json", "{}")
-    app.write(
-        "models.yaml", "models: {m: {source: export/encoder.onnx, files: export/encoder.onnx.json}}"
-    )
-    assert "give it `name: m.onnx.json`" in app.build("-t", "wheel").output

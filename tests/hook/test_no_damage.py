@@ -23,7 +23,7 @@ class Layout:
     def __init__(self, root, seed):
         self.root, self.chance = root, random.Random(seed)
         self.app = App.bare(root)
-        self.sources, self.listed, self.moving_weights = {}, set(), []
+        self.sources, self.listed, self.in_wheels = {}, set(), []
         self.licences, self.tables = [], {"force-include": [], "shared-data": []}
         self.text("my_app/utils.py"), self.text("my_app/d/notes.txt")
         names = "ab"[: self.chance.randint(1, 2)]
@@ -76,7 +76,7 @@ class Layout:
         else:
             entry["files"] = companions
         self.listed.update([*weights, *(self.root / file for file in entry["files"])])
-        self.moving_weights += weights if kind != "kept" else []
+        self.in_wheels += weights if kind == "wheel" else []
         return entry
 
     def add_neighbours(self, name, home, weights):
@@ -108,11 +108,9 @@ class Layout:
         return chosen
 
     def may_change(self, member):
-        """Whether a member of the backend's wheel is a listed file, or a link to moving weights."""
+        """Whether a member of the backend's wheel is a listed file."""
         path = self.root / member.removeprefix("my_app/forced/")
-        if not path.exists() or path.suffix == ".py":
-            return False
-        return path in self.listed or any(map(path.samefile, self.moving_weights))
+        return path.suffix != ".py" and path in self.listed
 
 
 def assert_whole(base, result, may_change, folder):
@@ -192,7 +190,16 @@ def check_layout(seed, folder, cli):
                 site / "my_app/_weights" / entry["paths"].get(f"{name}.onnx", f"{name}/{name}.onnx")
             )
             assert models.meaning(path) == models.meaning(layout.sources[name])
-    assert files_of(wheel_from_sdist(root, folder / "sdist")) == files_of(wheel)
+    try:
+        assert files_of(wheel_from_sdist(root, folder / "sdist")) == files_of(wheel)
+    except Refusal:  # The wheel or a graph needs weights that the sdist must not have.
+        assert layout.in_wheels
+        assert not list(root.glob("dist/*.tar.gz")), "the sdist cannot build its wheel"
+    else:
+        sdist = [path.read_bytes() for path in (folder / "sdist").rglob("*") if path.is_file()]
+        assert not {
+            path.read_bytes() for path in layout.in_wheels if path.stat().st_size > 999
+        }.intersection(sdist)
     return True
 
 

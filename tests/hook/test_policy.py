@@ -3,14 +3,9 @@ import pytest
 from hatch_weights._checks import rules
 from tests.support import models
 from tests.support.apps import members, unpack
-from tests.support.builds import InProcessApp
+from tests.support.zips import write_wheel
 
 pytestmark = pytest.mark.fast
-
-
-@pytest.fixture
-def app(tmp_path):
-    return InProcessApp.standard(tmp_path / "project")
 
 
 @pytest.mark.parametrize("store", [models.save, models.save_external])
@@ -20,7 +15,7 @@ def test_an_unlisted_model_fails_with_lines_that_fix_it(store, app):
     output = app.failure("-t", "wheel")
     assert "my_app/data/no.onnx (16" in output
     app.edit("models.yaml", "models:\n", "models:\n" + output.split("models:\n")[1])
-    assert "my_app/_weights/no/no.onnx.data" in members(app.wheel())
+    assert "my_app/data/no.onnx.data" in members(app.wheel())
 
 
 def test_small_or_unshipped_models_need_no_listing(app):
@@ -117,22 +112,42 @@ def test_a_model_is_known_by_its_content(name, app):
     assert "is cut off" in app.failure()
 
 
-def test_other_large_files_ship_and_stand_ins_draw_a_warning(app, cli):
-    for name, head in {
-        "a.bin": b"\x08\x01\x3a",
-        "b.onnx": b"\xff",
-        "c.ort": b"\0\0\0\0ORTM",
-    }.items():
+def test_other_large_files_ship_and_an_ort_file_draws_a_warning(app, cli):
+    for name, head in {"a.bin": b"\x08\x01\x3a", "c.ort": b"\0\0\0\0ORTM"}.items():
         models.save(head + models.floats(50_000).tobytes(), app.root / "my_app" / name)
-    app.write("my_app/d.bin", "version https://git-lfs.github.com/spec/v1\n")
-    for output in (
-        app.build("-t", "wheel").output,
-        cli("plan", app.root),
-        cli("check", app.artifact("*")),
-    ):
-        assert output.count("warning: my_app/") == 3
-        assert "d.bin is a Git LFS pointer" in output
+    built = app.build("-t", "wheel").output
+    for output in (built, cli("plan", app.root), cli("check", app.artifact("*"))):
+        assert output.count("warning: my_app/") == 1
         assert "is an onnxruntime .ort file" in output
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("d.bin", b"version https://git-lfs.github.com/spec/v1\n", "d.bin is a Git LFS pointer"),
+        ("b.onnx", b"\xff" * 99, "b.onnx is not an ONNX model"),
+        ("b.onnx", b"", "b.onnx is empty"),
+        ("b.onnx", b"<!DOCTYPE html>", "b.onnx is an HTML or XML page"),
+        ("b.pb", models.mlp(8, 8).SerializeToString()[:300], "is cut off"),
+        ("b.onnx", None, "my_app/weights.bin is missing from the wheel"),
+    ],
+    ids=["lfs", "garbage", "empty", "page", "cut", "no data"],
+)
+def test_a_file_that_cannot_load_fails_every_command(name, content, message, app, cli, tmp_path):
+    files = {n: data for n, data in members(app.wheel()).items() if ".dist-info/" not in n}
+    path = app.root / "my_app" / name
+    if content is None:
+        models.save_external(models.mlp(8, 8), path)
+        app.write(".gitignore", "*.bin\n")
+    else:
+        models.save(content, path)
+    wheel = write_wheel(
+        tmp_path / "my_app-1.0-py3-none-any.whl", {**files, f"my_app/{name}": path.read_bytes()}
+    )
+    assert message in app.failure()
+    assert message in app.failure("-t", "sdist")
+    assert message in cli("plan", app.root, status=1)
+    assert message in cli("check", wheel, status=1)
 
 
 def test_settings_that_leave_a_model_inline_need_a_true_reason(app):
@@ -166,3 +181,4 @@ def test_a_python_that_the_loader_cannot_run_on_draws_a_warning(admitted, warns,
 def test_the_size_warning_says_what_pypi_will_do(mib, outlook):
     (warning,) = rules.pypi_size_warnings("a.whl", mib << 20)
     assert outlook in warning
+    assert "a `download` address" in warning

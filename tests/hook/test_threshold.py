@@ -59,7 +59,7 @@ def test_a_faulty_model_and_an_ort_file(threshold, applies, app, cli):
     models.save(b"\0\0\0\0ORTM".ljust(len(MODEL)), app.root / "my_app/other.ort")
     assert (".ort file" in cli("plan", app.root)) == applies
     models.save(models.mlp(99, 99).SerializeToString()[: len(MODEL)], app.root / "my_app/cut.onnx")
-    assert "is cut off" in cli("plan", app.root, status=applies)
+    assert "is cut off" in cli("plan", app.root, status=1)
 
 
 @pytest.mark.parametrize(("threshold", "is_refused"), [(40_000, True), (40_001, False)])

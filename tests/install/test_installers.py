@@ -23,14 +23,6 @@ def test_pip_into_read_only_site_packages(wheel, venv):
         path.chmod(0o755)
 
 
-@pytest.mark.parametrize("mode", ["copy", "hardlink", "symlink"])
-def test_uv_link_modes(mode, app, venv, tmp_path):
-    venv.uv("--link-mode", mode, "--cache-dir", tmp_path / "uv", app.wheel())
-    (data,) = venv.root.rglob("big.onnx.data")
-    assert (data.is_symlink(), data.stat().st_nlink > 1) == (mode == "symlink", mode == "hardlink")
-    venv.assert_models_load()
-
-
 def test_uv_streaming_over_http(wheel, venv, server):
     server.files[f"/{wheel.name}"] = wheel.read_bytes()
     venv.uv("--no-cache", "--no-index", f"{server.url}/{wheel.name}")

@@ -1,0 +1,88 @@
+"""Write the files that a plan adds: the models, the loader and the manifest."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from .._archive.wheel import WheelWriter
+from .._config.model import Config
+from ..runtime._shared import manifest
+from .models import ModelPlan
+from .placing import PlacedModel, planned_files
+
+_LOADER = Path(__file__).parent.parent / "runtime"
+Entries = Mapping[str, manifest.ModelEntry]  # By the model's name.
+
+
+def total_size(models: Sequence[PlacedModel]) -> int:
+    """The bytes that `add_models` will write, before compression."""
+    return sum(file.content.size for file in planned_files(models).values())
+
+
+def add_models(wheel: WheelWriter, models: Sequence[PlacedModel]) -> Entries:
+    """Write the models' files, and return their entries for the manifest."""
+    hashes = {
+        member: wheel.add(member, content, compress=is_deflated, executable=is_executable)
+        for member, (content, is_deflated, is_executable, _) in planned_files(models).items()
+    }
+    return entries_of(models, hashes)
+
+
+def entries_of(models: Sequence[PlacedModel], hashes: Mapping[str, str]) -> Entries:
+    """The manifest's entries, given the SHA-256 of each member."""
+    return {
+        each.model.name: each.model.manifest_entry(
+            {name: hashes[member] for name, member in each.members.items()}, each.paths
+        )
+        for each in models
+    }
+
+
+def add_loader(wheel: WheelWriter, folder: str, config: Config, entries: Entries) -> None:
+    """Write the loader and its manifest into a wheel's `folder`."""
+    for name, text in _loader_with_manifest(config, entries).items():
+        wheel.add_text(f"{folder}/{name}", text)
+
+
+def write_loader_folder(folder: Path, config: Config, models: Sequence[ModelPlan]) -> None:
+    """Write the loader and the models to disk, as installing a wheel with them would."""
+    entries = {}
+    for model in models:
+        hashes = {}
+        for name, content in model.files.items():
+            path, hasher = folder / model.name / name, hashlib.sha256()
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("wb") as output:
+                for block in content.blocks():
+                    hasher.update(block)
+                    output.write(block)
+            hashes[name] = hasher.hexdigest()
+        entries[model.name] = model.manifest_entry(hashes, {})
+    for name, text in _loader_with_manifest(config, entries).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(text)
+
+
+def loader_files() -> dict[str, bytes]:
+    """The loader's source code, by each file's path from the loader's folder."""
+    names = sorted(path.relative_to(_LOADER).as_posix() for path in _LOADER.rglob("*"))
+    return {n: (_LOADER / n).read_bytes() for n in names if n.endswith((".py", ".typed"))}
+
+
+def manifest_of(config: Config, entries: Entries) -> manifest.Manifest:
+    """The manifest of a wheel that holds these entries."""
+    return manifest.Manifest(
+        format=manifest.FORMAT,
+        version=None,
+        threshold=config.policy.threshold,
+        alignment=config.policy.alignment,
+        models=dict(entries),
+    )
+
+
+def _loader_with_manifest(config: Config, entries: Entries) -> dict[str, bytes]:
+    in_listed_order = {model.name: entries[model.name] for model in config.models}
+    # Installers unpack in this order, so a manifest on disk means that the rest is there.
+    return {**loader_files(), manifest.NAME: manifest.encode(manifest_of(config, in_listed_order))}
