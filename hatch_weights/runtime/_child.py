@@ -16,6 +16,7 @@ from typing import Any
 
 # Taken now, since an upgrade may replace this file before a child process needs the code.
 CODE = sys._getframe().f_code if hasattr(sys, "_getframe") else None
+PREPARING_VARIABLE = "HATCH_WEIGHTS_PREPARING"  # Is set in these processes.
 POLL = 0.003  # Seconds between looks at another process.
 
 
@@ -114,17 +115,18 @@ def watch(memory: Any, folder: str, room: int, reserve: int, patience: float) ->
     This takes a process of its own. A thread would have to wait for the interpreter's lock, which
     the app's threads hold in one process and onnxruntime in the other.
     """
-    deadline = time.monotonic() + patience
+    deadline, parent = time.monotonic() + patience, os.getppid()
     while not (greeting := read_message(folder, "0.reply")) and time.monotonic() < deadline:
         time.sleep(POLL)
     while greeting and (used := memory.private_memory(greeting["pid"])):
-        if min(room - used, memory.available_memory() or 0) < reserve:
+        left = min(room - used, memory.available_memory() or 0)
+        if left < reserve or os.getppid() != parent:  # The second means that the app was killed.
             try:
                 write_message(folder, "stopped", {"used": used})
             finally:
                 os.kill(greeting["pid"], 9)
             return
-        time.sleep(POLL)
+        time.sleep(POLL * min(left / reserve, 30))  # It takes at most `reserve` in one POLL.
 
 
 def write_message(folder: str, name: str, message: Mapping[str, Any]) -> None:

@@ -17,20 +17,17 @@ _SMALLEST_WEIGHT = 1024
 _LONGEST_SHAPE_INPUT = 1 << 16
 # Past these counts, a tensor or attribute is a long list of values, and a model is not a model:
 # text can parse as tiny fields for gigabytes on end.
-_MOST_FIELDS = {"Model": 100_000, "Tensor": 100, "Attribute": 100, "Constant's attribute": 100}
-# The fields that lead to initializers and to the values of Constant nodes, and what each holds.
-_WAYS_TO_WEIGHTS = {
-    "Model": {onnx.MODEL_GRAPH: "Graph", onnx.MODEL_FUNCTION: "Function"},
-    "Function": {onnx.FUNCTION_NODE: "Node"},
-    "Graph": {onnx.GRAPH_NODE: "Node", onnx.GRAPH_INITIALIZER: "Tensor"},
-    "Node": {onnx.NODE_ATTRIBUTE: "Attribute"},
-    "Attribute": {onnx.ATTRIBUTE_GRAPH: "Graph"},
-    "Constant": {onnx.NODE_ATTRIBUTE: "Constant's attribute"},
-    "Constant's attribute": {onnx.ATTRIBUTE_TENSOR: "Tensor"},
-}
+_MOST_FIELDS = {"Model": 100_000, "Tensor": 100, "Attribute": 100}
 # A packed `float_data` or `double_data` has the same bytes as `raw_data` would.
 _FLAT_VALUES = onnx.RAW_DATA, tag(4), tag(10)
-_STORAGE = onnx.EXTERNAL_DATA, onnx.DATA_LOCATION
+# The fields that lead to the weights which onnxruntime can read from a data file.
+_WAYS_TO_WEIGHTS = {
+    "Model": (onnx.MODEL_GRAPH, onnx.MODEL_FUNCTION),
+    "Function": (onnx.FUNCTION_NODE,),
+    "Graph": (onnx.GRAPH_NODE, onnx.GRAPH_INITIALIZER),
+    "Node": (onnx.NODE_ATTRIBUTE,),
+    "Attribute": (onnx.ATTRIBUTE_GRAPH,),
+}
 
 
 class ExternalTensor(NamedTuple):
@@ -46,6 +43,14 @@ class ExternalTensor(NamedTuple):
     def name(self) -> str:
         return self.message.text(onnx.TENSOR_NAME)
 
+    @property
+    def data_type(self) -> int:
+        return self.message.number(onnx.DATA_TYPE)
+
+    @property
+    def shape(self) -> list[int]:
+        return self.message.numbers(onnx.DIMS)
+
 
 def is_weight(data_type: int, size: int) -> bool:
     """Whether a tensor belongs in a data file. Shape inference cannot read a short list there."""
@@ -60,21 +65,24 @@ def file_of(graph: str, location: str) -> str:
 
 def external_tensors(message: Message, containing: bytes = b"location") -> Iterator[ExternalTensor]:
     """The tensors whose values are in a file. Those that lack `containing` may be skipped."""
-    for tensor in message.walk("Tensor", containing):
-        entries = tensor.external_data()
-        if entries and tensor.number(onnx.DATA_LOCATION) != 1:
-            # Protobuf could merge these entries into another tensor, where nothing checks them.
-            tensor.set(onnx.EXTERNAL_DATA)
-        elif entries:
-            size = int(entries.get("length") or 0) or _size_of(tensor)
-            offset = int(entries.get("offset") or 0)
-            yield ExternalTensor(tensor, entries.get("location", ""), offset, size, entries)
+    return filter(None, map(_as_external, message.walk("Tensor", containing)))
 
 
 def external_initializers(graph: Message) -> list[ExternalTensor]:
     """A graph's own external initializers, without those of its subgraphs or its Constant nodes."""
-    own = set(graph.all(onnx.GRAPH_INITIALIZER))
-    return [tensor for tensor in external_tensors(graph) if tensor.message in own]
+    return list(filter(None, map(_as_external, graph.all(onnx.GRAPH_INITIALIZER))))
+
+
+def _as_external(tensor: Message) -> ExternalTensor | None:
+    listed = tensor.all(onnx.EXTERNAL_DATA)
+    if listed and tensor.number(onnx.DATA_LOCATION) == 1:
+        entries = {entry.text(onnx.ENTRY_KEY): entry.text(onnx.ENTRY_VALUE) for entry in listed}
+        size = int(entries.get("length") or 0) or _size_of(tensor)
+        offset = int(entries.get("offset") or 0)
+        return ExternalTensor(tensor, entries.get("location", ""), offset, size, entries)
+    if listed:  # Protobuf could merge these entries into another tensor, where nothing checks them.
+        tensor.set(onnx.EXTERNAL_DATA)
+    return None
 
 
 def point_to(
@@ -82,19 +90,22 @@ def point_to(
 ) -> None:
     """Make a tensor external. `more` has further `external_data` entries."""
     entries = {**more, "location": location, "offset": str(offset), "length": str(size)}
-    tensor.rewrite(_STORAGE, onnx.external_fields(entries.items()))
+    tensor.set(onnx.EXTERNAL_DATA, *map(onnx.entry, entries.items()))
+    tensor.set(onnx.DATA_LOCATION, 1)
 
 
 def bring_inline(tensor: Message, values: Span) -> None:
     """Store an external tensor's values in the graph itself."""
-    tensor.rewrite(_STORAGE, delimited(onnx.RAW_DATA, b"".join(values.blocks())))
+    tensor.set(onnx.EXTERNAL_DATA)
+    tensor.set(onnx.DATA_LOCATION)
+    tensor.set(onnx.RAW_DATA, b"".join(values.blocks()))
 
 
 def read_graph(file: Span, location: str, *, every_tensor: bool = False) -> Message:
     """Read an .onnx file, and leave its inline weights on disk.
 
     Each weight becomes an external tensor that names its range of the file, under `location`.
-    With `every_tensor`, the small tensors do too.
+    With `every_tensor`, so does every other tensor whose values lie flat.
     """
     with open_file(file.path) as stream:
         reader = _GraphReader(Reader(stream), file, location, every_tensor)
@@ -104,32 +115,33 @@ def read_graph(file: Span, location: str, *, every_tensor: bool = False) -> Mess
     return model
 
 
-class _GraphReader(NamedTuple):
+class _GraphReader:
     """Copies the messages of one file, and turns each inline weight into a reference."""
 
-    reader: Reader
-    file: Span
-    location: str
-    every_tensor: bool
+    def __init__(self, reader: Reader, file: Span, location: str, every_tensor: bool) -> None:
+        self._reader, self._file, self._location = reader, file, location
+        self._every_tensor = every_tensor
 
-    def message(self, kind: str, start: int, end: int, depth: int) -> bytes:
+    def message(self, kind: str, start: int, end: int, depth: int, operator: bytes = b"") -> bytes:
         """The message between two positions, without the values of the weights in it."""
         if depth > MAX_DEPTH:
             raise TooDeepError
-        read, most = self.reader.read, _MOST_FIELDS.get(kind)
-        fields = list(islice(self.reader.fields(start, end), most))
+        read, most = self._reader.read, _MOST_FIELDS.get(kind)
+        fields = list(islice(self._reader.fields(start, end), most))
         if len(fields) == most:
             if kind == "Model":
                 raise WireError(f"it has over {most:,} top-level fields")
             return read(start, end)
         if kind == "Tensor":
             return self._tensor(fields) or read(start, end)
-        if any(t == onnx.NODE_OP_TYPE and read(*at) == b"Constant" for t, _, *at in fields):
-            kind = "Constant" if kind == "Node" else kind
-        children, pieces = _WAYS_TO_WEIGHTS[kind], []
+        children, ways, pieces = onnx.CHILDREN[kind], _WAYS_TO_WEIGHTS[kind], []
+        if kind == "Node":
+            operator = b"".join(read(*f[2:]) for f in fields if f[0] == onnx.NODE_OP_TYPE)
+        elif kind == "Attribute" and operator == b"Constant":
+            ways = (onnx.ATTRIBUTE_TENSOR,)
         for field, at, value, stop in fields:
-            if field in children and (self.every_tensor or stop - value >= _SMALLEST_WEIGHT):
-                body = self.message(children[field], value, stop, depth + 1)
+            if field in ways and (self._every_tensor or stop - value >= _SMALLEST_WEIGHT):
+                body = self.message(children[field], value, stop, depth + 1, operator)
                 pieces.append(delimited(field, body))
             else:
                 pieces.append(read(at, stop))
@@ -140,12 +152,12 @@ class _GraphReader(NamedTuple):
         others = [field for field in fields if field[0] not in _FLAT_VALUES]
         if len(values) != 1 or any(field[0] == onnx.EXTERNAL_DATA for field in others):
             return None
-        tensor = Message.parse(b"".join(self.reader.read(f[1], f[3]) for f in others), "Tensor")
+        tensor = Message.parse(b"".join(self._reader.read(f[1], f[3]) for f in others), "Tensor")
         start, size = values[0][2], values[0][3] - values[0][2]
-        is_wanted = self.every_tensor or is_weight(tensor.number(onnx.DATA_TYPE), size)
+        is_wanted = self._every_tensor or is_weight(tensor.number(onnx.DATA_TYPE), size)
         if not is_wanted or size != _size_of(tensor):
             return None
-        point_to(tensor, self.location, start - self.file.offset, size)
+        point_to(tensor, self._location, start - self._file.offset, size)
         return tensor.encode()
 
 

@@ -3,123 +3,149 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from ._shared import onnx
-from ._shared.wire import Field, Reader, delimited, encode_field
+from ._shared.wire import BYTES, VARINT, Reader, WireError, decode_varint, delimited, varint
 
 # The `type` of an attribute that holds one graph or several, as it is encoded.
 _GRAPH_ATTRIBUTE_TYPES = b"\xa0\x01\x05", b"\xa0\x01\x0a"
+_FIXED_SIZES = {1: 8, 5: 4}  # By wire type.
 
 
 class Message:
-    """One protobuf field of a model, or the model itself. A field that is a message has `parts`."""
+    """A model or a part of one, such as a node. Its methods take the tags in `_shared/onnx.py`."""
 
-    __slots__ = ("_buffer", "_field", "_parts", "_reader", "kind", "tag")
+    __slots__ = ("_buffer", "_end", "_fields", "_start", "kind")
 
-    def __init__(self, kind: str, buffer: bytes, reader: Reader, field: Field) -> None:
+    def __init__(self, kind: str, buffer: bytes, start: int, end: int) -> None:
         self.kind = kind  # As in onnx.CHILDREN.
-        self.tag = field[0]
-        self._buffer, self._reader, self._field = buffer, reader, field
-        self._parts: list[Message] | None = None
+        self._buffer, self._start, self._end = buffer, start, end
+        self._fields: dict[int, list[Any]] | None = None  # Each value is a Message or bytes.
 
     @classmethod
     def parse(cls, buffer: bytes, kind: str = "Model") -> Message:
-        return cls(kind, buffer, Reader(io.BytesIO(buffer)), (0, 0, 0, len(buffer)))
+        return cls(kind, buffer, 0, len(buffer))
 
-    @property
-    def parts(self) -> list[Message]:
-        """The fields. Removing one from this list removes it from the model."""
-        if self._parts is None:
-            kinds, reader = onnx.CHILDREN.get(self.kind, {}), self._reader
-            fields = reader.fields(*self._field[2:])
-            self._parts = [Message(kinds.get(f[0], ""), self._buffer, reader, f) for f in fields]
-        return self._parts
+    def _parsed(self) -> dict[int, list[Any]]:
+        if self._fields is not None:
+            return self._fields
+        buffer, stop, kinds = self._buffer, self._start, onnx.CHILDREN.get(self.kind, {})
+        fields: dict[int, list[Any]] = {}
+        while (start := stop) < self._end:
+            tag, at = decode_varint(buffer, start)
+            if tag & 7 in (BYTES, VARINT):
+                number, stop = decode_varint(buffer, at)
+                if tag & 7 == BYTES:
+                    at, stop = stop, stop + number
+            elif tag & 7 in _FIXED_SIZES:
+                stop = at + _FIXED_SIZES[tag & 7]
+            else:  # A group, which ONNX does not use, or no field at all.
+                stop = next(Reader(io.BytesIO(buffer)).fields(start, self._end))[3]
+            if tag < 8 or stop > self._end:
+                raise WireError(f"byte {start} does not start a whole field")
+            value = Message(kinds[tag], buffer, at, stop) if tag in kinds else buffer[at:stop]
+            fields.setdefault(tag, []).append(value)
+        self._fields = fields
+        return fields
 
-    def all(self, field_tag: int) -> list[Message]:
-        return [part for part in self.parts if part.tag == field_tag]
+    def all(self, tag: int) -> list[Message]:
+        """The values of a field that holds messages."""
+        return self._parsed().get(tag, [])
 
-    def texts(self, field_tag: int) -> list[str]:
-        return [part._reader.text(*part._field[2:]) for part in self.all(field_tag)]
+    def texts(self, tag: int) -> list[str]:
+        # ONNX is proto2, whose strings need not be valid UTF-8.
+        return [value.decode("utf-8", "surrogateescape") for value in self._parsed().get(tag, ())]
 
-    def text(self, field_tag: int) -> str:
-        return "".join(self.texts(field_tag)[-1:])
+    def text(self, tag: int) -> str:
+        values = self._parsed().get(tag)
+        return values[-1].decode("utf-8", "surrogateescape") if values else ""
 
-    def numbers(self, field_tag: int) -> list[int]:
+    def numbers(self, tag: int) -> list[int]:
         """The values of a repeated integer field, whether or not it is packed."""
-        lists = (part for part in self.parts if part.tag >> 3 == field_tag >> 3)
-        return [n for part in lists for n in onnx.int64s(part._reader.read(*part._field[2:]))]
+        lists = (values for own, values in self._parsed().items() if own in (tag, tag | BYTES))
+        return list(onnx.int64s(b"".join(map(b"".join, lists))))
 
-    def number(self, field_tag: int) -> int:
-        return sum(self.numbers(field_tag)[-1:])
+    def number(self, tag: int) -> int:
+        values = self._parsed().get(tag)
+        return decode_varint(values[-1], 0)[0] if values else 0
 
-    def append(self, encoded: bytes) -> None:
-        """Add fields that are already encoded."""
-        self.parts.extend(Message.parse(encoded, self.kind).parts)
+    def set(self, tag: int, *values: Message | bytes | str | int) -> None:
+        """Replace a field's values. A message may be given as its bytes."""
+        fields, kind = self._parsed(), onnx.CHILDREN.get(self.kind, {}).get(tag)
+        fields.pop(tag | BYTES, None)  # Where a list of integers is if it was packed.
+        stored = fields[tag] = []
+        for value in values:
+            if isinstance(value, int):
+                stored.append(varint(value))
+            elif isinstance(value, str):
+                stored.append(value.encode("utf-8", "surrogateescape"))
+            else:
+                stored.append(
+                    Message.parse(value, kind) if kind and type(value) is bytes else value
+                )
 
-    def set(self, field_tag: int, *values: bytes | str | int) -> None:
-        """Replace every field that has this number."""
-        self._parts = [part for part in self.parts if part.tag >> 3 != field_tag >> 3]
-        if values:
-            self.append(b"".join(encode_field(field_tag, value) for value in values))
+    def add(self, tag: int, *values: Message | bytes) -> None:
+        self.set(tag, *self.all(tag), *values)
 
-    def remove(self, parts: Iterable[Message]) -> None:
-        removed = frozenset(parts)
-        self._parts = [part for part in self.parts if part not in removed]
+    def remove(self, tag: int, values: Iterable[Message]) -> None:
+        removed = frozenset(values)
+        self.set(tag, *(value for value in self.all(tag) if value not in removed))
+
+    def encode(self) -> bytes:
+        if self._fields is None:
+            return self._buffer[self._start : self._end]
+        pieces = []
+        for tag, values in self._fields.items():
+            for value in values:
+                body = value if type(value) is bytes else value.encode()
+                pieces.append(delimited(tag, body) if tag & 7 == BYTES else varint(tag) + body)
+        return b"".join(pieces)
 
     def contains(self, *texts: bytes) -> bool:
         """Search the message as it was read. That rules most nodes out faster than parsing does."""
-        return any(self._buffer.find(text, *self._field[2:]) >= 0 for text in texts)
+        for text in texts:  # noqa: SIM110 (`any` takes twice as long, and this runs for each node)
+            if self._buffer.find(text, self._start, self._end) >= 0:
+                return True
+        return False
 
     def walk(self, kind: str, *containing: bytes) -> Iterator[Message]:
-        """The messages of one kind, at any depth, that may contain one of these byte strings."""
-        for part in self.parts:
-            is_holder = part.kind in onnx.TENSOR_HOLDERS
-            # A part that has been parsed may have been edited since it was read.
-            if (is_holder or part.kind == kind) and (part._parts or part.contains(*containing)):
-                if part.kind == kind:
-                    yield part
-                if is_holder:
-                    yield from part.walk(kind, *containing)
+        """The messages of one kind, at any depth. Those with none of these bytes may be skipped."""
+        kinds = onnx.CHILDREN[self.kind]
+        for tag, parts in list(self._parsed().items()):
+            is_wanted, is_holder = kinds.get(tag) == kind, kinds.get(tag) in onnx.TENSOR_HOLDERS
+            for part in parts if is_wanted or is_holder else ():
+                # A part that has been parsed may have been edited since it was read.
+                if part._fields or part.contains(*containing):
+                    if is_wanted:
+                        yield part
+                    if is_holder:
+                        yield from part.walk(kind, *containing)
 
     def main_graph(self) -> Message:
         """This model's graph. Protobuf lets it come in several pieces, which are joined here."""
-        first, *others = self.all(onnx.MODEL_GRAPH)
-        for other in others:
-            first.parts.extend(other.parts)
-            self.remove([other])
-        return first
+        if len(pieces := self.all(onnx.MODEL_GRAPH)) > 1:
+            self.set(onnx.MODEL_GRAPH, b"".join(piece.encode() for piece in pieces))
+        return self.all(onnx.MODEL_GRAPH)[0]
 
     @property
     def may_have_subgraphs(self) -> bool:
         return self.contains(*_GRAPH_ATTRIBUTE_TYPES)
 
+    def attributes(self) -> dict[str, Message]:
+        """This node's attributes, by name."""
+        return {each.text(onnx.ATTRIBUTE_NAME): each for each in self.all(onnx.NODE_ATTRIBUTE)}
+
     def own_graphs(self) -> list[Message]:
         """The graphs in this node's attributes."""
-        attributes = self.all(onnx.NODE_ATTRIBUTE) if self.may_have_subgraphs else []
-        return [part for each in attributes for part in each.parts if part.kind == "Graph"]
+        holders = [each for each in self.all(onnx.NODE_ATTRIBUTE) if each.may_have_subgraphs]
+        return [graph for each in holders for tag in onnx.GRAPH_VALUES for graph in each.all(tag)]
 
-    def subgraphs(self) -> Iterator[Message]:
-        """The graphs in the nodes of this graph, at any depth."""
-        for node in self.all(onnx.GRAPH_NODE):
+    def graphs(self, depth: int = 0) -> dict[Message, int]:
+        """This graph and then its subgraphs, each with the number of levels that it lies down."""
+        found = {self: depth}
+        for node in self.all(onnx.GRAPH_NODE) if self.may_have_subgraphs else ():
             for graph in node.own_graphs():
-                yield graph
-                yield from graph.subgraphs()
-
-    def rewrite(self, without: Container[int], added: bytes) -> None:
-        """Replace the fields that have these tags. This is faster than `set`, for many tensors."""
-        kept = b"".join([part.encode() for part in self.parts if part.tag not in without])
-        encoded = delimited(self.tag, kept + added) if self.tag else kept + added
-        self._field = self.tag, 0, len(encoded) - len(kept) - len(added), len(encoded)
-        self._buffer, self._reader, self._parts = encoded, Reader(io.BytesIO(encoded)), None
-
-    def external_data(self) -> dict[str, str]:
-        """The `external_data` entries of this tensor."""
-        entries = self.all(onnx.EXTERNAL_DATA)
-        return dict(onnx.read_entry(entry._reader, *entry._field[2:]) for entry in entries)
-
-    def encode(self) -> bytes:
-        if self._parts is None:
-            return self._buffer[self._field[1] : self._field[3]]
-        body = b"".join([part.encode() for part in self._parts])
-        return delimited(self.tag, body) if self.tag else body
+                found.update(graph.graphs(depth + 1))
+        return found

@@ -15,17 +15,9 @@ class Use(NamedTuple):
 
     name: str
     reader: Message
+    operator: str  # Empty for a graph's output.
     position: int
-
-    @property
-    def operator(self) -> str:
-        return self.reader.text(onnx.NODE_OP_TYPE) if self.reader.kind == "Node" else ""
-
-    def rename(self, name: str) -> None:
-        """Have the node read another value here."""
-        inputs = self.reader.texts(onnx.NODE_INPUT)
-        inputs[self.position] = name
-        self.reader.set(onnx.NODE_INPUT, *inputs)
+    depth: int = 0  # How many subgraphs down the reader lies.
 
 
 def uses_by_name(graph: Message) -> defaultdict[str, list[Use]]:
@@ -35,16 +27,17 @@ def uses_by_name(graph: Message) -> defaultdict[str, list[Use]]:
         for use in uses_in(node):
             found[use.name].append(use)
     for position, name in enumerate(value_names(graph, onnx.GRAPH_OUTPUT)):
-        found[name].append(Use(name, graph, position))
+        found[name].append(Use(name, graph, "", position))
     return found
 
 
-def uses_in(node: Message) -> Iterator[Use]:
+def uses_in(node: Message) -> list[Use]:
     """A node's inputs, and what its subgraphs take from outside."""
-    inputs = enumerate(node.texts(onnx.NODE_INPUT))
-    yield from (Use(name, node, position) for position, name in inputs if name)
+    operator, inputs = node.text(onnx.NODE_OP_TYPE), enumerate(node.texts(onnx.NODE_INPUT))
+    uses = [Use(name, node, operator, position) for position, name in inputs if name]
     for graph in node.own_graphs():
-        yield from _outer_uses(graph)
+        uses += (use._replace(depth=use.depth + 1) for use in _outer_uses(graph))
+    return uses
 
 
 def value_names(graph: Message, field_tag: int) -> list[str]:
@@ -60,14 +53,14 @@ def initializer_names(graph: Message) -> set[str]:
 
 def naming_fault(main: Message) -> str | None:
     """A name that does not mean exactly one thing. In a flat graph onnxruntime checks that."""
-    if not (inner := list(main.subgraphs())):
+    if len(graphs := main.graphs()) == 1:
         return None
     if undefined := {use.name for use in _outer_uses(main)}:
         return f"nothing defines the name {min(undefined)!r}"
-    for node in (node for graph in (main, *inner) for node in graph.all(onnx.GRAPH_NODE)):
+    for node in (node for graph in graphs for node in graph.all(onnx.GRAPH_NODE)):
         branches = node.own_graphs()
         taken = {use.name for graph in branches for use in _outer_uses(graph)}
-        own = {name for b in branches for g in (b, *b.subgraphs()) for name in _constants(g)}
+        own = {name for branch in branches for g in branch.graphs() for name in _constants(g)}
         # onnxruntime counts a weight's uses by name. With two of one name it frees the wrong one
         # or hands a branch the other, and which it does depends on what is prepacked.
         if contested := taken & own:

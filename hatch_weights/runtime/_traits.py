@@ -9,21 +9,33 @@ from ._names import naming_fault
 from ._shared import onnx
 from ._shared.wire import Reader, tag
 
+_WIDE_TYPES = {0, 1, 6, 7, 8, 9, 11}  # Unstated, float32, int32, int64, text, bool and float64.
 _BUILT_IN_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc")
 
 
 def why_not_mapped(model: ModelFiles, graph: str) -> str | None:
-    """Why `plain` is the better fallback for this graph, if it is."""
+    """Why `plain` is the better fallback, unless `mapped` differs by float32 rounding alone.
+
+    Without packing, quantized weights get other kernels. And wherever a value is quantized or cut
+    to 16 bits, a difference in its last digit can grow to a whole step.
+    """
     parsed = _structure(model, graph)
-    has_narrow_tensors = any(
-        kind.bits < 8 for t in model.tensor_index() if (kind := onnx.DATA_TYPES.get(t.data_type))
-    )
-    # Where only the weights are quantized, the optimizer fuses them into MatMulNBits too. With
-    # prepacking off, that operator unpacks its weights at every run.
-    is_weight_only = parsed.contains(b"DequantizeLinear") and not parsed.contains(b"QuantizeLinear")
-    if has_narrow_tensors or is_weight_only or parsed.contains(b"MatMulNBits"):
-        return "its quantized weights would be unpacked at every run"
+    operators = (node.text(onnx.NODE_OP_TYPE) for node in parsed.walk("Node", b"Quantize"))
+    if any("Quantize" in name for name in operators) or not number_types(parsed) <= _WIDE_TYPES:
+        return "its quantized or 16-bit values would give other answers"
     return "its answers could change" if naming_fault(parsed.main_graph()) else None
+
+
+def number_types(model: Message) -> set[int]:
+    """The data types of a model's tensors, of its inputs, and of what it casts to."""
+    tensors = model.walk("Tensor", b"\x10")  # The tag of `data_type`.
+    casts = (node.attributes().get("to") for node in model.walk("Node", b"Cast"))
+    inputs = (t for v in model.main_graph().all(onnx.GRAPH_INPUT) for t in v.all(onnx.VALUE_TYPE))
+    return {
+        *(tensor.number(onnx.DATA_TYPE) for tensor in tensors),
+        *(to.number(onnx.ATTRIBUTE_INT) for to in casts if to),
+        *(each.number(onnx.ELEMENT_TYPE) for t in inputs for each in t.all(onnx.TYPE_TENSOR)),
+    }
 
 
 def foreign_operators(model: ModelFiles) -> list[tuple[str, str]]:

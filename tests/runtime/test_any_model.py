@@ -117,7 +117,9 @@ def test_twins_are_stored_once_and_share_their_packed_form(install, cache):
     assert next(cache.rglob("*.data")).stat().st_size < 1.05 * size
 
 
-@pytest.mark.parametrize(("make", "mode"), [(graphs.four_bit, "plain"), (graphs.int8, "mapped")])
+@pytest.mark.parametrize(
+    ("make", "mode"), [(graphs.four_bit, "plain"), (graphs.convolution, "mapped")]
+)
 def test_the_fallback_suits_the_model(make, mode, install, cache, caplog):
     cache.write_text("a file is in the way")
     assert_same(install({"m.onnx": make()}).load("m").session(), make())

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import hashlib
+import os
+import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from .._shared.disk import BLOCK
 from .._shared.manifest import FileEntry
 from .._store import Span
 
@@ -37,6 +40,8 @@ class ContentIndex(Generic[_Value]):
     def find(self, span: Span) -> _Value | None:
         if span in self._values:
             return self._values[span]
+        if not self._values:
+            return None
         # More than a few comparisons would take long on tensors that are mostly zeros.
         for other in self._similar[_sample(span)][-8:]:
             if all(ours == theirs for ours, theirs in zip_longest(span.blocks(), other.blocks())):
@@ -77,6 +82,9 @@ class DataFile:
             for block in chain([padding], blocks):
                 self.size += file.write(block)
                 self._hasher.update(block)
+            if sys.platform == "linux" and self.size - start >= BLOCK:
+                # This has the disk start writing, which shortens the wait for the final flush.
+                os.posix_fadvise(file.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
         return Span(self.path, start, self.size - start)
 
     def describe(self) -> FileEntry:

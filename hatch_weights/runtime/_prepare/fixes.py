@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
-from .._graph import external_initializers
+from .._graph import ExternalTensor, external_initializers
 from .._message import Message
 from .._names import initializer_names, naming_fault, uses_by_name, uses_in, value_names
 from .._shared import onnx
-from .runner import Interface
 
 
 class UnsoundError(Exception):
     """What onnxruntime saved cannot be trusted to do what the source does."""
 
 
-def fix_saved_graph(model: Message, source: Message, interface: Interface) -> None:
-    """`interface` is that of a session on the `source`."""
-    main, original = model.main_graph(), source.main_graph()
-    source_orders = set(map(_node_order, (original, *original.subgraphs())))
-    subgraphs = list(main.subgraphs())
-    for graph in subgraphs:
-        _drop_repeated_initializers(graph)
-    _drop_stale_inputs(main, interface)
+def fix_saved_graph(model: Message, source: Message, inputs: set[str]) -> None:
+    """`inputs` are those that a session on the `source` requires."""
+    main = model.main_graph()
+    graphs = main.graphs()
+    for graph in graphs:  # Some versions save each initializer of a subgraph twice.
+        latest = {t.text(onnx.TENSOR_NAME): t for t in graph.all(onnx.GRAPH_INITIALIZER)}
+        graph.set(onnx.GRAPH_INITIALIZER, *latest.values())
+    _drop_stale_inputs(main, inputs)
     if fault := naming_fault(main):
         raise UnsoundError(fault)
-    for number, graph in enumerate(subgraphs):
-        _move_weights_out(graph, main, number)
-    for graph in (main, *subgraphs):
+    for number, (graph, depth) in enumerate(list(graphs.items())[1:]):
+        _move_weights_out(graph, depth, main, f" of subgraph {number}")
+    source_orders = set(map(_node_order, source.main_graph().graphs()))
+    for graph in graphs:
         if _node_order(graph) not in source_orders:  # An unchanged graph is saved as it came.
             _restore_running_order(graph)
         _sort_by_name(graph, onnx.GRAPH_INITIALIZER, onnx.TENSOR_NAME)
@@ -33,34 +33,37 @@ def fix_saved_graph(model: Message, source: Message, interface: Interface) -> No
     _sort_by_name(model, onnx.MODEL_OPSET, onnx.OPSET_DOMAIN)
 
 
-def _drop_repeated_initializers(graph: Message) -> None:
-    """Some versions save each initializer of a subgraph twice. The later one is right."""
-    saved = graph.all(onnx.GRAPH_INITIALIZER)
-    last = {tensor.text(onnx.TENSOR_NAME): tensor for tensor in saved}
-    graph.remove(set(saved).difference(last.values()))
+def inner_weights(subgraph: Message) -> list[ExternalTensor]:
+    """The weights that are no input or output of their subgraph, and so can take any name."""
+    ends = {*value_names(subgraph, onnx.GRAPH_INPUT), *value_names(subgraph, onnx.GRAPH_OUTPUT)}
+    return [tensor for tensor in external_initializers(subgraph) if tensor.name not in ends]
 
 
-def _drop_stale_inputs(graph: Message, interface: Interface) -> None:
+def _drop_stale_inputs(graph: Message, inputs: set[str]) -> None:
     """IR 3 lists initializers as inputs too, and one that was optimized away stays listed."""
-    wanted = {name for name, *_ in interface["inputs"]} | initializer_names(graph)
-    graph.remove(v for v in graph.all(onnx.GRAPH_INPUT) if v.text(onnx.VALUE_NAME) not in wanted)
+    wanted, listed = inputs | initializer_names(graph), graph.all(onnx.GRAPH_INPUT)
+    graph.set(onnx.GRAPH_INPUT, *(v for v in listed if v.text(onnx.VALUE_NAME) in wanted))
 
 
-def _move_weights_out(graph: Message, main: Message, number: int) -> None:
-    """Move a subgraph's weights to the main graph, under new names.
+def _move_weights_out(graph: Message, depth: int, main: Message, suffix: str) -> None:
+    """Give a subgraph's weights names of their own, and move them to the main graph if possible.
 
-    There they can be packed in batches, and their file may have hard links, as uv gives it.
+    Only there may they stay in the installed file, which has hard links if uv installed it. But a
+    weight that is moved out of a reader's reach is no longer packed, and gives other last digits.
     """
-    fixed = {*value_names(graph, onnx.GRAPH_INPUT), *value_names(graph, onnx.GRAPH_OUTPUT)}
-    weights = [tensor for tensor in external_initializers(graph) if tensor.name not in fixed]
+    weights, moved = inner_weights(graph), []
     uses = uses_by_name(graph) if weights else {}
     for weight in weights:
-        name = f"{weight.name} of subgraph {number}"
-        for use in uses.get(weight.name, ()):
-            use.rename(name)
-        weight.message.set(onnx.TENSOR_NAME, name)
-    graph.remove(weight.message for weight in weights)
-    main.parts.extend(weight.message for weight in weights)
+        own = uses.get(weight.name, [])
+        weight.message.set(onnx.TENSOR_NAME, weight.name + suffix)
+        for use in own:
+            inputs = use.reader.texts(onnx.NODE_INPUT)
+            inputs[use.position] = weight.name
+            use.reader.set(onnx.NODE_INPUT, *inputs)
+        if all(depth + use.depth <= onnx.PACKING_REACH for use in own):
+            moved.append(weight.message)
+    graph.remove(onnx.GRAPH_INITIALIZER, moved)
+    main.add(onnx.GRAPH_INITIALIZER, *moved)
 
 
 def _node_order(graph: Message) -> tuple[str, ...]:
@@ -87,12 +90,9 @@ def _restore_running_order(graph: Message) -> None:
             seen.add(number)
             needed = sorted({makers[u.name] for u in uses_in(nodes[number]) if u.name in makers})
             pending += [(number, True), *((maker, False) for maker in needed)]
-    graph.remove(nodes)
-    graph.parts[:0] = ordered
+    graph.set(onnx.GRAPH_NODE, *ordered)
 
 
 def _sort_by_name(message: Message, field_tag: int, name_tag: int) -> None:
     """onnxruntime saves these in the order of a hash table, which differs in each process."""
-    fields = message.all(field_tag)
-    message.remove(fields)
-    message.parts.extend(sorted(fields, key=lambda field: field.text(name_tag)))
+    message.set(field_tag, *sorted(message.all(field_tag), key=lambda each: each.text(name_tag)))

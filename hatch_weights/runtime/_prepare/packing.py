@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,13 +20,18 @@ from .._shared import onnx
 from .._shared.wire import encode_fields
 from .._store import Span
 from .datafile import DataFile
+from .fixes import inner_weights
 
 BATCH = 32 << 20
-_SMALL = 64 << 10  # Weights under this size, such as biases and scales, are never left out.
+SMALL = 64 << 10  # Weights under this size, such as biases and scales, can all be held at once.
+PRODUCTS = {"MatMul", "FusedMatMul", "Gemm", "FusedGemm"}
 # onnxruntime lists a form as `prepacked_N`: OpType+hash|offset;length;checksum|offset;...
 _PACKED = "prepacked_"
-# Weights that only these operators read, or only a graph's output, need no batch.
-_NEVER_PACKING = {"Add", "Conv", "DequantizeLinear", "FusedConv", "Gather", "Mul", ""}
+# Weights that only these operators read need no batch, unless they are float16.
+_NEVER_PACKING = {
+    *("Add", "Mul", "Conv", "FusedConv", "DequantizeLinear", "Gather", "EmbedLayerNormalization"),
+    "",  # A graph's output.
+}
 
 
 class Batch(NamedTuple):
@@ -38,43 +43,59 @@ class Batch(NamedTuple):
 
 
 class Batches:
-    """Graphs that each have some of a model's weights, and the nodes that lead up to them."""
+    """Takes a model apart, to make graphs that each have only some of its weights."""
 
     def __init__(self, model: Message, data: DataFile) -> None:
         self._data = data
         self._forms: dict[str, str] = {}  # By their hash.
-        main = model.main_graph()
-        self.weights = {tensor.name: tensor for tensor in external_initializers(main)}
-        self._large = {name for name, weight in self.weights.items() if weight.size >= _SMALL}
-        self._inputs = set(value_names(main, onnx.GRAPH_INPUT))
-        self._uses = {node: list(uses_in(node)) for node in main.all(onnx.GRAPH_NODE)}
-        self._makers = {name: node for node in self._uses for name in node.texts(onnx.NODE_OUTPUT)}
+        self._stored: set[str] = set()  # The weights that those forms belong to.
+        self._main, *subgraphs = model.main_graph().graphs()
+        self._homes = {graph: inner_weights(graph) for graph in subgraphs}
+        self._homes[self._main] = external_initializers(self._main)
+        self.weights = {t.name: t for weights in self._homes.values() for t in weights}
+        self._large = {name for name, weight in self.weights.items() if weight.size >= SMALL}
+        self._model, self._nodes = model, self._main.all(onnx.GRAPH_NODE)
+        self._outputs = self._main.all(onnx.GRAPH_OUTPUT)
+        self._main.set(onnx.GRAPH_NODE)
+        self._main.set(onnx.GRAPH_OUTPUT)
+        self._keep_only(set())  # So that a node's uses include those of its subgraphs' weights.
+        self._bare = model.encode()
+        self._uses = {node: uses_in(node) for node in self._nodes}
+        self._makers = {name: node for node in self._nodes for name in node.texts(onnx.NODE_OUTPUT)}
+        self._readers: dict[str, list[tuple[Message, Use]]] = defaultdict(list)
+        for node, uses in self._uses.items():
+            for use in filter(self._may_pack, uses):
+                self._readers[use.name].append((node, use))
         self.all = list(self._divide())
-        main.remove(weight.message for weight in self.weights.values())
-        self._without_weights = model.encode()
-        main.remove([*self._uses, *main.all(onnx.GRAPH_OUTPUT)])
-        self._without_nodes = model.encode()
 
     def graph(self, batch: Batch) -> Message:
-        """The large weights outside the batch become inputs, which onnxruntime does not pack."""
-        absent = self._large - batch.present
-        inputs = (
-            onnx.value_info(name, t.message.number(onnx.DATA_TYPE), t.message.numbers(onnx.DIMS))
-            for name, t in self.weights.items()
-            if name in absent and name not in self._inputs
-        )
+        """The nodes that lead up to a batch. Other large weights become inputs, and go unpacked."""
         nodes = self._with_ancestors(batch.nodes)
-        output = encode_fields((onnx.VALUE_NAME, max(nodes[-1].texts(onnx.NODE_OUTPUT))))
-        ends = encode_fields(*((onnx.GRAPH_INPUT, i) for i in inputs), (onnx.GRAPH_OUTPUT, output))
-        fields = b"".join(node.encode() for node in nodes) + ends
-        read = {use.name for node in nodes for use in self._uses[node]} | self._inputs
-        return Message.parse(self._without_nodes + self._graph_with(read - absent, fields))
+        inputs = set(value_names(self._main, onnx.GRAPH_INPUT))
+        read = {use.name for node in nodes for use in self._uses[node]} & self.weights.keys()
+        absent = self._large - batch.present
+        weights = self._keep_only((read | inputs) - absent)
+        stand_ins = (self.weights[name] for name in sorted(read & absent - inputs))
+        piece = encode_fields(
+            *((onnx.GRAPH_NODE, node.encode()) for node in nodes),
+            *((onnx.GRAPH_INPUT, onnx.value_info(t.name, t.data_type, t.shape)) for t in stand_ins),
+            (
+                onnx.GRAPH_OUTPUT,
+                encode_fields((onnx.VALUE_NAME, max(nodes[-1].texts(onnx.NODE_OUTPUT)))),
+            ),
+        )
+        return Message.parse(self._bare + encode_fields((onnx.MODEL_GRAPH, piece + weights)))
 
     def whole_graph(self) -> bytes:
         """The graph with all its weights, and with a list of the forms that were stored."""
+        weights = self._keep_only(set(self.weights))
+        self._main.set(onnx.GRAPH_NODE, *self._nodes)
+        self._main.set(onnx.GRAPH_OUTPUT, *self._outputs)
         listed = {f"{_PACKED}{n}": form for n, form in enumerate(sorted(self._forms.values()))}
         carrier = _form_carrier(listed, self._data) if listed else b""
-        return self._without_weights + self._graph_with(self.weights, carrier)
+        # Protobuf joins this second `graph` field to the first. A reader that only wants the
+        # weights, as every warm start does, can then skip the nodes.
+        return self._model.encode() + encode_fields((onnx.MODEL_GRAPH, weights + carrier))
 
     def store_forms(self, batch: Batch, saved: Message, file: Path) -> None:
         """Move the forms that onnxruntime saved for a batch from its file into the data file."""
@@ -84,6 +105,7 @@ class Batches:
                 entries = tensor.entries.items()
                 for key, *parts in (v.split("|") for k, v in entries if k.startswith(_PACKED)):
                     found[key] = [tuple(map(int, part.split(";")[:2])) for part in parts]
+                    self._stored.add(tensor.name)
         for key, ranges in sorted(found.items(), key=lambda form: form[1], reverse=True):
             # A form with an empty part, as a depthwise QLinearConv has, cannot be loaded.
             if key not in self._forms and ranges and all(size for _, size in ranges):
@@ -91,14 +113,28 @@ class Batches:
                 self._forms[key] = "|".join([key, *parts])
                 os.truncate(file, min(ranges)[0])  # So that the disk never holds both copies.
 
+    @property
+    def are_forms_certain(self) -> bool:
+        """Whether only float32 products pack, whose forms always load, and each has its form."""
+        return all(
+            name in self._stored
+            and self.weights[name].data_type == onnx.FLOAT
+            and all(use.operator in PRODUCTS for _, use in readers)
+            for name, readers in self._readers.items()
+            if name in self._stored or name in self._large
+        )
+
     def size_of(self, names: Iterable[str]) -> int:
         return sum(self.weights[name].size for name in names)
 
-    def _graph_with(self, names: Container[str], more: bytes) -> bytes:
-        # Protobuf joins this second `graph` field to the first. A reader that only wants the
-        # weights, as every warm start does, can then skip the nodes.
-        weights = b"".join(t.message.encode() for name, t in self.weights.items() if name in names)
-        return encode_fields((onnx.MODEL_GRAPH, weights + more))
+    def _keep_only(self, names: set[str]) -> bytes:
+        """Leave just these weights in the subgraphs. Those of the main graph come back encoded."""
+        for graph, weights in self._homes.items():
+            graph.remove(onnx.GRAPH_INITIALIZER, (weight.message for weight in weights))
+            if graph is not self._main:
+                graph.add(onnx.GRAPH_INITIALIZER, *(t.message for t in weights if t.name in names))
+        kept = (t.message.encode() for t in self._homes[self._main] if t.name in names)
+        return encode_fields(*((onnx.GRAPH_INITIALIZER, tensor) for tensor in kept))
 
     def _with_ancestors(self, nodes: set[Message]) -> list[Message]:
         """onnxruntime picks a node's kernel by its types, which it infers from the inputs on."""
@@ -106,39 +142,29 @@ class Batches:
         while pending:
             if (node := pending.pop()) not in needed:
                 needed.add(node)
-                pending += [
-                    self._makers[u.name] for u in self._uses[node] if u.name in self._makers
-                ]
-        return [node for node in self._uses if node in needed]
+                pending += filter(None, (self._makers.get(use.name) for use in self._uses[node]))
+        return [node for node in self._nodes if node in needed]
 
     def _divide(self) -> Iterator[Batch]:
-        readers = defaultdict(list)
-        for node, uses in self._uses.items():
-            for use in filter(self._may_pack, uses):
-                readers[use.name].append((node, use.reader))
         # Each batch costs a load of the graph, and the largest weight sets the peak in any case.
-        limit = max([BATCH, *(self.weights[name].size for name in readers)])
+        limit = max([BATCH, *(self.weights[name].size for name in self._readers)])
         batch = Batch(set(), set(), set())
-        for name, pairs in readers.items():
-            needed = {n for _, reader in pairs for n in reader.texts(onnx.NODE_INPUT)} & self._large
-            if (
-                batch.present
-                and needed - batch.present
-                and self.size_of(batch.present | needed) > limit
-            ):
+        for name, readers in self._readers.items():
+            needed = {n for _, u in readers for n in u.reader.texts(onnx.NODE_INPUT)} & self._large
+            adds_to_others = batch.present and needed - batch.present
+            if adds_to_others and self.size_of(batch.present | needed) > limit:
                 yield batch
                 batch = Batch(set(), set(), set())
             batch.packed.add(name)
             batch.present.update(needed)
-            batch.nodes.update(node for node, _ in pairs)
+            batch.nodes.update(node for node, _ in readers)
         if batch.packed:
             yield batch
 
     def _may_pack(self, use: Use) -> bool:
-        if use.name not in self.weights:
+        if not (weight := self.weights.get(use.name)):
             return False
-        is_half = self.weights[use.name].message.number(onnx.DATA_TYPE) == onnx.FLOAT16
-        return is_half or use.operator not in _NEVER_PACKING  # A float16 Conv does pack.
+        return weight.data_type == onnx.FLOAT16 or use.operator not in _NEVER_PACKING
 
 
 def _form_carrier(forms: dict[str, str], data: DataFile) -> bytes:

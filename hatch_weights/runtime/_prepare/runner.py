@@ -7,8 +7,9 @@ import os
 import re
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -27,12 +28,12 @@ if TYPE_CHECKING:
 
 Interface = dict[str, list[list[Any]]]  # The names and types of a session's inputs and outputs.
 
-PREPARING_VARIABLE = "HATCH_WEIGHTS_PREPARING"  # Is set in the child processes.
+PREPARING_VARIABLE = child.PREPARING_VARIABLE  # TEMPORARY
 PATIENCE = 90  # Seconds for which a child may show no progress.
 RESERVE = 24 << 20  # Left for the app. The child takes less than this between two looks.
 _QUIET = {"intra_op_num_threads": 1, "log_severity_level": 4, "enable_cpu_mem_arena": False}
 _CHILD_VARIABLES = {
-    PREPARING_VARIABLE: "1",
+    child.PREPARING_VARIABLE: "1",
     "ORT_DISABLE_TELEMETRY": "1",
     "OPENBLAS_NUM_THREADS": "1",
     # By default, glibc keeps a freed block beside each weight that the optimizer rewrites, which
@@ -87,7 +88,7 @@ class Runner:
 
     def __init__(self, options: Options, scratch: Path) -> None:
         self._options = options
-        self._scratch = scratch
+        self.scratch = scratch
         # In a frozen app or an embedded Python, sys.executable would start the app itself again.
         is_frozen = getattr(sys, "frozen", False) or "__compiled__" in globals()
         is_python = re.match(r"(?i)(platform-)?python|pypy", os.path.basename(sys.executable or ""))
@@ -99,47 +100,56 @@ class Runner:
         self._start_child()
 
     def open(
-        self, source: Source, needed: int, entries: Mapping[str, str] = {}, **attributes: object
+        self,
+        source: Source,
+        needed: int,
+        entries: Mapping[str, str] = {},
+        attributes: Mapping[str, object] = {},
+        meanwhile: Callable[[], None] | None = None,
     ) -> Opened:
-        """Open a graph and close it. `needed` is the most memory that this is expected to take."""
+        """Open a graph and close it. `needed` is the most memory that this is expected to take.
+
+        `meanwhile` is called while the child works.
+        """
         assert isinstance(source.model, bytes)
         entries, attributes = {**source.entries, **entries}, {**_QUIET, **attributes}
         if process := self._ready_child():
             settings = self._options.graph_settings()
             request = {"settings": settings, "entries": entries, "attributes": attributes}
+            process.ask(source.model, request)
+            if meanwhile:
+                meanwhile()
             try:
-                reply = process.ask(source.model, request)
+                reply = process.reply()
             except OutOfMemoryError:
-                self.stop()
+                self.close()
                 raise
         else:  # Nothing can stop this once it has begun, so it begins only with ample room.
+            if meanwhile:
+                meanwhile()
             require_memory(needed)
-            reply = child.open_and_describe(
-                memory, lambda: self._create(source, entries, attributes)
+            create = partial(
+                self._options.create, source.model, self._construct, entries, attributes
             )
+            reply = child.open_and_describe(memory, partial(create, for_cache=True))
             memory.release_free_memory()
         if "error" in reply:
             raise OrtError(reply["error"])
         return Opened(**reply)
 
-    def stop(self) -> None:
+    def close(self) -> None:
         if self._child:
             self._child.stop()
             self._child = None
 
-    def _create(
-        self, source: Source, entries: Mapping[str, str], attributes: Mapping[str, object]
-    ) -> object:
-        def construct(model: bytes, options: object) -> Any:
-            return self._options.ort.InferenceSession(model, options, [CPU])
-
-        return self._options.create(source.model, construct, entries, attributes, for_cache=True)
+    def _construct(self, model: bytes, options: object) -> Any:
+        return self._options.ort.InferenceSession(model, options, [CPU])
 
     def _start_child(self) -> None:
         if self._may_have_child and not self._child:
             require_memory(RESERVE, in_this_process=False)  # The child's rlimits are its own.
             try:
-                self._child = _Child(self._scratch)
+                self._child = _Child(self.scratch)
             except Exception as error:  # gevent, for one, raises TypeError on a native thread.
                 self._do_without_child(f"{sys.executable} cannot be started ({error!r}).", True)
 
@@ -154,7 +164,7 @@ class Runner:
         return self._child
 
     def _do_without_child(self, cause: str, is_minor: bool) -> None:
-        self.stop()
+        self.close()
         self._may_have_child = False
         warn_once(f"Models are prepared in the app's own process. {cause}", is_minor=is_minor)
 
@@ -181,15 +191,14 @@ class _Child:
             self._stack = stack.pop_all()
 
     def identity(self) -> object:
-        self._greeting = self._greeting or self._reply()
+        self._greeting = self._greeting or self.reply()
         return self._greeting["identity"]
 
-    def ask(self, graph: bytes, request: Mapping[str, object]) -> dict[str, Any]:
+    def ask(self, graph: bytes, request: Mapping[str, object]) -> None:
         self._asked += 1
         (self._folder / "graph").write_bytes(graph)
         child.write_message(str(self._folder), f"{self._asked}.request", request)
         os.write(self._writing, b"\n")
-        return self._reply()
 
     def stop(self) -> None:
         pid = self._greeting.get("pid", self._process.pid)
@@ -220,7 +229,7 @@ class _Child:
                 creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
             )
 
-    def _reply(self) -> dict[str, Any]:
+    def reply(self) -> dict[str, Any]:
         progress, changed, checked = None, time.monotonic(), time.monotonic()
         with forks_allowed():
             while not (reply := child.read_message(str(self._folder), f"{self._asked}.reply")):

@@ -9,12 +9,13 @@ from __future__ import annotations
 import hashlib
 import posixpath
 import sys
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
+from typing import TypedDict
 
 from .. import _probe as probe
-from .._entry import PreparedGraph, Refusal, resource_limits, sample_of
 from .._files import ModelFiles
 from .._graph import bring_inline, external_tensors, is_weight, point_to, read_graph
 from .._message import Message
@@ -30,190 +31,227 @@ from .._source import Locator, Source, is_at_least, nested_tensors, with_real_lo
 from .._store import Span
 from .datafile import PAGE, WINDOWS_GRANULE, ContentIndex, DataFile
 from .fixes import UnsoundError, fix_saved_graph
-from .packing import BATCH, Batches
+from .packing import BATCH, Batch, Batches
+from .portability import make_portable
 from .runner import Interface, OrtError, OutOfMemoryError, Runner
 from .transposes import Transposes
 
+RECIPE = 4  # Raise this when entries are made differently, and the old ones are not used again.
 _SAVE_DATA_AS = "session.optimized_model_external_initializers_file_name"
 _SAVE_PACKED = "session.save_external_prepacked_constant_initializers"
 _LEAST_WORTH_A_WARNING = 4 << 20
 _LARGEST_PROTOBUF = 2 << 30
 
 
-class EntryBuilder:
-    """Fills `folder`. Every file that it makes has the same name and bytes each time."""
+class PreparedGraph(TypedDict):
+    """What a later start needs to know of one prepared graph."""
 
-    def __init__(self, model: ModelFiles, options: Options, folder: Path, data_name: str) -> None:
-        self._model = model
+    is_shared: bool  # False if a session on it is mostly private even so.
+    is_portable: bool  # Whether it suits every CPU of this architecture.
+    rewritten: list[str]  # The source's initializers that the optimizer merged or renamed.
+
+
+class Refusal(TypedDict):
+    """Why a graph could not be prepared."""
+
+    reason: str
+    memory: int | None  # If memory was the cause: how much must be available to try again.
+
+
+def prepare_graphs(
+    model: ModelFiles, options: Options, folder: Path, data_name: str
+) -> tuple[dict[str, FileEntry], dict[str, PreparedGraph | Refusal]]:
+    """Fill `folder`, with the same bytes each time. Returns its files and each graph's outcome."""
+    scratch = folder.with_name("scratch")
+    scratch.mkdir()
+    files: dict[str, FileEntry] = {}
+    outcomes: dict[str, PreparedGraph | Refusal] = {}
+    # The graphs of one folder share a data file. onnxruntime refuses a location with `..`.
+    names = {graph: posixpath.join(posixpath.dirname(graph), data_name) for graph in model.graphs}
+    is_coarse = sys.platform == "win32" and not is_at_least(options.ort, 1, 23)
+    alignment = WINDOWS_GRANULE if is_coarse else PAGE
+    data = {name: DataFile(below(folder, name), alignment) for name in names.values()}
+    with closing(Runner(options, scratch)) as runner:
+        model.check_before_preparing()  # Meanwhile the child imports onnxruntime.
+        for graph, name in names.items():
+            preparer = _GraphPreparer(model, graph, options, runner, data[name])
+            try:
+                encoded, outcomes[graph] = preparer.prepare()
+            except (OutOfMemoryError, OrtError, UnsoundError, WireError) as error:
+                outcomes[graph] = preparer.refusal(error)
+            else:
+                below(folder, graph).write_bytes(encoded)
+                files[graph] = {"size": len(encoded), "sha256": hashlib.sha256(encoded).hexdigest()}
+    remove_folder(scratch)
+    if files:
+        files.update((name, file.describe()) for name, file in data.items())
+    else:
+        remove_folder(folder)
+    return files, outcomes
+
+
+class _GraphPreparer:
+    """Prepares one graph, and adds its new weights to `data`."""
+
+    def __init__(
+        self, model: ModelFiles, graph: str, options: Options, runner: Runner, data: DataFile
+    ) -> None:
+        self._name = posixpath.basename(graph)
         self._options = options
-        self._folder = folder
-        self._data_name = data_name
-        self._scratch = folder.with_name("scratch")
-        self._saved, self._saved_data = self._scratch / "saved.onnx", self._scratch / "saved.data"
-        self._data_files: dict[str, DataFile] = {}
-        self._packed: set[tuple[str, int, int]] = set()  # The places of the weights packed so far.
-        self.files: dict[str, FileEntry] = {}
-        self.prepared: dict[str, PreparedGraph] = {}
-        self.refused: dict[str, Refusal] = {}
+        self._runner = runner
+        self._scratch = runner.scratch
+        self._data = data
+        # For the weights that the optimizer needs in another form than they are installed in.
+        self._temporary = DataFile(self._scratch / f"{data.path.name}.tmp")
+        self._locator = Locator(model, graph, [data.path, self._temporary.path])
 
-    def build(self) -> None:
-        self._scratch.mkdir()
-        self._runner = Runner(self._options, self._scratch)
-        try:
-            self._model.check_before_preparing()
-            for graph in self._model.graphs:
-                try:
-                    self.prepared[graph] = self._prepare(graph)
-                except (OutOfMemoryError, OrtError, UnsoundError, WireError) as error:
-                    self.refused[graph] = self._refusal(error)
-        finally:
-            self._runner.stop()
-        remove_folder(self._scratch)
-        if self.prepared:
-            self.files.update((name, data.describe()) for name, data in self._data_files.items())
-        else:
-            remove_folder(self._folder)
+    def prepare(self) -> tuple[bytes, PreparedGraph]:
+        source = read_graph(self._locator.file(self._name), self._name)
+        source_names, installed = _all_initializer_names(source), self._installed_weights(source)
 
-    def _prepare(self, graph: str) -> PreparedGraph:
-        data, extra = self._data_file_for(graph), DataFile(self._scratch / f"{self._data_name}.tmp")
-        locator = Locator(self._model, graph, [data.path, extra.path])
-        source = read_graph(locator.file(posixpath.basename(graph)), posixpath.basename(graph))
-        names = _all_initializer_names(source)
-        originals = self._originals(source, locator)
-
-        transposes = Transposes(extra)
+        transposes = Transposes(self._temporary)
         if self._options.folds_constants and self._options.packs_weights:
-            transposes.fold(source, locator.span)
-        _copy_hard_linked_nested_tensors(source, locator, extra)
-        model, spans, interface = self._optimize(source, locator)
-        fix_saved_graph(model, source, interface)
+            transposes.fold(source, self._locator.span)
+        self._copy_hard_linked_nested_tensors(source)
+        model, spans, interface = self._optimize(source)
+
+        fix_saved_graph(model, source, {name for name, *_ in interface["inputs"]})
         transposes.unfold(model, spans)
-        self._store_tensors(model, spans, originals, data)
-        extra.path.unlink()
-        lost = sorted(names - _all_initializer_names(model))
+        self._store_tensors(model, spans, installed)
+        rewritten = sorted(source_names - _all_initializer_names(model))
+        is_portable = make_portable(model, source, self._options.entries)
 
-        encoded = self._pack(Batches(model, data), locator)
-        prepared = with_real_locations(Message.parse(encoded), locator.span)
-        is_shared = self._validate(prepared, interface)
-        below(self._folder, graph).write_bytes(encoded)
-        self.files[graph] = FileEntry(size=len(encoded), sha256=hashlib.sha256(encoded).hexdigest())
-        return PreparedGraph(sample=sample_of(prepared.spans), is_shared=is_shared, rewritten=lost)
+        batches = Batches(model, self._data)
+        if self._options.packs_weights:
+            self._pack(batches)
+        encoded = batches.whole_graph()
+        is_shared = self._validate(encoded, interface, packs=not batches.are_forms_certain)
+        return encoded, {"is_shared": is_shared, "is_portable": is_portable, "rewritten": rewritten}
 
-    def _originals(self, source: Message, locator: Locator) -> ContentIndex[tuple[str, int]]:
+    def refusal(self, error: Exception) -> Refusal:
+        """Why the graph is refused, to be remembered. Raises if the model is not the cause."""
+        if isinstance(error, OutOfMemoryError):
+            return Refusal(reason=str(error), memory=error.needed)
+        # onnxruntime does not pass on the OSError behind a failed save. So provoke it again, with
+        # a little more space and a few more descriptors than a save needs.
+        with ExitStack() as files:
+            for _ in range(8):
+                files.enter_context((self._scratch / "saved.data").open("ab")).write(bytes(BLOCK))
+        version, cause = self._options.ort.__version__, short_cause(error)
+        reason = f"onnxruntime {version} cannot save it and load it back ({cause})."
+        try:  # If the simplest model fails too, the fault lies with this process.
+            self._runner.open(Source(probe.with_dimensions(), {}), 0)
+        except OrtError:
+            raise CacheUnavailableError(f"{reason} Check the limits of this process.") from None
+        fix = "Check its custom operators and the limits of this process, or try a later version."
+        return Refusal(reason=f"{reason} {fix}", memory=None)
+
+    def _installed_weights(self, source: Message) -> ContentIndex[tuple[str, int]]:
         """The location and offset of each weight that can stay where it is installed.
 
         Weights inside an .onnx file cannot: most are misaligned, and people overwrite such a file
         under a live session, which a stock session survives.
         """
         found = ContentIndex[tuple[str, int]]()
-        for tensor in external_tensors(source):
-            if locator.is_in_data_file(tensor):
-                found.add(locator.span(tensor), (tensor.location, tensor.offset))
+        for tensor in filter(self._locator.is_in_data_file, external_tensors(source)):
+            found.add(self._locator.span(tensor), (tensor.location, tensor.offset))
         return found
 
-    def _optimize(
-        self, source: Message, locator: Locator
-    ) -> tuple[Message, dict[Message, Span], Interface]:
+    def _copy_hard_linked_nested_tensors(self, source: Message) -> None:
+        copies = self._temporary
+        for tensor in list(nested_tensors(source)):
+            if (span := self._locator.span(tensor)).path.stat().st_nlink > 1:
+                point_to(tensor.message, copies.path.name, copies.add(span), span.size)
+
+    def _optimize(self, source: Message) -> tuple[Message, dict[Message, Span], Interface]:
         """Have onnxruntime optimize the graph without packing. Also gives each tensor's place."""
         rewritten = _bytes_likely_rewritten(source)
-        opened = with_real_locations(source, locator.span)
+        opened = with_real_locations(source, self._locator.span)
         total = sum(span.size for span in opened.spans)
-        needed = _working_memory(opened) + 2 * rewritten
         # Saved as one file, the graph still points at the weights that were left alone, but holds
         # a second copy of the new ones in memory. A data file takes every weight, and no memory.
         uses_data_file = rewritten > BATCH
         self._require_disk(rewritten + total * uses_data_file)
-        save = partial(self._save, opened, needed, {NO_PREPACKING: "1"})
+        saved, needed = self._scratch / "saved.onnx", _working_memory(opened) + 2 * rewritten
+        save = partial(self._save, saved, opened, needed, {NO_PREPACKING: "1"})
         try:
             interface = save(uses_data_file)
         except (OrtError, WireError):
             if uses_data_file or total < _LARGEST_PROTOBUF // 2:
                 raise
             interface = save(True)
-        model = read_graph(Span.whole(self._saved), self._saved.name)
-        root = Path(opened.entries.get(DATA_FOLDER, ""))
-        own = self._saved.name, self._saved_data.name
-        spans = {
-            t.message: Span(
-                below(self._scratch if t.location in own else root, t.location), *t[2:4]
-            )
-            for t in external_tensors(model)
-        }
+        model = read_graph(Span.whole(saved), saved.name)
+        tensors, root = list(external_tensors(model)), Path(opened.entries.get(DATA_FOLDER, ""))
+        paths = {name: below(root, name) for name in {tensor.location for tensor in tensors}}
+        paths.update((path.name, path) for path in (saved, saved.with_suffix(".data")))
+        spans = {t.message: Span(paths[t.location], t.offset, t.size) for t in tensors}
         return model, spans, interface
 
     def _store_tensors(
-        self,
-        model: Message,
-        spans: dict[Message, Span],
-        originals: ContentIndex[tuple[str, int]],
-        data: DataFile,
+        self, model: Message, spans: dict[Message, Span], installed: ContentIndex[tuple[str, int]]
     ) -> None:
-        """Point each tensor at the installed data if it is there, and else copy it to `data`."""
-        main, new = set(model.main_graph().all(onnx.GRAPH_INITIALIZER)), []
-        for tensor in (each.message for each in external_tensors(model)):
+        """Point each tensor at the installed data if it is there, and else copy it to the entry."""
+        main, new = set(model.main_graph().all(onnx.GRAPH_INITIALIZER)), {}
+        for tensor in filter(spans.__contains__, model.walk("Tensor", b"location")):
             span = spans[tensor]
             if not is_weight(tensor.number(onnx.DATA_TYPE), span.size):
                 bring_inline(tensor, span)
-            elif tensor in main and (place := originals.find(span)):
+            elif tensor in main and (place := installed.find(span)):
                 point_to(tensor, *place, span.size)
             else:
-                new.append(tensor)
-        self._require_disk(sum(span.size for span in {spans[tensor] for tensor in new}))
-        for tensor in new:
-            point_to(tensor, data.path.name, data.add(spans[tensor]), spans[tensor].size)
+                new[tensor] = span
+        self._require_disk(sum(span.size for span in set(new.values())))
+        for tensor, span in new.items():
+            point_to(tensor, self._data.path.name, self._data.add(span), span.size)
+        for path in (self._temporary.path, *self._scratch.glob("saved.*")):
+            path.unlink()
 
-    def _pack(self, batches: Batches, locator: Locator) -> bytes:
-        """Have onnxruntime save the packed forms, a batch at a time. Returns the finished graph."""
-        self._saved.unlink()
-        self._saved_data.unlink(missing_ok=True)
-        todo = batches.all if self._options.packs_weights else []
-        weights = (batches.weights[name] for batch in todo for name in batch.packed)
-        new = {weight[1:4] for weight in weights} - self._packed
-        largest = max((batches.size_of(batch.present) for batch in todo), default=0)
-        self._require_disk(sum(size for _, _, size in new) + largest)
-        self._packed |= new
-        level = {"graph_optimization_level": 0}
-        for batch in todo:
-            opened = with_real_locations(batches.graph(batch), locator.span)
-            needed = _working_memory(opened, batches.size_of(batch.present))
-            self._save(opened, needed, {_SAVE_PACKED: "1"}, True, **level)
-            saved = read_graph(Span.whole(self._saved), self._saved.name)
-            batches.store_forms(batch, saved, self._saved_data)
-        return batches.whole_graph()
+    def _pack(self, batches: Batches) -> None:
+        """Have onnxruntime save each batch's packed forms while those of the last are stored."""
 
-    def _validate(self, prepared: Source, wanted: Interface) -> bool:
+        def store(batch: Batch, saved: Path) -> None:
+            data = saved.with_suffix(".data")
+            batches.store_forms(batch, read_graph(Span.whole(saved), saved.name), data)
+            data.unlink(missing_ok=True)
+
+        store_last: Callable[[], None] | None = None
+        for number, batch in enumerate(batches.all):
+            size, saved = batches.size_of(batch.present), self._scratch / f"saved.{number % 2}.onnx"
+            self._require_disk(2 * size)
+            opened = with_real_locations(batches.graph(batch), self._locator.span)
+            needed, entries = _working_memory(opened, size), {_SAVE_PACKED: "1"}
+            self._save(saved, opened, needed, entries, True, store_last, graph_optimization_level=0)
+            store_last = partial(store, batch, saved)
+        if store_last:
+            store_last()
+
+    def _validate(self, encoded: bytes, wanted: Interface, *, packs: bool) -> bool:
         """Load the result with optimization on, as a library would. Tells whether it is shared."""
-        found, private = self._runner.open(prepared, _working_memory(prepared))
+        prepared = with_real_locations(Message.parse(encoded), self._locator.span)
+        entries = {} if packs else {NO_PREPACKING: "1"}
+        found, private = self._runner.open(prepared, _working_memory(prepared), entries)
         for kind, values in wanted.items():
             if found[kind] != values:
                 names = [[name for name, *_ in side] for side in (found[kind], values)]
                 raise UnsoundError(f"its {kind} come back as {names[0]} instead of {names[1]}")
         weights = sum(span.size for span in prepared.spans)
-        return private <= max(weights // 2, _LEAST_WORTH_A_WARNING)
+        return not packs or private <= max(weights // 2, _LEAST_WORTH_A_WARNING)
 
     def _save(
         self,
+        path: Path,
         source: Source,
         needed: int,
         entries: dict[str, str],
         uses_data_file: bool,
+        meanwhile: Callable[[], None] | None = None,
         **attributes: object,
     ) -> Interface:
-        self._saved_data.unlink(missing_ok=True)
-        self._saved.unlink(missing_ok=True)
         if uses_data_file:
-            entries = {**entries, _SAVE_DATA_AS: self._saved_data.name}
-        attributes["optimized_model_filepath"] = str(self._saved)
-        return self._runner.open(source, needed, entries, **attributes).interface
-
-    def _data_file_for(self, graph: str) -> DataFile:
-        """The graphs of one folder share a file. onnxruntime refuses a location with `..`."""
-        name = posixpath.join(posixpath.dirname(graph), self._data_name)
-        if name not in self._data_files:
-            is_coarse = sys.platform == "win32" and not is_at_least(self._options.ort, 1, 23)
-            alignment = WINDOWS_GRANULE if is_coarse else PAGE
-            self._data_files[name] = DataFile(below(self._folder, name), alignment)
-        return self._data_files[name]
+            entries = {**entries, _SAVE_DATA_AS: path.with_suffix(".data").name}
+        attributes["optimized_model_filepath"] = str(path)
+        path.unlink(missing_ok=True)
+        return self._runner.open(source, needed, entries, attributes, meanwhile).interface
 
     def _require_disk(self, size: int) -> None:
         if (free := free_space(self._scratch)) < size + BLOCK:
@@ -222,42 +260,9 @@ class EntryBuilder:
                 f"{cache.root()} has. {cache.RELOCATE}"
             )
 
-    def _refusal(self, error: Exception) -> Refusal:
-        """Why a graph is refused, to be remembered. Raises if the model is not the cause."""
-        if isinstance(error, OutOfMemoryError):
-            return Refusal(reason=str(error), memory=error.needed, limits=resource_limits())
-        self._check_scratch_writable()
-        cause = short_cause(error)
-        version = self._options.ort.__version__
-        reason = f"onnxruntime {version} cannot save it and load it back ({cause})."
-        try:  # If the simplest model fails too, the fault lies with this process.
-            self._runner.open(Source(probe.with_dimensions(), {}), 0)
-        except OrtError:
-            raise CacheUnavailableError(f"{reason} Check the limits of this process.") from None
-        advice = (
-            "Check its custom operators and the limits of this process, or try a later version."
-        )
-        return Refusal(reason=f"{reason} {advice}", memory=None, limits=resource_limits())
-
-    def _check_scratch_writable(self) -> None:
-        """Raise the OSError behind a failure, if there is one. onnxruntime does not pass it on.
-
-        This needs the scratch folder, some space in it, and more descriptors than a save does.
-        """
-        with ExitStack() as files:
-            for path in (self._saved, self._saved_data) * 4:
-                files.enter_context(path.open("ab")).write(bytes(BLOCK))
-
-
-def _copy_hard_linked_nested_tensors(source: Message, locator: Locator, extra: DataFile) -> None:
-    for tensor in list(nested_tensors(source)):
-        if (span := locator.span(tensor)).path.stat().st_nlink > 1:
-            point_to(tensor.message, extra.path.name, extra.add(span), span.size)
-
 
 def _all_initializer_names(model: Message) -> set[str]:
-    main = model.main_graph()
-    return set().union(*map(initializer_names, (main, *main.subgraphs())))
+    return set().union(*map(initializer_names, model.main_graph().graphs()))
 
 
 def _working_memory(source: Source, batch: int = BATCH) -> int:
@@ -278,10 +283,29 @@ def _bytes_likely_rewritten(model: Message) -> int:
     total = 0
     for tensor in external_tensors(model):
         readers = (use.reader.texts(onnx.NODE_INPUT) for use in uses[tensor.name] if use.operator)
-        if tensor.message.number(onnx.DATA_TYPE) == onnx.FLOAT16:
+        if tensor.data_type == onnx.FLOAT16:
             total += 2 * tensor.size
-        elif len(tensor.message.numbers(onnx.DIMS)) >= kernel_rank or any(
-            map(constants.issuperset, readers)
-        ):
+        elif len(tensor.shape) >= kernel_rank or any(map(constants.issuperset, readers)):
             total += tensor.size
     return total
+
+
+class EntryBuilder:  # TEMPORARY
+    def __init__(self, model, options, folder, data_name):  # type: ignore[no-untyped-def]
+        self._arguments = model, options, folder, data_name
+
+    def build(self):  # type: ignore[no-untyped-def]
+        from .._entry import resource_limits, sample_of
+        from .._graph import file_of
+
+        model, _, folder, data_name = self._arguments
+        self.files, outcomes = prepare_graphs(*self._arguments)
+        self.prepared, self.refused = {}, {}
+        for graph, outcome in outcomes.items():
+            if "reason" in outcome:
+                self.refused[graph] = {**outcome, "limits": resource_limits()}
+            else:
+                span = Locator(model, graph, [below(folder, file_of(graph, data_name))]).span
+                parsed = Message.parse(below(folder, graph).read_bytes())
+                sample = sample_of(with_real_locations(parsed, span).spans)
+                self.prepared[graph] = {**outcome, "sample": sample}

@@ -18,9 +18,9 @@ from .._shared.disk import BLOCK
 from .._shared.wire import encode_fields
 from .._store import Span, open_file
 from .datafile import ContentIndex, DataFile
+from .packing import PRODUCTS, SMALL
 from .runner import require_memory
 
-_PRODUCTS = {"MatMul", "FusedMatMul", "Gemm", "FusedGemm"}
 _CONTRIB = "com.microsoft"
 
 
@@ -34,30 +34,23 @@ class Transposes:
 
     def fold(self, model: Message, span_of: Callable[[ExternalTensor], Span]) -> None:
         """Replace each Transpose that leads from a weight to a MatMul with a weight on disk."""
-        main = model.main_graph()
-        graphs = [main, *main.subgraphs()]
-        nodes = main.walk("Node", b"Transpose")
-        read = {
-            node.text(onnx.NODE_INPUT)
-            for node in nodes
-            if node.text(onnx.NODE_OP_TYPE) == "Transpose"
-        }
-        has_work = any(w.name in read for graph in graphs for w in _constant_matrices(graph))
         # Before IR 4, a new initializer would have to be an input too.
-        if model.number(onnx.MODEL_IR_VERSION) < 4 or not has_work:
+        if model.number(onnx.MODEL_IR_VERSION) < 4 or not model.contains(b"Transpose"):
             return
-        uses = {graph: uses_by_name(graph) for graph in graphs}
-        owners = {node: graph for graph in graphs for node in graph.all(onnx.GRAPH_NODE)}
-        for graph in graphs:
-            folded = []
-            for weight in _constant_matrices(graph):
+        uses = {graph: uses_by_name(graph) for graph in model.main_graph().graphs()}
+        owners = {node: graph for graph in uses for node in graph.all(onnx.GRAPH_NODE)}
+        folded = {}
+        for graph in uses:
+            for weight in _large_matrices(graph):
                 for use in filter(_swaps_two_axes, uses[graph][weight.name]):
-                    owner, result = owners[use.reader], use.reader.text(onnx.NODE_OUTPUT)
-                    if all(u.operator == "MatMul" and u.position == 1 for u in uses[owner][result]):
-                        folded.append((owner, use.reader, self._copy(weight, span_of, result)))
-            for owner, node, tensor in folded:
-                owner.remove([node])
-                owner.append(encode_fields((onnx.GRAPH_INITIALIZER, tensor)))
+                    result = use.reader.text(onnx.NODE_OUTPUT)
+                    readers = uses[owners[use.reader]][result]
+                    if all(u.operator == "MatMul" and u.position == 1 for u in readers):
+                        folded[use.reader] = self._copy(weight, span_of(weight), result)
+        for graph in uses:
+            nodes = [node for node in graph.all(onnx.GRAPH_NODE) if node in folded]
+            graph.remove(onnx.GRAPH_NODE, nodes)
+            graph.add(onnx.GRAPH_INITIALIZER, *(folded[node] for node in nodes))
 
     def unfold(self, model: Message, spans: dict[Message, Span]) -> None:
         """Point the weights that `fold` made back at their originals, where the readers allow."""
@@ -65,8 +58,8 @@ class Transposes:
             return
         main = model.main_graph()
         uses, restored = uses_by_name(main), set()
-        for weight in _constant_matrices(main):
-            columns, rows = weight.message.numbers(onnx.DIMS)
+        for weight in _large_matrices(main):
+            columns, rows = weight.shape
             original, its_rows = self._originals.find(spans[weight.message]) or (None, None)
             if original and its_rows == rows and all(map(_can_read_transposed, uses[weight.name])):
                 spans[weight.message] = original
@@ -74,17 +67,17 @@ class Transposes:
                 restored.add(weight.name)
                 for use in uses[weight.name]:
                     _read_transposed(use.reader)
-        for graph in (main, *main.subgraphs()):  # These state the shape of the copy.
-            described = graph.all(onnx.GRAPH_VALUE_INFO)
-            graph.remove(value for value in described if value.text(onnx.VALUE_NAME) in restored)
+        for graph in main.graphs():  # These state the shape of the copy.
+            stale = (
+                v for v in graph.all(onnx.GRAPH_VALUE_INFO) if v.text(onnx.VALUE_NAME) in restored
+            )
+            graph.remove(onnx.GRAPH_VALUE_INFO, stale)
         if _CONTRIB not in (each.text(onnx.OPSET_DOMAIN) for each in model.all(onnx.MODEL_OPSET)):
-            model.append(encode_fields((onnx.MODEL_OPSET, onnx.opset(_CONTRIB, 1))))
+            model.add(onnx.MODEL_OPSET, onnx.opset(_CONTRIB, 1))
 
-    def _copy(
-        self, weight: ExternalTensor, span_of: Callable[[ExternalTensor], Span], name: str
-    ) -> bytes:
-        """An encoded tensor that is the weight's transpose."""
-        (rows, columns), span = weight.message.numbers(onnx.DIMS), span_of(weight)
+    def _copy(self, weight: ExternalTensor, span: Span, name: str) -> Message:
+        """A tensor that is the weight's transpose."""
+        rows, columns = weight.shape
         if (span, rows) not in self._copies:
             copy = self._copies[span, rows] = self._scratch.append(_transposed(span, rows))
             self._originals.add(copy, (span, rows))
@@ -92,18 +85,17 @@ class Transposes:
         fields = encode_fields(*shape, (onnx.DATA_TYPE, onnx.FLOAT), (onnx.TENSOR_NAME, name))
         tensor = Message.parse(fields, "Tensor")
         point_to(tensor, self._scratch.path.name, *self._copies[span, rows][1:])
-        return tensor.encode()
+        return tensor
 
 
-def _constant_matrices(graph: Message) -> list[ExternalTensor]:
+def _large_matrices(graph: Message) -> list[ExternalTensor]:
     """An initializer that is also an input is no constant, since a run may replace it."""
     inputs = set(value_names(graph, onnx.GRAPH_INPUT))
     return [
         tensor
         for tensor in external_initializers(graph)
-        if tensor.size and tensor.name not in inputs
-        if tensor.message.number(onnx.DATA_TYPE) == onnx.FLOAT
-        if len(tensor.message.numbers(onnx.DIMS)) == 2
+        if tensor.size >= SMALL and tensor.data_type == onnx.FLOAT and len(tensor.shape) == 2
+        if tensor.name not in inputs
     ]
 
 
@@ -118,28 +110,25 @@ def _transposed(span: Span, rows: int) -> Iterator[bytes]:
         yield matrix[:, start : start + step].copy().T.tobytes()
 
 
-def _attributes(node: Message) -> dict[str, Message]:
-    return {each.text(onnx.ATTRIBUTE_NAME): each for each in node.all(onnx.NODE_ATTRIBUTE)}
-
-
 def _swaps_two_axes(use: Use) -> bool:
     if use.operator != "Transpose" or use.reader.text(onnx.NODE_DOMAIN):
         return False
-    order = _attributes(use.reader).get("perm")
+    order = use.reader.attributes().get("perm")
     return order is None or order.numbers(onnx.ATTRIBUTE_INTS) == [1, 0]
 
 
 def _can_read_transposed(use: Use) -> bool:
-    is_built_in = use.operator in _PRODUCTS and use.reader.text(onnx.NODE_DOMAIN) in ("", _CONTRIB)
-    return is_built_in and use.position == 1
+    is_built_in = use.operator in PRODUCTS and use.reader.text(onnx.NODE_DOMAIN) in ("", _CONTRIB)
+    # A product that does not pack its weight rounds differently when it reads it transposed.
+    return is_built_in and use.position == 1 and use.depth <= onnx.PACKING_REACH
 
 
 def _read_transposed(node: Message) -> None:
     if node.text(onnx.NODE_OP_TYPE) == "MatMul":
         node.set(onnx.NODE_OP_TYPE, "FusedMatMul")
         node.set(onnx.NODE_DOMAIN, _CONTRIB)
-    before = _attributes(node).get("transB")
-    node.remove([before] if before else [])
+    before = node.attributes().get("transB")
+    node.remove(onnx.NODE_ATTRIBUTE, [before] if before else [])
     value = onnx.ATTRIBUTE_INT, int(not (before and before.number(onnx.ATTRIBUTE_INT)))
     attribute = encode_fields((onnx.ATTRIBUTE_NAME, "transB"), value, (onnx.ATTRIBUTE_TYPE, 2))
-    node.append(encode_fields((onnx.NODE_ATTRIBUTE, attribute)))
+    node.add(onnx.NODE_ATTRIBUTE, attribute)

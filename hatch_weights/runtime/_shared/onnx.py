@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from .wire import VARINT, Reader, decode_varint, delimited, encode_fields, tag, varint
+from .wire import VARINT, Reader, decode_varint, delimited, encode_fields, tag
 
 # Every field that holds a message: message -> field number -> message. A test compares this
 # table with onnx's descriptors. Fields that are not listed are copied as they are.
@@ -76,17 +76,20 @@ CHILDREN = {
 TENSOR_HOLDERS = {"Model", "Graph", "Node", "Attribute", "Function", "SparseTensor", "TrainingInfo"}
 
 # The tags of fields, each named for its message.
-MODEL_IR_VERSION, OPSET_VERSION = tag(1, VARINT), tag(2, VARINT)
+MODEL_IR_VERSION = ELEMENT_TYPE = tag(1, VARINT)
+OPSET_VERSION = tag(2, VARINT)
 MODEL_GRAPH, MODEL_OPSET, MODEL_FUNCTION = map(tag, (7, 8, 25))
 GRAPH_NODE, GRAPH_NAME, GRAPH_INITIALIZER, GRAPH_SPARSE = map(tag, (1, 2, 5, 15))
 GRAPH_INPUT, GRAPH_OUTPUT, GRAPH_VALUE_INFO = map(tag, (11, 12, 13))
 NODE_INPUT, NODE_OUTPUT, NODE_NAME, NODE_OP_TYPE = map(tag, (1, 2, 3, 4))
 NODE_ATTRIBUTE, NODE_DOMAIN = map(tag, (5, 7))
 ATTRIBUTE_NAME, ATTRIBUTE_TENSOR, ATTRIBUTE_GRAPH = map(tag, (1, 5, 6))
+GRAPH_VALUES = ATTRIBUTE_GRAPH, tag(11)  # An attribute holds one graph or a list of them.
 ATTRIBUTE_INT, ATTRIBUTE_INTS, ATTRIBUTE_TYPE = (tag(number, VARINT) for number in (3, 8, 20))
 FUNCTION_NAME, FUNCTION_OUTPUT, FUNCTION_NODE, FUNCTION_OPSET = map(tag, (1, 5, 7, 9))
 FUNCTION_DOMAIN = tag(10)
-VALUE_NAME = SPARSE_VALUES = OPSET_DOMAIN = tag(1)
+VALUE_NAME = SPARSE_VALUES = OPSET_DOMAIN = ENTRY_KEY = TYPE_TENSOR = tag(1)
+VALUE_TYPE = ENTRY_VALUE = tag(2)
 
 # Fields of TensorProto.
 DIMS = tag(1, VARINT)
@@ -95,6 +98,9 @@ TENSOR_NAME = tag(8)
 RAW_DATA = tag(9)
 EXTERNAL_DATA = tag(13)
 DATA_LOCATION = tag(14, VARINT)
+
+# onnxruntime packs a weight for the nodes of its own graph, and of subgraphs this far down.
+PACKING_REACH = 1
 
 FLOAT, INT32, INT64, STRING, FLOAT16 = 1, 6, 7, 8, 10
 
@@ -144,14 +150,15 @@ def read_entry(reader: Reader, start: int, end: int) -> tuple[str, str]:
     return found.get(tag(1), ""), found.get(tag(2), "")
 
 
+def entry(pair: tuple[str, str]) -> bytes:
+    """An `external_data` entry with this key and value."""
+    key, value = pair[0].encode(), pair[1].encode("utf-8", "surrogateescape")
+    return delimited(ENTRY_KEY, key) + delimited(ENTRY_VALUE, value)
+
+
 def external_fields(entries: Iterable[tuple[str, str]]) -> bytes:
     """The TensorProto fields that point to a data file."""
-    encoded = (
-        delimited(tag(1), key.encode())
-        + delimited(tag(2), value.encode("utf-8", "surrogateescape"))
-        for key, value in entries
-    )
-    return b"".join(delimited(EXTERNAL_DATA, e) for e in encoded) + varint(DATA_LOCATION) + b"\1"
+    return encode_fields(*((EXTERNAL_DATA, entry(pair)) for pair in entries), (DATA_LOCATION, 1))
 
 
 def value_info(name: str, data_type: int, shape: Iterable[int | Sequence[str]]) -> bytes:
@@ -166,7 +173,7 @@ def value_info(name: str, data_type: int, shape: Iterable[int | Sequence[str]]) 
     )
     encoded = encode_fields(*((tag(1), dimension) for dimension in dimensions))
     tensor_type = encode_fields((tag(1), data_type), (tag(2), encoded))
-    return encode_fields((VALUE_NAME, name), (tag(2), delimited(tag(1), tensor_type)))
+    return encode_fields((VALUE_NAME, name), (VALUE_TYPE, delimited(tag(1), tensor_type)))
 
 
 def opset(domain: str, version: int) -> bytes:

@@ -55,6 +55,10 @@ def header(field_tag: int, length: int) -> bytes:
 
 def delimited(field_tag: int, value: bytes) -> bytes:
     """Encode a field whose value is bytes, text or a message."""
+    if (
+        field_tag < 0x80 and len(value) < 0x80
+    ):  # By far the most common case, and much the quickest.
+        return bytes((field_tag, len(value))) + value
     return header(field_tag, len(value)) + value
 
 
@@ -73,6 +77,8 @@ def encode_fields(*fields: tuple[int, bytes | str | int]) -> bytes:
 
 def decode_varint(buffer: bytes, at: int) -> tuple[int, int]:
     """The varint at an index, and the index after it."""
+    if at < len(buffer) and (byte := buffer[at]) < 0x80:
+        return byte, at + 1
     value = shift = 0
     for byte in buffer[at : at + 10]:
         value |= (byte & 0x7F) << shift
