@@ -41,7 +41,10 @@ def private_memory(pid: int) -> int:
         ctypes.CDLL(None).proc_pid_rusage(pid, 0, usage)
         return int(usage[9])  # ri_phys_footprint
     else:
-        return read_figures(Path(f"/proc/{pid}/status")).get("RssAnon", 0)
+        # A low-memory session asks after every run, so this parses only the one line.
+        with suppress(OSError, IndexError), open(f"/proc/{pid}/status", "rb", 0) as status:
+            return int(status.read().split(b"RssAnon:")[1].split(None, 1)[0]) << 10
+        return 0
 
 
 def available_memory(root: Path = Path("/")) -> int | None:
