@@ -1,16 +1,15 @@
-"""Warn of what in a package will stop working when one of its models is converted in place.
+"""Find what in a package will stop working when one of its models is converted in place.
 
 The converted graph has other bytes, and needs the data file beside it. That breaks a stored hash
-of the graph, code that reads the graph as bytes, and `onnx.load` where the installer makes hard
-links. The search reads the code and never runs it, so it can miss a use.
+of the graph, code that reads or copies the graph alone, and `onnx.load` where the installer makes
+hard links. The search reads the code and never runs it, so it can miss a use or see one too many.
 """
 
 from __future__ import annotations
 
-import posixpath
+import hashlib
 import re
 from collections.abc import Iterator, Mapping
-from functools import cache
 from typing import NamedTuple
 
 from .._content import Blob, Content, read_all
@@ -19,21 +18,31 @@ from .model_reads import find_reads
 
 _LARGEST_TEXT = 4 << 20
 _HEX_DIGITS = re.compile(rb"[0-9a-fA-F]{32,}")
-_ALGORITHMS = {32: "md5", 40: "sha1", 64: "sha256", 96: "sha384", 128: "sha512"}  # By length.
-_KEEP_INLINE = (
-    "To ship the model unchanged, give it `externalize: never` and a `reason` in models.yaml."
-)
+_USUAL_HASHES = ("md5", "sha1", "sha256", "sha384", "sha512")
+_RARE_HASHES = ("sha224", "sha3_256", "sha3_512", "blake2b", "blake2s")
 _ADVICE = {
     "bytes": (
         "this reads a model as bytes. A converted model, such as {graph}, has a data file that "
         "onnxruntime cannot find from bytes. Pass the model's path, or use `load(NAME).session()`."
     ),
+    "hash": (
+        "this reads {graph} as bytes, perhaps to hash it. Converting it changes those bytes, and "
+        "moves its weights to a data file. Use `load(NAME).verify()`, or pass the model's path."
+    ),
+    "copy": (
+        "this copies {graph}, which needs its data file beside it once it is converted. Open it "
+        "where it is installed, or copy `load(NAME).folder()`."
+    ),
     "onnx.load": (
         "this calls `onnx.load`. A converted model, such as {graph}, has a data file that onnx "
         "refuses once uv has installed it as a hard link. Pass `load_external_data=False` if the "
-        "weights are not needed, or install with `--link-mode=copy`."
+        "weights are not needed, or read them from `load(NAME).tensors`."
     ),
 }
+_WAYS_PAST = (
+    "To ship the model unchanged, give it `externalize: never` and a `reason` in models.yaml. If "
+    "this is a false alarm, give it `ignore-uses: true`, or run `repair` with --ignore-uses."
+)
 
 
 class ConvertedFile(NamedTuple):
@@ -44,48 +53,60 @@ class ConvertedFile(NamedTuple):
     is_graph: bool
 
 
-def broken_uses(
-    converted: Mapping[str, ConvertedFile], members: Mapping[str, Blob]
-) -> Iterator[str]:
+def broken_uses(converted: Mapping[str, ConvertedFile], members: Mapping[str, Blob]) -> list[str]:
     """Search the other `members` of a wheel for uses that the conversion of some will break."""
     if not converted:
-        return
+        return []
+    texts = dict(_texts(members))
+    modules = {name: text for name, text in texts.items() if name.endswith(".py")}
+    stored = _stored_hashes(texts)
 
-    @cache
-    def old_hashes(algorithm: str) -> dict[str, str]:
-        return {Content.of(c.before).hexdigest(algorithm): name for name, c in converted.items()}
+    problems, has_stored_hash = [], set()
+    for algorithm in _algorithms_for(stored, modules):
+        for member, file in converted.items():
+            old = Content.of(file.before).hexdigest(algorithm)
+            new = file.after.hexdigest(algorithm) if file.after else None
+            if old in stored or new in stored:
+                has_stored_hash.add(member)
+            fix = f"Change it to {new}" if new else "Remove it, since that file is gone"
+            problems += [
+                f"{place}: this is the {algorithm} hash that {member} had before it was converted, "
+                f"so a check against it will fail. {fix}, or use `load(NAME).verify()` instead."
+                for place in stored.get(old, ())
+                if new != old
+            ]
 
-    modules = {}
-    for name, text in _texts(members):
-        if name.endswith(".py"):
-            modules[name] = text
-        for line, old in _hashes_in(text):
-            algorithm = _ALGORITHMS[len(old)]
-            if (member := old_hashes(algorithm).get(old)) is None:
-                continue
-            after = converted[member].after
-            if (new := after and after.hexdigest(algorithm)) != old:
-                fix = f"Change it to {new}" if new else "Remove it, since that file is gone"
-                yield (
-                    f"{name}:{line}: this is the {algorithm} hash that {member} had before it was "
-                    f"converted, so a check against it will fail. {fix}, or use "
-                    f"`load(NAME).verify()` instead. {_KEEP_INLINE}"
-                )
-    graphs = {posixpath.basename(name): name for name, c in converted.items() if c.is_graph}
-    for read in find_reads(modules, list(graphs)):
-        advice = _ADVICE[read.kind].format(graph=graphs[read.file_name])
-        yield f"{read.module}:{read.line}: {advice} {_KEEP_INLINE}"
-
-
-def _hashes_in(text: bytes) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(text.splitlines(), 1):
-        for digits in _HEX_DIGITS.findall(line):
-            if len(digits) in _ALGORITHMS:
-                yield number, digits.decode().lower()
+    graphs = [name for name, file in converted.items() if file.is_graph]
+    for read in find_reads(modules, graphs, list(members)):
+        # Hashing a model goes on working once the stored hash has been changed.
+        if not (read.kind == "hash" and read.graph in has_stored_hash):
+            advice = _ADVICE[read.kind].format(graph=read.graph)
+            problems.append(f"{read.module}:{read.line}: {advice}")
+    return [*problems, _WAYS_PAST] if problems else []
 
 
 def _texts(members: Mapping[str, Blob]) -> Iterator[tuple[str, bytes]]:
+    """The text files that a program may read, which documentation is not."""
     for name, blob in members.items():
-        is_candidate = ".dist-info/" not in name and blob.size <= _LARGEST_TEXT
-        if is_candidate and b"\0" not in formats.head_of(blob):
+        if ".dist-info/" in name or name.endswith((".md", ".rst")) or blob.size > _LARGEST_TEXT:
+            continue
+        if b"\0" not in formats.head_of(blob):
             yield name, read_all(blob)
+
+
+def _stored_hashes(texts: Mapping[str, bytes]) -> dict[str, list[str]]:
+    """Each run of hexadecimal digits outside comment lines, with the places where it stands."""
+    found: dict[str, list[str]] = {}
+    for name, text in texts.items():
+        for number, line in enumerate(text.splitlines(), 1):
+            for digits in () if line.lstrip().startswith(b"#") else _HEX_DIGITS.findall(line):
+                found.setdefault(digits.decode().lower(), []).append(f"{name}:{number}")
+    return found
+
+
+def _algorithms_for(stored: Mapping[str, object], modules: Mapping[str, bytes]) -> list[str]:
+    """The algorithms that may have made the stored hashes. Each costs a pass over the models."""
+    named = [n for n in _RARE_HASHES if any(n.encode() in text for text in modules.values())]
+    sizes = {len(digits) / 2 for digits in stored}
+    hashers = {n: hashlib.new(n, usedforsecurity=False) for n in (*_USUAL_HASHES, *named)}
+    return [name for name, hasher in hashers.items() if hasher.digest_size in sizes]
