@@ -23,6 +23,7 @@ from .._config.values import hub_address
 from .._content import Blob, Content
 from .._convert.structure import ScannedModel
 from ..runtime._shared.manifest import ModelEntry
+from . import source_hashes
 from .models import ModelPlan
 from .placing import PlacedModel
 
@@ -126,7 +127,7 @@ def _source_files(model: ModelPlan, shipped_hashes: Mapping[str, str]) -> Iterat
     for name, blob in {**graphs, **resolved.data}.items():
         fetched = resolved.fetched.get(blob)
         known = shipped_hashes[name] if model.action == "copied" else fetched and fetched.sha256
-        yield _file(name, known or Content.of(blob).sha256())
+        yield _file(name, known or source_hashes.sha256_of(blob))
 
 
 def _unlisted_model(member: str, graph: ScannedModel) -> Component:
