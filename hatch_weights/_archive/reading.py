@@ -108,6 +108,11 @@ class WheelFile:
             self._file.seek(start + done)
             yield self._file.read(min(BLOCK, info.compress_size - done))
 
+    def copy_to(self, output: IO[bytes]) -> None:
+        """Write the whole wheel as it is."""
+        self._file.seek(0)
+        shutil.copyfileobj(self._file, output, BLOCK)
+
     def unpack(self, site: Path) -> None:
         """Unpack the importable files as an installer would. Check `unsafe_members` first."""
         for name in self.members:

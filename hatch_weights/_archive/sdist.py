@@ -1,22 +1,40 @@
-"""Copy an sdist, adding members to it. The result is one ordinary gzip stream."""
+"""Unpack an sdist, or copy it with members added. The copy is one ordinary gzip stream."""
 
 from __future__ import annotations
 
 import io
+import shutil
 import struct
 import tarfile
+import zlib
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
 from .._config.model import Compression
+from .._config.names import path_problem
 from .._content import BLOCK, Content
 from .._progress import Progress
+from ..runtime._shared.errors import WeightsError
 from . import deflate
 from .deflate import threaded_map
 
 _ZIP_SEARCH = 66_000  # How far from the end zip readers look.
 _EMPTY_BLOCK = b"\0\0\0\xff\xff"
+
+
+def unpack_sdist(path: Path, root: Path) -> None:
+    """Write the regular files of an sdist below `root`, but none whose name is unsafe."""
+    try:
+        with tarfile.open(path) as archive:
+            for info in archive:
+                name = info.name.partition("/")[2]
+                if info.isfile() and not path_problem(name) and (file := archive.extractfile(info)):
+                    (root / name).parent.mkdir(parents=True, exist_ok=True)
+                    with (root / name).open("wb") as copy:
+                        shutil.copyfileobj(file, copy, BLOCK)
+    except (tarfile.TarError, zlib.error, EOFError):
+        raise WeightsError(f"{path} is damaged or is not an sdist. Build it again.") from None
 
 
 def rewrite_sdist(

@@ -3,31 +3,30 @@
 from __future__ import annotations
 
 import posixpath
-import shutil
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from .._archive.atomic import Draft, explain_write_errors
+from .._archive.atomic import Draft, explain_write_errors, set_aside
 from .._archive.listing import Listing
 from .._archive.metadata import Metadata
 from .._archive.reading import WheelFile, installed_path, is_package_member
 from .._checks import integrity, rules
 from .._checks.gate import check_wheel
 from .._config.compose import model_names
-from .._config.model import Config, ModelConfig, Policy, Source, Where
-from .._content import BLOCK, SourceFile, identity_of
+from .._config.model import ModelConfig, Policy, Source, Where
+from .._content import identity_of
 from .._convert.structure import ScannedModel
 from ..runtime._shared.errors import WeightsError
-from .models import ModelPlan, plan_models
+from .models import ModelPlan, plan_models, plan_project
 from .project import Project
+from .release import BuildResult, build_release
 from .resolve import ResolvedModel
-from .wheel import BuildResult, TestStep, build_wheel, plan_project
 
 
 def repair(
-    path: Path, folder: Path, project: Project | None, threshold: int | None, test: TestStep
+    path: Path, folder: Path, project: Project | None, threshold: int | None, *, ignore_uses: bool
 ) -> BuildResult:
     """Write the repaired wheel to `folder`. `project` is the one that it was built from, if any."""
     target = folder / path.name
@@ -35,45 +34,54 @@ def repair(
         raise WeightsError(
             f"Writing {target} would change the input. Choose another folder with -w."
         )
-    with WheelFile.at(path) as wheel:
-        rules.raise_if_any(integrity.unsafe_members(wheel), path)
-        rules.raise_if_any(integrity.record_problems(wheel), path)
-        name, listing = Metadata.from_members(wheel.members).name, Listing.read(wheel.members)
+    try:
+        with WheelFile.at(path) as wheel:
+            return _repair(wheel, target, project, threshold, ignore_uses)
+    except WeightsError as error:
+        lines = set_aside([target] if target.is_file() else [])
+        raise WeightsError("\n".join([str(error), *lines])) from None
 
-        if project and project.name in (None, name) and not listing.is_model_wheel:
-            if threshold is not None:
-                policy = replace(project.config.policy, threshold=threshold)
-                project = replace(project, config=replace(project.config, policy=policy))
-            models = plan_project(project)
-            origins = _guess_origins(project, models, wheel)
-            built = build_wheel(models, project.config, wheel, origins, target, project, test)
-        else:
-            policy = Policy() if threshold is None else Policy(threshold=threshold)
-            found = [] if listing.manifests else _large_models(wheel, policy.threshold)
-            if not found:
-                return _copy_unchanged(wheel, target, threshold)
-            config = Config(tuple(model.config for model in found), policy, path.name)
-            models = plan_models(found, policy)
-            built = build_wheel(models, config, wheel, {}, target)
+
+def _repair(
+    wheel: WheelFile,
+    target: Path,
+    project: Project | None,
+    threshold: int | None,
+    ignore_uses: bool,
+) -> BuildResult:
+    rules.raise_if_any(integrity.unsafe_members(wheel), Path(wheel.name))
+    rules.raise_if_any(integrity.record_problems(wheel), Path(wheel.name))
+    name, listing = Metadata.from_members(wheel.members).name, Listing.read(wheel.members)
+    policy = project.config.policy if project else Policy()
+    if threshold is not None:
+        policy = replace(policy, threshold=threshold)
+
+    if project and project.name in (None, name) and not listing.is_model_wheel:
+        listed = (
+            replace(m, ignore_uses=m.ignore_uses or ignore_uses) for m in project.config.models
+        )
+        config = replace(project.config, policy=policy, models=tuple(listed))
+        project = replace(project, config=config)
+        models = plan_project(project)
+        origins = _guess_origins(project, models, wheel)
+    elif not listing.manifests and (found := _large_models(wheel, policy.threshold, ignore_uses)):
+        project = Project.in_memory([model.config for model in found], policy, target.name)
+        models, origins = plan_models(found, policy), {}
+    else:
+        result = check_wheel(wheel, threshold, project.config if project else None)
+        rules.raise_if_any(result.problems, Path(wheel.name))
+        return BuildResult([_copy(wheel, target)], result.warnings, ["Nothing needed repair."])
+    built = build_release(project, models, target, wheel, origins)
     return replace(built, notes=[*(model.summary() for model in models), *built.notes])
 
 
-def _copy_unchanged(wheel: WheelFile, target: Path, threshold: int | None) -> BuildResult:
-    """Check and copy a wheel that has no large model, or that has a manifest already."""
-    path, result = Path(wheel.name), check_wheel(wheel, threshold, None)
-    rules.raise_if_any(result.problems, path)
-    with (
-        explain_write_errors(target),
-        Draft(target.parent) as draft,
-        SourceFile.at(path).open() as source,
-    ):
-        shutil.copyfileobj(source, draft.file, BLOCK)
-        return BuildResult(
-            [draft.publish(target.name)], result.warnings, ["Nothing needed repair."]
-        )
+def _copy(wheel: WheelFile, target: Path) -> Path:
+    with explain_write_errors(target), Draft(target.parent) as draft:
+        wheel.copy_to(draft.file)
+        return draft.publish(target.name)
 
 
-def _large_models(wheel: WheelFile, threshold: int) -> list[ResolvedModel]:
+def _large_models(wheel: WheelFile, threshold: int, ignore_uses: bool) -> list[ResolvedModel]:
     """The wheel's models at or over the threshold, as if each were listed with `keep-path`."""
     groups = [
         group
@@ -90,7 +98,8 @@ def _large_models(wheel: WheelFile, threshold: int) -> list[ResolvedModel]:
             )
         home = posixpath.commonpath([posixpath.dirname(member) for member in group])
         graphs = {member.removeprefix(f"{home}/"): model for member, model in group.items()}
-        config = ModelConfig(name, where, Source("path", first, where), keep_path=True)
+        source = Source("path", first, where)
+        config = ModelConfig(name, where, source, keep_path=True, ignore_uses=ignore_uses)
         models.append(ResolvedModel(config, graphs))
     return models
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from .._archive.listing import ListedModel, Listing
 from .._archive.listing import find_manifests as find_manifests  # TEMPORARY
 from .._archive.listing import members_of as members_of  # TEMPORARY
-from .._archive.listing import wheel_file_name as wheel_file_name  # TEMPORARY
 from .._archive.metadata import Metadata
 from .._archive.reading import REBUILD, WheelFile
 from .._config.model import Config, Policy
@@ -66,7 +65,9 @@ def check_wheel(wheel: WheelFile, threshold: int | None, config: Config | None) 
             result.problems.append(f"model {model.name!r}: {problem}")
         for name in (*model.entry["graphs"], *model.entry["data"]):
             unlisted.pop(model.members[name], None)
-    found = rules.unlisted_files(unlisted, threshold, has_manifest=bool(listing.manifests))
+    found = rules.unlisted_files(
+        unlisted, threshold, listed=wheel.members, has_manifest=bool(listing.manifests)
+    )
     result.problems += found.problems
     result.warnings += found.warnings
     result.models += found.models

@@ -35,11 +35,6 @@ def unsafe_members(wheel: WheelFile) -> Iterator[str]:
         yield f"The member {name!r} {fault}, which is unsafe to install. {REBUILD}"
 
 
-def oversized_members(_: WheelFile) -> list[str]:  # TEMPORARY
-    """WheelFile refuses these when it opens."""
-    return []
-
-
 def record_problems(wheel: WheelFile) -> Iterator[str]:
     """Check every member against its hash and size in RECORD."""
     listed = set()

@@ -16,8 +16,8 @@ from .python_code import GIVEN, Code, Trail
 _TAKES_BYTES = ("InferenceSession", "load_from_string", "load_model_from_string")
 _RESOURCE_READS = ("read_binary", "get_data", "resource_string")
 # Functions that take the name of a package, and then a path inside it.
-_RESOURCES = (*_RESOURCE_READS, "files", "path", "open_binary")
-_RESOURCES += ("resource_filename", "resource_stream")
+_RESOURCES = {*_RESOURCE_READS, "files", "path", "open_binary"}
+_RESOURCES |= {"resource_filename", "resource_stream"}
 _PATH_KEYWORDS = ("path_or_bytes", "f", "s", "src")
 _PLACEHOLDER = re.compile(r"\{[^{}]*\}|%(\(\w+\))?[\d.]*[sdif]")
 _MOST_PATHS = 200  # For one expression.

@@ -163,7 +163,7 @@ class Code:
         calls = [call for call in calls if call in trail] or calls
         found = [] if calls else [GIVEN, defaults.get(name)]
         for call in calls:
-            keywords = {each.arg: each.value for each in call.keywords}
+            keywords = {each.arg: each.value for each in call.keywords if each.arg}
             passed = {**defaults, **dict(zip(ordered, call.args, strict=False)), **keywords}
             found.append(passed.get(name))
         return list(filter(None, found))

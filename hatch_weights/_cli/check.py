@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import tempfile
 import zipfile
 from argparse import Namespace
 from pathlib import Path
 
 from .._archive.listing import wheel_file_name
 from .._archive.reading import WheelFile
+from .._archive.sdist import unpack_sdist
+from .._build.credentials import public_config
+from .._build.models import plan_project
 from .._build.ownership import project_of
 from .._build.project import Project
 from .._build.standalone import scan_folder
@@ -18,7 +22,7 @@ from .._content import SourceFile
 from .._convert.external import beside
 from .._convert.formats import has_onnx_name
 from .._convert.scan import scan
-from .._hatch.project import surrounding_project
+from .._hatch.project import Pyproject, surrounding_project
 from .._hatch.workspace import workspace_projects
 from ..runtime._shared.errors import WeightsError
 from .printing import Outcome
@@ -57,7 +61,7 @@ def _check(path: Path, threshold: int | None, project: Project | None) -> CheckR
         threshold = config.policy.threshold
     try:
         if path.name.endswith(".tar.gz") and path.is_file():
-            return CheckResult(notes=["An sdist contains unconverted models."])
+            return _check_sdist(path)
         if _is_wheel(path):
             with WheelFile.at(path) as wheel:
                 return gate.check_wheel(wheel, threshold, config)
@@ -70,6 +74,27 @@ def _check(path: Path, threshold: int | None, project: Project | None) -> CheckR
         return CheckResult([str(error)], models=[] if _is_wheel(path) else [path.name])
     except OSError as error:
         return CheckResult([f"{path} cannot be read: {error.strerror or error}. Check it."])
+
+
+def _check_sdist(path: Path) -> CheckResult:
+    """Check that a build from an sdist would accept its local models. Nothing is run or fetched."""
+    with tempfile.TemporaryDirectory(prefix="hatch-weights-") as folder:
+        unpack_sdist(path, root := Path(folder))
+        if not (root / "pyproject.toml").is_file() or Pyproject.at(root).settings is None:
+            return CheckResult(notes=["This sdist does not use the hook, so it was not examined."])
+        project = Pyproject.at(root).project()
+        config = project.config
+        if public_config(config) != config.raw:
+            return CheckResult([f"Its {config.file} has credentials. Build it with the hook on."])
+        local = [
+            model
+            for model in project.models_to_build
+            if all(source.kind == "path" for source in (model.source, *model.files))
+        ]
+        try:
+            return CheckResult(models=[model.name for model in plan_project(project, local)])
+        except WeightsError as error:
+            return CheckResult([f"It cannot build its wheel. Build it with the hook on.\n{error}"])
 
 
 def _is_wheel(path: Path) -> bool:

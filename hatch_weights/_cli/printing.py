@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .._build.wheel import BuildResult
+    from .._build.release import BuildResult
 
 
 @dataclass(frozen=True)

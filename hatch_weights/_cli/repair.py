@@ -10,7 +10,6 @@ from .._build.ownership import project_of
 from .._build.repair import repair
 from .._hatch.project import surrounding_project
 from .._hatch.workspace import workspace_projects
-from .._measure.build_step import run_model_tests
 from ..runtime._shared.errors import WeightsError
 from .printing import Outcome
 
@@ -23,7 +22,13 @@ def run(arguments: Namespace) -> Outcome:
         project = project_of(path, projects)
         try:
             builds.append(
-                repair(path, arguments.wheel_dir, project, arguments.threshold, run_model_tests)
+                repair(
+                    path,
+                    arguments.wheel_dir,
+                    project,
+                    arguments.threshold,
+                    ignore_uses=arguments.ignore_uses,
+                )
             )
         except WeightsError as error:
             print(error, file=sys.stderr)

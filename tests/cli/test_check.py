@@ -1,4 +1,6 @@
+import io
 import json
+import tarfile
 import zipfile
 
 import pytest
@@ -57,6 +59,98 @@ def test_foreign_wheels_and_bare_models_are_held_to_the_policy(store, problem, c
         assert problem in cli("check", path, "--threshold", "100kB", status=1)
     cli("convert", source, "good.onnx")
     cli("check", "good.onnx", "--threshold", "100kB")
+
+
+@pytest.mark.parametrize("command", ["check", "repair"])
+@pytest.mark.parametrize(
+    ("name", "problem"),
+    [("words.txt", "Git LFS pointer"), ("page.onnx", "page.onnx"), ("m.onnx", "weights.bin")],
+)
+def test_what_fails_a_build_fails_in_a_finished_wheel(name, problem, command, cli, app, tmp_path):
+    content = {
+        "words.txt": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n",
+        "page.onnx": b"<html>Sign in</html>",
+        "m.onnx": models.save_external(models.mlp(32, 32), tmp_path / "m.onnx").read_bytes(),
+    }[name]
+    wheel = app.wheel()
+    files = {n: data for n, data in members(wheel).items() if not n.endswith("/RECORD")}
+    for base in (files, {"my_app/__init__.py": b""}):
+        changed = write_wheel(tmp_path / wheel.name, {**base, f"my_app/{name}": content})
+        assert problem in cli(command, changed, status=1)
+    models.save(content, app.root / "my_app" / name)
+    assert problem in app.failure()
+
+
+def test_an_sdist_must_be_able_to_build_its_wheel(cli, app):
+    app.write(".gitignore", "models/big.*")
+    assert cli("check", app.sdist(), "--json").results[0]["models"] == ["big", "small"]
+    app.build("-t", "sdist", "--no-hooks")
+    sdist = app.artifact("*.tar.gz")
+    assert "models/big.onnx does not exist" in cli("check", sdist, status=1)
+
+    app.write("models.yaml", "models: {m: 'https://me:secret@example.org/m.onnx'}")
+    app.build("-t", "sdist", "--no-hooks")
+    assert "has credentials" in cli("check", sdist, status=1)
+    sdist.write_bytes(sdist.read_bytes()[:300])
+    assert "is damaged or is not an sdist" in cli("check", sdist, status=1)
+
+
+def test_checking_an_sdist_writes_nothing_outside_its_scratch_folder(cli, tmp_path, monkeypatch):
+    (scratch := tmp_path / "a/b").mkdir(parents=True)
+    monkeypatch.setattr("tempfile.tempdir", str(scratch))
+    with tarfile.open(tmp_path / "other-1.tar.gz", "w:gz") as sdist:
+        for name in ("other-1/../escaped", f"other-1/{tmp_path.as_posix()}/escaped"):
+            sdist.addfile(tarfile.TarInfo(name), io.BytesIO())
+    assert "does not use the hook" in cli("check", "other-1.tar.gz")
+    assert not list(tmp_path.rglob("escaped"))
+
+
+@pytest.fixture
+def downloaded(app, server, tmp_path):
+    """The wheel of an app with a `download` model, and the model wheel, in another folder."""
+    settings = f"license: MIT\n    wheel: my-app-big\n    download: {server.url}/models/"
+    app.edit("models.yaml", "    files:", f"    {settings}\n    files:")
+    app.build("-t", "wheel")
+    model = app.artifact("my_app_big-*.whl")
+    return app.artifact("my_app-*.whl"), model.rename(tmp_path / model.name)
+
+
+def test_a_downloaded_model_needs_no_pin_no_wheel_and_no_network(downloaded, cli, app, server):
+    wheel, model = downloaded
+    cli("check", wheel, cwd=app.root)
+    assert f"--run needs {model.name}" in cli("check", "--run", wheel, status=1)
+    assert "big: test passed" in cli("check", "--run", wheel, model)
+    assert not server.requests
+
+    address = f"{server.url}/models/{model.name}"
+    assert f"big is downloaded from {address}" in cli("inspect", wheel)
+    big = cli("inspect", wheel, "--json").models[0]
+    assert (big["license"], big["download"]) == ("MIT", address)
+    sbom = json.loads(members(wheel)["my_app-1.0.dist-info/sboms/hatch-weights.cdx.json"])
+    (package,) = (each for each in sbom["components"] if each["name"] == "my-app-big")
+    assert package["externalReferences"] == [{"type": "distribution", "url": address}]
+    assert package["components"][0]["licenses"] == [{"expression": "MIT"}]
+
+
+def test_online_passes_only_when_the_address_serves_that_model(downloaded, cli, server):
+    wheel, model = downloaded
+    place, whole = f"/models/{model.name}", model.read_bytes()
+    assert place in cli("check", "--online", wheel, status=1)
+    middle = len(whole) // 2
+    server.files[place] = whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :]
+    assert place in cli("check", "--online", wheel, status=1)
+    server.files[place] = whole
+    assert "serves the model" in cli("check", "--online", wheel)
+
+
+def test_a_model_wheel_that_the_loader_would_refuse_fails(downloaded, cli):
+    wheel, model = downloaded
+    files = members(model)
+    files["_my_app_big_weights/manifest.json"] += b"\n"
+    with zipfile.ZipFile(model, "w") as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    assert "differs from the model wheel" in cli("check", wheel, model, status=1)
 
 
 def test_what_cannot_be_read_fails(cli, tmp_path):

@@ -55,6 +55,15 @@ def test_a_wheel_with_no_large_model_is_copied(cli, tmp_path):
     assert (tmp_path / "wheelhouse" / NAME).read_bytes() == wheel.read_bytes()
 
 
+def test_a_failed_repair_sets_the_earlier_result_aside(cli, tmp_path):
+    repair(cli, write_wheel(tmp_path / NAME, FILES))
+    earlier = (tmp_path / "wheelhouse" / NAME).read_bytes()
+    broken = write_wheel(tmp_path / NAME, {**FILES, "my_app/data/small.onnx": b"<html>"})
+    assert "is from an earlier build, and was moved" in repair(cli, broken, status=1)
+    assert not list(tmp_path.glob("wheelhouse/*.whl"))
+    assert [path.read_bytes() for path in tmp_path.glob("wheelhouse/**/*.whl")] == [earlier]
+
+
 def test_graphs_that_share_data_still_do_also_below_purelib(cli, tmp_path):
     graph = models.save_external(models.mlp(200, 200), tmp_path / "a.onnx").read_bytes()
     files = {"__init__.py": b"", "a.onnx": graph, "b.onnx": graph}
@@ -173,7 +182,7 @@ def test_it_never_swaps_a_wheels_model_silently(keys, cli, tmp_path):
     (bare, _), (hooked, _) = build(app.root, hooks=False, folder="bare"), build(app.root)
     models.save(models.mlp(200, 200, seed=1), app.root / "my_app/m.onnx")
     assert "my_app/m.onnx in the wheel differs from" in cli("repair", bare, cwd=app.root, status=1)
-    assert "had the model 'm' with other files" in cli("repair", hooked, cwd=app.root)
+    assert "the model 'm' with other files" in cli("repair", hooked, cwd=app.root, status=1)
     app.write("models.yaml", "models: {}")
     assert "so it would be lost" in cli("repair", hooked, cwd=app.root, status=1)
 

@@ -1,5 +1,0 @@
-"""TEMPORARY: import `SBOM` from `reading`."""
-
-from .reading import SBOM
-
-PATH = SBOM  # TEMPORARY
