@@ -4,47 +4,74 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 from .._config import document, urls
-from .._config.model import ConfigFile
+from .._config.edit import encode_if_intended
+from .._config.load import config_error
+from .._config.model import Config
 from .._content import Blob, read_all
 from ..runtime._shared.errors import WeightsError
 
-_COMMENT = re.compile(r"(?<!\S)#.*")
-_IS_URL = re.compile(r"(?i)https?://")
 
-
-def public_config(config: ConfigFile) -> bytes:
+def public_config(config: Config) -> bytes:
     """The bytes of models.yaml without credentials. A file that has none is returned unchanged."""
-    # A link in a licence or a reason is meant for readers, so it keeps its query string.
+    # A link in a licence or a reason is meant for readers, so it keeps most of its parameters.
     prose = {text for model in config.models for text in (model.license, model.reason)}
+    prose -= {source.address for source in config.sources}
+    text = document.decode(config.raw, config.file)
+    values: dict[document.Span, str] = {}
 
-    def public(value: str) -> str:
-        if value.strip() in prose:
-            return urls.without_logins(value)
-        return urls.public(value) if _IS_URL.match(value) else urls.redact(value)
+    def public(written: str, value: str) -> str:
+        if value in prose:
+            return urls.without_logins(written)
+        if re.match(r"(?i)https?://", value):  # The whole value is the URL, even with spaces in it.
+            written = written.replace(value, urls.public(value))
+        return urls.redact(written)
 
-    text = config.text
-    values = list(document.scalars(document.parse(text, config.file)))
-    for value in sorted({scalar.text for scalar in values}, key=len, reverse=True):
-        if public(value) != value:
-            text = text.replace(value, public(value))
-    text = _COMMENT.sub(lambda comment: urls.redact(comment[0]), text)
-    after = document.scalars(document.parse(text, config.file))
-    for old, new in zip(values, after, strict=False):
-        if new.text != public(old.text):
-            raise WeightsError(
-                f"{config.file}:{old.line}: the credentials here cannot be removed from the copy "
-                "of this file that ships. Write the URL on one line with no escapes, or move them "
-                "to ~/.netrc."
-            )
-    return config.raw if text == config.text else text.encode()
+    def public_data(node: document.Node) -> Any:
+        if isinstance(node, document.Map):
+            return {urls.redact(key): public_data(value) for key, value in node.values.items()}
+        if isinstance(node, document.List):
+            return [public_data(item) for item in node.items]
+        values[node.span] = node.text.strip()
+        return None if node.is_null else public(node.text, node.text.strip())
+
+    wanted = public_data(document.parse(text, config.file))
+    pieces, position = [], 0
+    for span, value in sorted(values.items()):
+        if span.start >= position:  # An aliased value comes once for each way that it is reached.
+            keys_and_comments = urls.redact(text[position : span.start])
+            pieces += [keys_and_comments, public(text[span.start : span.end], value)]
+            position = span.end
+    edited = "".join([*pieces, urls.redact(text[position:])])
+    if (raw := encode_if_intended(edited, wanted, config.raw, config.file)) is None:
+        raise WeightsError(
+            f"{config.file}: the credentials in a URL cannot be removed from the copy of this "
+            "file that ships. Write the URL on one line with no escapes, or move them to ~/.netrc."
+        )
+    return raw
 
 
-def public_copies(config: ConfigFile, files: Mapping[str, Blob]) -> dict[str, bytes]:
+def public_copies(config: Config, files: Mapping[str, Blob]) -> dict[str, bytes]:
     """Find copies of models.yaml by content, and return the credential-free bytes for each."""
     size = len(config.raw)
     copies = [n for n, blob in files.items() if blob.size == size and read_all(blob) == config.raw]
     if not size or not copies or (public := public_config(config)) == config.raw:
         return {}
     return dict.fromkeys(copies, public)
+
+
+def require_named_files(config: Config) -> None:
+    """Refuse an sdist in which a URL that the wheel's build needs might not lead to its file."""
+    advice = (
+        "since a parameter that hatch-weights does not know may be a secret. No wheel could be "
+        "built from that. Use another address, list a local copy, or build only the wheel."
+    )
+    if problems := [
+        (source.where, f"the sdist would list this as {source.public}, {advice}")
+        for model in config.models
+        for source in (model.source, *model.files)
+        if source.kind == "url" and not model.wheel and urls.may_lose_its_file(source.address)
+    ]:
+        raise config_error(problems)

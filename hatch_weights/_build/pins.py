@@ -1,26 +1,32 @@
-"""The pins of model wheels in an app's pyproject.toml.
+"""The pins by which an app requires its model wheels: what counts as one, and where each goes.
 
-The hook adds these pins to every artifact's metadata. uv resolves a project from pyproject.toml
-without building it, so it sees only the pins that are written there too.
+The build adds the pins to every artifact's metadata. uv resolves a project from pyproject.toml
+without building it, so it sees only the pins that `hatch-weights pin` has written there too.
 """
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from email.parser import BytesHeaderParser
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._archive import metadata
+from packaging.requirements import InvalidRequirement, Requirement
+
+from .._config.edit import edit_toml, parse_toml
+from .._config.model import ModelConfig, Where
 from .._config.names import project_name
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.manifest import WheelPin
 from .project import Project
 
 FILE = "pyproject.toml"
-RUN_PIN = "Run `hatch-weights pin`."
-# The form of a model wheel's version, which is made from a hash.
-_HASH_VERSION = re.compile(r"0(\.\d+){3}")
+_RUN_PIN = "Run `hatch-weights pin`."
+# A model wheel's version is a zero and three numbers from a hash, of about nine digits each.
+_HASH_VERSION = re.compile(r"(?=.{24})0(\.\d+){3}")
 
 # Requirements by the normalized name of their extra. Those of `dependencies` are under None.
 Requirements = Mapping[str | None, Sequence[str]]
@@ -37,102 +43,135 @@ class PinChange(NamedTuple):
     def place(self) -> str:
         return f"optional-dependencies.{self.extra}" if self.extra else "dependencies"
 
-    @property
-    def is_stale(self) -> bool:
-        """Whether the old requirement pins an earlier build of the model wheel."""
-        version = metadata.exact_version(self.old or "")
-        is_other = self.new is not None and version != metadata.exact_version(self.new)
-        return is_other and bool(_HASH_VERSION.fullmatch(version or ""))
+
+def pinned_version(text: str) -> str | None:
+    """The version that a requirement pins with `==`, if that is all that it asks for."""
+    with suppress(InvalidRequirement, ValueError):
+        requirement = Requirement(text)
+        (specifier,) = requirement.specifier
+        return specifier.version if specifier.operator == "==" and not requirement.extras else None
+    return None
 
 
-def read_pyproject(project: Project) -> Any:
-    """The project's pyproject.toml as a tomlkit document, which is empty if it has none."""
-    import tomlkit
+def stands_for_a_model_wheel(text: str, app: str | None) -> bool:
+    """Whether a requirement that names one of the app's model wheels is its pin or a placeholder.
 
-    path = project.folder.root / FILE
+    Anything else is a real dependency of the same name, which the pin must not replace.
+    """
+    version = pinned_version(text) or ""
+    if _HASH_VERSION.fullmatch(version) or re.fullmatch(r"0(\.0)*", version):
+        return True
+    # A wheel that is named after the app may also be listed with no version, or with any pin.
+    with suppress(InvalidRequirement):
+        requirement = Requirement(text)
+        takes_any = all(map(requirement.specifier.contains, ("0.0.0.1", f"0.{2**31}")))
+        is_open = takes_any and not (requirement.url or requirement.extras)
+        is_pin = bool(re.fullmatch(r"0(\.\d+){3}", version))
+        return project_name(text).startswith(f"{app}-") and (is_open or is_pin)
+    return False
+
+
+def requirement_problems(
+    requirements: Iterable[str], models: Iterable[ModelConfig], app: str | None
+) -> Iterator[tuple[Where, str]]:
+    """Refuse a `wheel` whose pin would take the place of one of the app's own requirements."""
+    wheels = {model.wheel: model for model in models if model.wheel}
+    for text in requirements:
+        if (model := wheels.get(project_name(text))) and not stands_for_a_model_wheel(text, app):
+            yield (
+                model.where,
+                f"the app requires `{text}`, and the pin of `wheel: {model.wheel}` would replace "
+                "that requirement. Give the model's wheel another name, or remove the requirement.",
+            )
+
+
+def read_pyproject(root: Path) -> bytes:
+    """The bytes of a folder's pyproject.toml, which are empty if it has none."""
     try:
-        return tomlkit.parse(path.read_bytes().decode("utf-8-sig") if path.is_file() else "")
-    except (OSError, ValueError) as error:
-        raise WeightsError(f"{path} cannot be read: {error}. Correct it.") from None
+        return (root / FILE).read_bytes() if (root / FILE).is_file() else b""
+    except OSError as error:
+        raise WeightsError(f"{root / FILE} cannot be read: {error.strerror}. Check it.") from None
 
 
-def declared_requirements(document: Any) -> Requirements:
-    """The static requirements of a pyproject.toml, by extra."""
-    table = document.get("project", {})
-    lists: list[tuple[str | None, Any]] = [(None, table.get("dependencies", []))]
+def declared_requirements(pyproject: Mapping[str, Any]) -> Requirements:
+    """The static requirements in the data of a pyproject.toml."""
+    table = pyproject.get("project", {})
     extras = table.get("optional-dependencies", {})
-    if isinstance(extras, Mapping):
-        lists += [(project_name(name), items) for name, items in extras.items()]
-    if not isinstance(extras, Mapping) or not all(_is_list_of_text(items) for _, items in lists):
-        raise WeightsError(
-            f"{FILE}: `dependencies` and each extra must be a list of requirements. Correct it."
-        )
-    return {extra: list(map(str, items)) for extra, items in lists}
+    if isinstance(extras, dict):
+        lists: dict[str | None, Any] = {None: table.get("dependencies", [])}
+        lists |= {project_name(name): items for name, items in extras.items()}
+        if all(
+            isinstance(items, list) and {*map(type, items)} <= {str} for items in lists.values()
+        ):
+            return lists
+    raise WeightsError(
+        f"{FILE}: `dependencies` and each extra must be a list of requirements. Correct it."
+    )
 
 
-def is_dynamic(document: Any, extra: str | None) -> bool:
+def is_dynamic(pyproject: Mapping[str, Any], extra: str | None) -> bool:
     """Whether a plugin supplies the list that this extra's pin belongs in."""
     key = "optional-dependencies" if extra else "dependencies"
-    return key in document.get("project", {}).get("dynamic", ())
+    return key in pyproject.get("project", {}).get("dynamic", ())
 
 
-def with_including_extras(project: Project, pins: Sequence[WheelPin]) -> list[WheelPin]:
-    """The pins, and a copy of each for every extra that includes its own, as `app[voice]` does.
+def pin_changes(
+    declared: Requirements, pins: Sequence[WheelPin], *, in_sdist: bool = False
+) -> list[PinChange]:
+    """What has to change for each list to pin exactly the model wheels that it needs.
 
-    Hatchling replaces such a requirement with the included extra's list before the hook runs.
+    `uv lock` resolves every extra, and a wheel that the app downloads is on no index. So the
+    project's own pyproject.toml never pins such a wheel.
     """
-    if not any(pin["extra"] for pin in pins):
-        return list(pins)
-    return _through_extras(declared_requirements(read_pyproject(project)), pins)
-
-
-def pin_changes(declared: Requirements, pins: Sequence[WheelPin]) -> list[PinChange]:
-    """What has to change for each list to pin exactly the model wheels that it needs."""
-    wanted = {pin["name"]: f"{pin['name']}=={pin['version']}" for pin in pins}
+    required = _published(pins) if in_sdist else [pin for pin in pins if "download" not in pin]
     versions = {pin["name"]: pin["version"] for pin in pins}
-    missing = dict.fromkeys((pin["extra"], pin["name"]) for pin in pins)
-    needed = {(pin["extra"], pin["name"]) for pin in _through_extras(declared, pins)}
+    missing = dict.fromkeys((pin["extra"], pin["name"]) for pin in required)
+    needed = _through_extras(declared, required)
     changes = []
     for extra, items in declared.items():
-        for item in (item for item in items if project_name(item) in wanted):
-            name, version = project_name(item), metadata.exact_version(item)
+        for item in (item for item in items if project_name(item) in versions):
+            name = project_name(item)
             if (extra, name) in needed:
                 missing.pop((extra, name), None)
-                if version != versions[name] or ";" in item:
-                    changes.append(PinChange(extra, item, wanted[name]))
-            elif version:  # The model has moved to another extra.
+                if pinned_version(item) != versions[name]:
+                    changes.append(PinChange(extra, item, _repinned(item, versions[name])))
+            elif pinned_version(item):  # The model has moved. A looser requirement is the user's.
                 changes.append(PinChange(extra, item, None))
-    return changes + [PinChange(extra, None, wanted[name]) for extra, name in missing]
+    return changes + [PinChange(extra, None, _repinned(n, versions[n])) for extra, n in missing]
 
 
-def orphaned_pins(declared: Requirements, pins: Sequence[WheelPin]) -> Iterator[PinChange]:
-    """The removal of each pin whose model wheel models.yaml no longer names."""
-    names = {pin["name"] for pin in pins}
-    for extra, items in declared.items():
-        for item in items:
-            # A version made from a hash has three long numbers, which marks the pin as ours.
-            is_ours = re.fullmatch(r"0(\.\d{4,10}){3}", metadata.exact_version(item) or "")
-            if is_ours and project_name(item) not in names:
-                yield PinChange(extra, item, None)
+def orphaned_pins(declared: Requirements, pins: Sequence[WheelPin], app: str) -> list[PinChange]:
+    """The removal of each pin of a model wheel that the app had, and models.yaml no longer names.
+
+    Other projects' model wheels have versions of the same form, so only the name tells whose a
+    wheel was: `app-voice` is the app's, and `app-pro-voice` is not if the app requires `app-pro`.
+    """
+    listed = [(extra, item) for extra, items in declared.items() for item in items]
+    hashed = [pair for pair in listed if _HASH_VERSION.fullmatch(pinned_version(pair[1]) or "")]
+    projects = {project_name(item) for _, item in set(listed) - set(hashed)} | {app}
+    current = {pin["name"] for pin in pins}
+
+    def is_orphan(name: str) -> bool:
+        owners = (project for project in projects if name.startswith(f"{project}-"))
+        return name not in current and max(owners, key=len, default=None) == app
+
+    return [PinChange(extra, item, None) for extra, item in hashed if is_orphan(project_name(item))]
 
 
-def apply_changes(document: Any, changes: Sequence[PinChange]) -> None:
-    """Edit a tomlkit document in place, which keeps its comments and layout."""
-    import tomlkit
+def requirement_list(pyproject: dict[str, Any], extra: str | None) -> Any:
+    """The list of an extra's requirements in the data of a pyproject.toml, added if absent."""
+    if extra is None:
+        return pyproject["project"].setdefault("dependencies", [])
+    extras = pyproject["project"].setdefault("optional-dependencies", {})
+    return extras.setdefault(next((n for n in extras if project_name(n) == extra), extra), [])
 
-    for change in changes:
-        table, key = document["project"], "dependencies"
-        if change.extra:
-            table = table.setdefault("optional-dependencies", tomlkit.inline_table())
-            key = next((name for name in table if project_name(name) == change.extra), change.extra)
-        if key not in table:
-            table[key] = [change.new]
-        elif change.old is None:
-            table[key].append(change.new)
-        elif change.new is None:
-            del table[key][table[key].index(change.old)]
-        else:
-            table[key][table[key].index(change.old)] = change.new
+
+def apply_changes(pyproject: dict[str, Any], changes: Iterable[PinChange]) -> None:
+    """Make the changes in the data of a pyproject.toml."""
+    for extra, old, new in changes:
+        items = requirement_list(pyproject, extra)
+        index = items.index(old) if old else len(items)
+        items[index : index + 1] = [new] if new else []
 
 
 def check_declared_pins(
@@ -144,62 +183,105 @@ def check_declared_pins(
     """
     if not pins or project.folder.is_sdist:
         return []
-    document = read_pyproject(project)
-    if document.get("build-system", {}).get("build-backend") != "hatchling.build":
+    pyproject = parse_toml(read_pyproject(project.folder.root), FILE)
+    if pyproject.get("build-system", {}).get("build-backend") != "hatchling.build":
         return []  # uv does not run `repair`, so no pin could give it the models.
-    changes = pin_changes(declared_requirements(document), pins)
-    changes = [change for change in changes if not is_dynamic(document, change.extra)]
+    changes = pin_changes(declared_requirements(pyproject), pins)
+    changes = [change for change in changes if not is_dynamic(pyproject, change.extra)]
     if built_metadata is not None:
-        supplied = pin_changes(metadata.requirements_by_extra(built_metadata), pins)
-        changes += [c for c in supplied if c.new and is_dynamic(document, c.extra)]
-    if stale := [change for change in changes if change.is_stale]:
-        raise WeightsError(
-            "\n".join(
-                f"{FILE}: {change.place} has the stale pin {change.old}, so uv would install an "
-                f"earlier model. The model's wheel is now {change.new}. {RUN_PIN}"
-                for change in stale
-            )
-        )
+        built: dict[str | None, list[str]] = defaultdict(list)
+        for item in BytesHeaderParser().parsebytes(built_metadata).get_all("Requires-Dist", []):
+            built[_extra_of(str(item))].append(str(item))
+        changes += [c for c in pin_changes(built, pins) if c.new and is_dynamic(pyproject, c.extra)]
+    if stale := [
+        f"{FILE}: {change.place} has the stale pin {change.old}, so uv would install an earlier "
+        f"model. The model's wheel is now {change.new}. {_RUN_PIN}"
+        for change in changes
+        if change.new and (pinned_version(change.old or "") or "").strip("0.")
+    ]:
+        raise WeightsError("\n".join(stale))
     return [
         f"{FILE}: {change.place} does not pin {change.new}, so `uv sync --no-editable` and "
-        f"`uv pip install .` would not install that model wheel. {RUN_PIN}"
+        f"`uv pip install .` would not install that model wheel. {_RUN_PIN}"
         if change.new
-        else f"{FILE}: {change.place} pins {change.old}, which no model needs there. {RUN_PIN}"
+        else f"{FILE}: {change.place} pins {change.old}, which no model needs there. {_RUN_PIN}"
         for change in changes
     ]
 
 
 def pyproject_for_sdist(text: bytes, pins: Sequence[WheelPin]) -> bytes:
     """An sdist's pyproject.toml with the pins, since uv reads it in preference to PKG-INFO."""
-    import tomlkit
-
-    document: Any = tomlkit.parse(text)
+    pyproject = parse_toml(text, FILE)
     # With dynamic requirements, uv reads PKG-INFO anyway. With `require-runtime-dependencies`, a
     # pin here would make the build itself need a model wheel that may not be published yet.
-    dynamic = document["project"].get("dynamic", ())
-    if {"dependencies", "optional-dependencies"} & set(dynamic) or b"require-runtime-" in text:
+    if is_dynamic(pyproject, None) or is_dynamic(pyproject, "any") or b"require-runtime-" in text:
         return text
-    apply_changes(document, pin_changes(declared_requirements(document), pins))
-    return tomlkit.dumps(document).encode()
+    apply_changes(pyproject, pin_changes(declared_requirements(pyproject), pins, in_sdist=True))
+    return edit_toml(text, pyproject, FILE)
 
 
-def _through_extras(declared: Requirements, pins: Sequence[WheelPin]) -> list[WheelPin]:
-    apps = {pin["app"] for pin in pins}
+def with_pins(project: Project, metadata: bytes, pins: Sequence[WheelPin]) -> bytes:
+    """METADATA or PKG-INFO with the pins and the models' extras, in place of any earlier lines.
+
+    These lines come last and in a fixed order, so a wheel is the same when built from its sdist.
+    """
+    declared = declared_requirements(parse_toml(read_pyproject(project.folder.root), FILE))
+    versions = {pin["name"]: pin["version"] for pin in pins}
+    needed: dict[tuple[str | None, str], list[str]] = {
+        place: [] for place in _through_extras(declared, _published(pins))
+    }
+    newline = b"\r\n" if metadata.partition(b"\n")[0].endswith(b"\r") else b"\n"
+    header, gap, body = metadata.partition(newline * 2)
+    lines = []
+    for line in header.removesuffix(newline).split(newline):
+        key, _, value = line.decode(errors="replace").partition(":")
+        key, name = key.lower(), project_name(value)
+        if key == "requires-dist" and (_extra_of(value), name) in needed:
+            needed[_extra_of(value), name].append(value)
+        elif key == "requires-dist" and name in versions and pinned_version(value):
+            continue  # The model has moved to another extra, or is now downloaded.
+        elif key != "provides-extra" or name not in project.config.extras:
+            lines.append(line)
+    added = [f"Provides-Extra: {extra}" for extra in project.config.extras]
+    for (extra, name), earlier in needed.items():
+        for item in earlier or [f"{name}; extra == '{extra}'" if extra else name]:
+            added.append(f"Requires-Dist: {_repinned(item, versions[name])}")
+    lines += map(str.encode, dict.fromkeys(added))
+    return newline.join(lines) + (gap or newline) + body
+
+
+def _published(pins: Iterable[WheelPin]) -> list[WheelPin]:
+    """The pins in an artifact. A wheel that the app downloads is required only by an extra."""
+    return [pin for pin in pins if pin["extra"] or "download" not in pin]
+
+
+def _repinned(text: str, version: str) -> str:
+    """The pin that replaces a requirement. It keeps the marker as the user wrote it."""
+    marker = text.partition(";")[2].strip()
+    return f"{project_name(text)}=={version}" + (f"; {marker}" if marker else "")
+
+
+def _extra_of(text: str) -> str | None:
+    """The extra that a requirement in METADATA belongs to, which `packaging` does not tell."""
+    match = re.search(r"""\bextra\s*==\s*['"](.+?)['"]""", text.partition(";")[2])
+    return project_name(match[1]) if match else None
+
+
+def _through_extras(
+    declared: Requirements, pins: Sequence[WheelPin]
+) -> list[tuple[str | None, str]]:
+    """Each pin's extra and wheel, and the same for every extra that includes it with `app[voice]`.
+
+    Hatchling replaces such a requirement with the included extra's list before the hook runs.
+    """
     included_by: dict[str | None, list[str]] = defaultdict(list)
     for extra, items in declared.items():
         for item in items:
-            if extra and project_name(item) in apps:
-                for included in metadata.extras_of(item):
-                    included_by[included].append(extra)
-    found = {(pin["extra"], pin["name"]): pin for pin in pins}
-    queue = list(found.values())
-    for pin in queue:
-        for extra in included_by[pin["extra"]]:
-            if (extra, pin["name"]) not in found:
-                found[extra, pin["name"]] = {**pin, "extra": extra}
-                queue.append(found[extra, pin["name"]])
-    return queue
-
-
-def _is_list_of_text(items: object) -> bool:
-    return isinstance(items, list) and all(isinstance(item, str) for item in items)
+            if extra and any(project_name(item) == pin["app"] for pin in pins):
+                with suppress(InvalidRequirement):
+                    for included in Requirement(item).extras:
+                        included_by[project_name(included)].append(extra)
+    found = list(dict.fromkeys((pin["extra"], pin["name"]) for pin in pins))
+    for extra, name in found:  # The list grows until no further extra includes one that is in it.
+        found += [(outer, name) for outer in included_by[extra] if (outer, name) not in found]
+    return found

@@ -17,6 +17,7 @@ from . import placing
 from .credentials import public_copies
 from .fates import Fates, earlier_manifest, earlier_output, leaving, wheel_fates
 from .models import ModelPlan
+from .pins import requirement_problems
 from .placing import PlacedModel
 from .project import Project
 from .resolve import next_to
@@ -88,7 +89,7 @@ def _plan_app_wheel(project: Project, models: Sequence[ModelPlan], base: BaseWhe
     remaining, earlier = base.without(gone).members, earlier_manifest(base, folder)
     if problems := [
         *damage.wheel_problems(base, fates, placing.planned_files(own)),
-        *damage.requirement_problems(metadata.requirements, config.models),
+        *requirement_problems(metadata.requirements, config.models, metadata.name),
         *damage.lost_model_problems(earlier, config),
     ]:
         raise config_error(problems)

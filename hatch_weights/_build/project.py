@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from .._config import paths
-from .._config.model import ConfigFile, ModelConfig, Policy
+from .._config.model import Config, ModelConfig, Policy
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.manifest import ModelEntry
 
@@ -25,13 +25,13 @@ class Project:
     """A project's folder with its models.yaml."""
 
     folder: paths.ProjectFolder
-    config: ConfigFile
+    config: Config
     name: str | None  # Normalized. None if only running setup.py could tell.
 
     @classmethod
     def in_memory(cls, models: Iterable[ModelConfig], policy: Policy, label: str) -> Project:
         """A project in the current folder that has no models.yaml. Messages name `label`."""
-        config = ConfigFile(tuple(models), policy, label, raw=b"", text="")
+        config = Config(tuple(models), policy, label)
         return cls(paths.ProjectFolder(Path.cwd(), may_be_sdist=False), config, None)
 
     @cached_property

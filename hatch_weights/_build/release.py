@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import IO
 
 from .._archive.atomic import Draft, explain_write_errors
-from .._archive.metadata import with_pins
 from .._archive.reading import BaseWheel, WheelFile
 from .._archive.wheel import WheelWriter
 from .._checks import damage, integrity, rules
@@ -21,7 +20,7 @@ from .credentials import public_copies
 from .fates import leaving
 from .model_wheel import pins_of, write_model_wheel
 from .models import ModelPlan
-from .pins import check_declared_pins, with_including_extras
+from .pins import check_declared_pins, with_pins
 from .placing import planned_files
 from .plan import AppWheelPlan, plan_release
 from .project import Project
@@ -95,8 +94,7 @@ def _write_app_wheel(
 
     replaced = public_copies(config, plan.remaining)
     if pins := pins_of(config, entries):
-        pins = with_including_extras(project, pins)
-        replaced[metadata.member] = with_pins(metadata.text, pins, config.extras)
+        replaced[metadata.member] = with_pins(project, metadata.text, pins)
     member, text = sbom.app_sbom(
         metadata, plan.folder, plan.models, entries, plan.remaining, config.policy
     )

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._archive.atomic import Draft, explain_write_errors
-from .._archive.metadata import Metadata, with_pins
+from .._archive.metadata import Metadata
 from .._archive.reading import BaseWheel
 from .._checks import damage, rules
 from .._config.load import config_error
@@ -24,7 +24,7 @@ from .model_wheel import pinned_entries as pinned_entries  # TEMPORARY
 from .model_wheel import pins_of, planned_entries
 from .models import ModelPlan
 from .pins import FILE as PYPROJECT
-from .pins import check_declared_pins, pyproject_for_sdist, with_including_extras
+from .pins import check_declared_pins, pyproject_for_sdist, requirement_problems, with_pins
 from .placing import is_executable
 from .project import MOVED_FILES, Project
 from .release import BuildResult
@@ -91,7 +91,7 @@ def plan_sdist(
     requirements = Metadata.from_members(wheel.members).requirements
     if problems := [
         *damage.sdist_problems(origins, fates, needed, staying.values()),
-        *damage.requirement_problems(requirements, project.config.models),
+        *requirement_problems(requirements, project.config.models, project.name),
     ]:
         raise config_error(problems)
 
@@ -152,9 +152,7 @@ def build_sdist(
     executables = {name for name, file in plan.carried.items() if is_executable(file.path)}
 
     def edit_metadata(text: bytes) -> bytes:
-        if not pins:
-            return text
-        return with_pins(text, with_including_extras(project, pins), config.extras)
+        return with_pins(project, text, pins) if pins else text
 
     with explain_write_errors(target), Draft(target.parent) as draft:
         with Progress(target.name, sum(content.size for content in added.values())) as progress:

@@ -13,23 +13,17 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from packaging.requirements import InvalidRequirement, Requirement
-
 from .._archive.reading import BaseWheel, WheelFile, have_same_bytes, installed_key
 from .._build.fates import Fates, leaving, path_key
 from .._build.placing import PlannedFile
-from .._config.model import Config, ModelConfig, Where
-from .._config.names import project_name
+from .._config.model import Config, Where
 from .._content import Blob, SourceFile
 from .._convert.scan import scan_if_model
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.manifest import Manifest, ModelEntry
-from .rules import LOADER_REQUIREMENTS
 
 Problem = tuple[Where, str]
 # A model wheel's version is 0 and then three numbers of 31 bits.
-_MODEL_PIN = re.compile(r"==0(\.\d+){3}")
-_LOWEST_AND_HIGHEST = "0.0.0.1", f"0.{2**31}"
 _MODULE = re.compile(r"(.*/\w+)(?:\.py|(?:\.abi3|\.cp[\w-]+)?\.(?:so|pyd))")
 
 
@@ -77,20 +71,6 @@ def readers_in_sdist(
     return [(graph, data) for graph, data, _ in _readers_of(gone, files, BaseWheel({}, origins))]
 
 
-def requirement_problems(
-    requirements: Iterable[str], models: Iterable[ModelConfig]
-) -> Iterator[Problem]:
-    """Refuse a `wheel` whose pin would take the place of one of the app's own requirements."""
-    wheels = {model.wheel: model for model in models if model.wheel}
-    for text in requirements:
-        if (model := wheels.get(project_name(text))) and not _could_be_a_model_wheel(text):
-            yield (
-                model.where,
-                f"the app requires `{text}`, and the pin of `wheel: {model.wheel}` would replace "
-                "that requirement. Give the model's wheel another name, or remove the requirement.",
-            )
-
-
 def lost_model_problems(earlier: Manifest | None, config: Config) -> Iterator[Problem]:
     """Refuse to repair a wheel that has a model which models.yaml no longer lists."""
     listed = {model.name for model in config.models}
@@ -131,17 +111,6 @@ def unplanned_differences(
                 f"{name} would differ from the backend's wheel, though no model accounts for it. "
                 "This is a fault in hatch-weights. Please report it."
             )
-
-
-def _could_be_a_model_wheel(text: str) -> bool:
-    try:
-        requirement = Requirement(text)
-    except InvalidRequirement:
-        return False
-    if requirement.url or requirement.extras or project_name(text) in LOADER_REQUIREMENTS:
-        return False
-    is_pin = _MODEL_PIN.fullmatch(str(requirement.specifier))
-    return bool(is_pin) or all(map(requirement.specifier.contains, _LOWEST_AND_HIGHEST))
 
 
 def _mismatched_sources(base: BaseWheel, sources: Mapping[str, Where]) -> Iterator[Problem]:

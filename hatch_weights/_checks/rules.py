@@ -212,7 +212,7 @@ def unlisted_files(
                 to_list.append(Proposal(source_of(name), keep_path=True))
             findings.problems.append(problem)
     if to_list:
-        lines = models_section(to_list)
+        lines = models_section(to_list, taken)
         findings.problems.append(
             f"Exclude it from the build, or add this to models.yaml:\n\n{lines}"
         )

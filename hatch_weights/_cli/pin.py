@@ -1,33 +1,73 @@
-"""`hatch-weights pin`."""
+"""`hatch-weights pin`: write down the remote sources' commits and hashes, and the wheels' pins."""
 
 from __future__ import annotations
 
 import os
 from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from .._config.names import project_name
-from .._config.paths import ProjectFolder
-from .._hatch.project import Pyproject, config_file
-from .._hatch.workspace import apps_at
-from .._pin.changes import PinPlan, rewrite_together
-from .._pin.requirements import pin_model_wheels
-from .._pin.sources import SourcePinner
+from .._archive.atomic import write_together
+from .._build import pins
+from .._build.model_wheel import pinned_entries
+from .._build.project import Project
+from .._build.resolve import resolve
+from .._checks.licenses import spdx_expression
+from .._config import document
+from .._config.edit import edit_toml, edit_yaml, parse_toml, yaml_lines
+from .._config.load import config_error, parse_config
+from .._config.model import Config, ModelConfig, Source, Where
+from .._config.values import HubAddress, hub_address
+from .._hatch.project import BACKEND, Pyproject
+from .._hatch.uv_cache import add_cache_keys
+from .._hatch.workspace import apps_at, uses_uv
+from .._sources import hub
+from .._sources.fetcher import download_and_hash
+from ..runtime._shared.errors import WeightsError
+from ..runtime._shared.manifest import WheelPin
 from .printing import Outcome
+
+
+class Change(NamedTuple):
+    """One value that is added (`old` is None), replaced, or removed (`new` is None)."""
+
+    file: str
+    key: str
+    old: str | None
+    new: str | None
+
+    def __str__(self) -> str:
+        if self.old and self.new:
+            return f"{self.file}: {self.key}: {self.old} -> {self.new}"
+        return f"{self.file}: {self.key}: {f'+ {self.new}' if self.new else f'- {self.old}'}"
+
+
+@dataclass
+class _Plan:
+    """What pinning one project will change or report. Nothing has been written yet."""
+
+    changes: list[Change] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)  # Sources that `--check` finds unpinned.
+    warnings: list[str] = field(default_factory=list)
+    files: dict[Path, tuple[bytes, bytes]] = field(default_factory=dict)  # Before and after.
 
 
 def run(arguments: Namespace) -> Outcome:
     """Work out the pins of each project, and write them unless `--check` is given."""
     root: Path = arguments.project.resolve()
-    plans = {app.root: _plan(app, arguments.upgrade, arguments.check) for app in apps_at(root)}
     changes, missing, warnings, files = [], [], [], {}
-    for folder, plan in plans.items():
+    for app in apps_at(root):
+        plan = _plan(app, arguments.upgrade, arguments.check)
         # At the root of a workspace, each file is named with its member's folder.
-        prefix = "" if folder == root else f"{Path(os.path.relpath(folder, root)).as_posix()}/"
+        prefix = "" if app.root == root else f"{Path(os.path.relpath(app.root, root)).as_posix()}/"
         changes += [change._replace(file=prefix + change.file) for change in plan.changes]
         missing += [prefix + text for text in plan.missing]
         warnings += [prefix + text for text in plan.warnings]
-        files.update(plan.files)
+        files.update({path: pair for path, pair in plan.files.items() if pair[0] != pair[1]})
 
     is_current = not changes and not missing
     lines = [*missing, *map(str, changes), *(f"warning: {text}" for text in warnings)]
@@ -37,23 +77,235 @@ def run(arguments: Namespace) -> Outcome:
         command = "hatch-weights pin --upgrade" if arguments.upgrade else "hatch-weights pin"
         lines.append(f"A pin is missing or stale. Run `{command}`.")
     else:
-        rewrite_together(files)
-        lines += [note for plan in plans.values() for note in plan.notes]
-    facts: dict[str, object] = {
-        "changes": [change._asdict() for change in changes],
-        "missing": missing,
-        "warnings": warnings,
-    }
-    return Outcome(lines, facts, ok=is_current or not arguments.check)
+        before, after = ({path: pair[side] for path, pair in files.items()} for side in (0, 1))
+        write_together(after, expected=before)
+    facts = {"changes": [c._asdict() for c in changes], "missing": missing, "warnings": warnings}
+    return Outcome(lines, dict(facts), ok=is_current or not arguments.check)
 
 
-def _plan(app: Pyproject, upgrade: bool, check: bool) -> PinPlan:
+def _plan(app: Pyproject, upgrade: bool, check: bool) -> _Plan:
     """Pin the sources first, since a model wheel's version depends on its files and its licence."""
-    plan = PinPlan()
-    file, name = config_file(app.settings or {}), app.name and project_name(app.name)
-    sources = SourcePinner(ProjectFolder(app.root), file, name, plan)
-    plan.missing = sources.missing_pins() if check else []
-    if not plan.missing:
-        project = sources.pin(upgrade=upgrade, with_licences=not check)
-        pin_model_wheels(app, project, plan, check=check)
+    plan, project, toml = _Plan(), app.project(), pins.read_pyproject(app.root)
+    config = project.config
+    plan.missing = list(_unpinned_sources(config)) if check else []
+    if plan.missing:
+        return plan
+    pinner = _SourcePinner(project, plan, upgrade, with_licences=not check)
+    pinned = replace(config, models=tuple(map(pinner.pinned, config.models)))
+    if not check:
+        pinned = parse_config(pinner.edited_file(), config.file)
+        plan.files[project.folder.locate(config.file)] = config.raw, pinned.raw
+
+    data = parse_toml(toml, pins.FILE)
+    # With another backend, `repair` adds the pins to the wheel, and uv does not run it.
+    if app.backend == BACKEND and (app.settings is not None or "build-system" in data):
+        project = replace(project, config=pinned)
+        _pin_model_wheels(app, project, data, plan)
+        if not check:
+            added = add_cache_keys(data, project) if uses_uv(app.root) else []
+            plan.changes += [Change(pins.FILE, "tool.uv.cache-keys", None, key) for key in added]
+            plan.files[app.root / pins.FILE] = toml, edit_toml(toml, data, pins.FILE)
     return plan
+
+
+def _unpinned_sources(config: Config) -> Iterator[str]:
+    for source in config.sources:
+        if source.kind == "hf" and not hub_address(source.address).is_pinned:
+            yield f"{source.where}: has no commit."
+        elif source.kind == "url" and not source.sha256:
+            yield f"{source.where}: has no sha256."
+
+
+class _SourcePinner:
+    """Works out the new models.yaml of one project, and records each change in a plan."""
+
+    def __init__(self, project: Project, plan: _Plan, upgrade: bool, with_licences: bool) -> None:
+        self._project = project
+        self._plan = plan
+        self._upgrade = upgrade
+        self._with_licences = with_licences
+        self._new_values: dict[Where, dict[str, Any]] = {}  # By the place of each entry's source.
+        self._resolve_commit = cache(hub.resolve_commit)
+        self._card_licences = cache(hub.card_licences)
+
+    def pinned(self, model: ModelConfig) -> ModelConfig:
+        """The model with its commits, hashes and licence."""
+        old = (model.source, *model.files)
+        source, *files = new = tuple(self._pin_source(each, each is model.source) for each in old)
+        pinned = replace(model, source=source, files=tuple(files))
+        has_moved = source.address != model.source.address
+        if new != old or any(each.kind == "url" for each in new):
+            # Fetching a model shows that its files are at the commit, and which data files it has.
+            known = {} if has_moved and self._upgrade else model.data_sha256
+            hashes = self._data_hashes(replace(pinned, data_sha256=known), model)
+            pinned = replace(pinned, data_sha256=hashes)
+        if self._with_licences and source.kind == "hf" and (has_moved or not model.license):
+            pinned = replace(pinned, license=self._licence(model, source))
+            self._set(source, "license", model.license, pinned.license)
+        return pinned
+
+    def edited_file(self) -> bytes:
+        """The bytes of models.yaml with every value that `pinned` has found."""
+        config = self._project.config
+        tree = document.parse(document.decode(config.raw, config.file), config.file)
+        wanted = document.data_of(tree)
+        for where, values in self._new_values.items():
+            *above, last, _ = where.path
+            parent = wanted
+            for step in above:
+                parent = parent[step]
+            entry = parent[last] if isinstance(parent[last], dict) else {"source": parent[last]}
+            is_bare = isinstance(parent[last], str) and values.keys() == {"source"}
+            parent[last] = values["source"] if is_bare else entry | values
+        if (raw := edit_yaml(config.raw, wanted, config.file)) is not None:
+            return raw
+        entries = (
+            "\n    ".join([f"{where}:", *yaml_lines(values)])
+            for where, values in self._new_values.items()
+        )
+        raise WeightsError(
+            f"{config.file} cannot be edited without changing something else in it, as happens "
+            "with aliases and `<<` merges. No file was changed. Give the entries these keys "
+            "yourself, and run this again.\n" + "\n".join(entries)
+        )
+
+    def _pin_source(self, source: Source, is_graph: bool) -> Source:
+        """A hub source with a commit, or a URL with a hash. A URL's hash is never replaced."""
+        needs_hash = source.kind == "url" and not source.sha256
+        with _errors_at(source.where):
+            if source.kind == "hf" and (address := self._at_commit(source)) != source.address:
+                needs_hash = self._upgrade and bool(source.sha256)
+                source = replace(source, address=address)
+            if not needs_hash:
+                return source
+            digest = download_and_hash(source, is_graph=is_graph)
+        self._set(source, "sha256", source.sha256, digest)
+        return replace(source, sha256=digest)
+
+    def _at_commit(self, source: Source) -> str:
+        """The address with a commit in place of its revision, and all else as the user wrote it."""
+        place = hub_address(source.address)
+        if place.is_pinned and not self._upgrade:
+            return source.address
+        branch = None if place.is_pinned else place.revision
+        commit = self._resolve_commit(place._replace(revision=branch, path=""))
+        repository = source.address.removesuffix(place.path).removesuffix("/")
+        address = f"{repository.partition('@')[0]}@{commit}{source.address[len(repository) :]}"
+        self._set(source, "source", place.revision, commit, written=address)
+        return address
+
+    def _data_hashes(self, pinned: ModelConfig, model: ModelConfig) -> dict[str, str]:
+        """A graph's hash does not cover the data files that are fetched from beside it."""
+        (resolved,) = resolve(self._project, [pinned], is_pinning=True)
+        hashes = dict(pinned.data_sha256)
+        for name, blob in {**resolved.companions, **resolved.data}.items():
+            fetched = resolved.fetched[blob]
+            remote = fetched.remote
+            lacks_hash = remote and remote.kind == "url" and not remote.sha256
+            if lacks_hash or (name in model.data_sha256 and fetched.sha256):
+                hashes[name] = str(fetched.sha256)
+        for name in {**model.data_sha256, **hashes}:
+            old, new = model.data_sha256.get(name), hashes.get(name)
+            self._set(model.source, f"data-sha256.{name}", old, new, written=hashes)
+        return hashes
+
+    def _licence(self, model: ModelConfig, new: Source) -> str | None:
+        """The licence for a model at a new commit. One that the user chose is never replaced."""
+        before, written = hub_address(model.source.address), model.license
+        is_upgrade = bool(written) and before.is_pinned
+        try:
+            stated = self._stated_licence(hub_address(new.address))
+        except WeightsError as error:
+            if is_upgrade:
+                raise config_error(
+                    [(model.where, f"its licence may have changed. {error}")]
+                ) from None
+            self._plan.warnings.append(f"{model.where}: its licence was not looked up. {error}")
+            return written
+        if not written and not stated:
+            self._plan.warnings.append(f"{model.where}: its card has no licence. Add `license`.")
+        if not written or _is_same_licence(written, stated):
+            return written or stated or None
+        problem = f"`license` is {written}, but the card of the new commit says {stated or 'none'}."
+        if not is_upgrade:
+            if stated:
+                self._plan.warnings.append(f"{model.where}: {problem} Check it.")
+            return written
+        with suppress(WeightsError):
+            if (earlier := self._stated_licence(before)) == stated:
+                return written  # The user has overruled this card before.
+            if stated and _is_same_licence(written, earlier):
+                return stated
+        fix = f"Correct or remove `license`. To keep it, write the source yourself: {new.address}"
+        raise config_error([(model.where, f"{problem} {fix}")])
+
+    def _stated_licence(self, place: HubAddress) -> str:
+        """The hub writes SPDX identifiers in lower case, and has some names of its own."""
+        names = self._card_licences(place._replace(path=""))
+        names = [spdx_expression(name) or " ".join(name.split()) for name in names]
+        return " AND ".join(f"({n})" if " OR " in n and len(names) > 1 else n for n in names)
+
+    def _set(
+        self, source: Source, key: str, old: str | None, new: str | None, written: object = None
+    ) -> None:
+        """Record a change to the entry that has this source. `written` is the key's whole value."""
+        if old != new:
+            where = source.where
+            entry = replace(where, key=where.key.removesuffix(".source"))
+            self._new_values.setdefault(entry, {})[key.partition(".")[0]] = written or new
+            self._plan.changes.append(Change(where.file, f"{entry.key}.{key}", old, new))
+
+
+def _is_same_licence(first: str, second: str) -> bool:
+    return len({(spdx_expression(name) or name).casefold() for name in (first, second)}) == 1
+
+
+@contextmanager
+def _errors_at(where: Where) -> Iterator[None]:
+    try:
+        yield
+    except WeightsError as error:
+        raise config_error([(where, str(error))]) from None
+
+
+def _pin_model_wheels(app: Pyproject, project: Project, data: dict[str, Any], plan: _Plan) -> None:
+    """Make the data of pyproject.toml pin each model wheel as it would be built now."""
+    if not project.name:
+        raise WeightsError(f"{app.root / pins.FILE} has no [project] name. Add one.")
+    models, declared = project.config.models, pins.declared_requirements(data)
+    listed = (item for items in declared.values() for item in items)
+    if problems := list(pins.requirement_problems(listed, models, project.name)):
+        raise config_error(problems)
+    resolved = resolve(project, [model for model in project.models_to_build if model.wheel])
+    wheels = [
+        pin for entry in pinned_entries(project, resolved).values() if (pin := entry["wheel"])
+    ]
+    if dynamic := [pin for pin in wheels if pins.is_dynamic(data, pin["extra"])]:
+        plan.warnings += _check_dynamic_pins(app, dynamic)
+
+    edits = pins.pin_changes(declared, wheels) + pins.orphaned_pins(declared, wheels, project.name)
+    edits = [edit for edit in edits if not pins.is_dynamic(data, edit.extra)]
+    pins.apply_changes(data, edits)
+    plan.changes += [Change(pins.FILE, edit.place, edit.old, edit.new) for edit in edits]
+    # A downloaded model has no pin here, but `uv sync --extra` has to know of its extra.
+    for extra in dict.fromkeys(project.config.extras):
+        if extra not in pins.declared_requirements(data) and not pins.is_dynamic(data, extra):
+            pins.requirement_list(data, extra)
+            plan.changes.append(Change(pins.FILE, "optional-dependencies", None, extra))
+
+
+def _check_dynamic_pins(app: Pyproject, wheels: Sequence[WheelPin]) -> list[str]:
+    """Check that dynamic requirements include the pins. Returns a warning if that is unknown."""
+    supplied: pins.Requirements | None = None
+    with suppress(ValueError, TypeError, OSError):  # The plugin may be installed only for builds.
+        core = app.builder.metadata.core
+        supplied = {None: core.dependencies, **core.optional_dependencies}
+    changes = pins.pin_changes(supplied or {}, wheels)
+    lines = "".join(f"\n    {change.new}  # in {change.place}" for change in changes if change.new)
+    problem = f"{pins.FILE}: the requirements are dynamic, so"
+    if lines and supplied:
+        raise WeightsError(
+            f"{problem} the pins cannot be written there. Put these in the file that they come "
+            f"from, and run this again:{lines}"
+        )
+    return [f"{problem} check yourself that the file they come from has:{lines}"] if lines else []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+import glob
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
@@ -10,10 +10,9 @@ from contextlib import suppress
 from itertools import count
 from typing import NamedTuple
 
+from .edit import yaml_lines
 from .names import case_folded
 from .values import model_name
-
-_KEYWORDS = {"y", "n", "yes", "no", "on", "off", "true", "false", "null"}
 
 
 class Proposal(NamedTuple):
@@ -22,42 +21,38 @@ class Proposal(NamedTuple):
     source: str
     keep_path: bool = False
     files: tuple[str, ...] = ()  # Files named after the graph, such as voice.onnx.json.
-    exclude: tuple[str, ...] = ()
+    include: tuple[str, ...] = ()  # The names of a folder's files.
 
 
-def models_section(models: Iterable[Proposal | str]) -> str:
-    """The `models:` key for some sources, each under a name of its own."""
+def models_section(models: Iterable[Proposal | str], taken: Iterable[str] = ()) -> str:
+    """The `models:` key for some sources, each under a name of its own that is not `taken`."""
     proposals = [Proposal(model) if isinstance(model, str) else model for model in models]
-    lines = ["models:"]
-    for name, model in zip(model_names(p.source for p in proposals), proposals, strict=True):
-        lines += [f"  {yaml_scalar(name)}:", f"    source: {yaml_scalar(model.source)}"]
-        if model.keep_path:
-            lines.append("    keep-path: true")
-        if model.exclude:
-            lines += [
-                "    exclude:",
-                *(f"      - {yaml_scalar(pattern)}" for pattern in model.exclude),
-            ]
-        if model.files:
-            lines.append("    files:")
-        for file in model.files:
-            renamed = f"{name}.onnx{file.removeprefix(model.source)}"
-            if model.keep_path or renamed == posixpath.basename(file):
-                lines.append(f"      - {yaml_scalar(file)}")
-            else:  # The graph is renamed after the model, so rename this file to match.
-                lines += [
-                    f"      - source: {yaml_scalar(file)}",
-                    f"        name: {yaml_scalar(renamed)}",
-                ]
-    return "\n".join(lines)
+    names = model_names((model.source for model in proposals), taken)
+    entries = {}
+    for name, model in zip(names, proposals, strict=True):
+        entry = {
+            "source": model.source,
+            "keep-path": model.keep_path,
+            "include": [glob.escape(file) for file in model.include],
+            "files": [_file_item(file, model, name) for file in model.files],
+        }
+        entries[name] = {key: value for key, value in entry.items() if value}
+    return "\n".join(yaml_lines({"models": entries}))
 
 
-def model_names(sources: Iterable[str]) -> Iterator[str]:
+def _file_item(file: str, model: Proposal, name: str) -> object:
+    """The graph is renamed after the model, so a file named after the graph is renamed too."""
+    renamed = f"{name}.onnx{file.removeprefix(model.source)}"
+    keeps_name = model.keep_path or renamed == posixpath.basename(file)
+    return file if keeps_name else {"source": file, "name": renamed}
+
+
+def model_names(sources: Iterable[str], taken: Iterable[str] = ()) -> Iterator[str]:
     """A valid and distinct model name for each source, made from its path."""
-    taken: set[str] = set()
+    used = set(map(case_folded, taken))
     for source in sources:
-        name = next(name for name in _names_for(source) if case_folded(name) not in taken)
-        taken.add(case_folded(name))
+        name = next(name for name in _names_for(source) if case_folded(name) not in used)
+        used.add(case_folded(name))
         yield name
 
 
@@ -68,9 +63,3 @@ def _names_for(source: str) -> Iterator[str]:
         with suppress(ValueError):
             yield model_name(re.sub(r"[^\w.-]+", "-", option).strip("_.-"))
     yield from (f"model-{number}" for number in count(1))
-
-
-def yaml_scalar(text: str) -> str:
-    """Text in a form that every YAML reader takes for that same text."""
-    is_plain = re.fullmatch(r"(?:[^\W\d]|\.\./)[\w./-]*", text) and text.lower() not in _KEYWORDS
-    return text if is_plain else json.dumps(text, ensure_ascii=False)

@@ -1,80 +1,148 @@
-"""Find a project's models, and propose an entry of models.yaml for each."""
+"""Find a project's models, each with its data and the files that libraries read beside it."""
 
 from __future__ import annotations
 
-import glob
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from .._content import identity_of
+from .._content import SourceFile, identity_of
+from .._convert.external import beside
 from .._convert.formats import has_onnx_name
+from .._convert.scan import scan_if_model
+from ..runtime._shared.errors import WeightsError
 from .compose import Proposal
 from .paths import is_environment
 
 _SKIPPED = {"__pycache__", "build", "dist", "node_modules", "site-packages", "wheelhouse"}
-_NOT_SHIPPED = {"bench", "benchmarks", "docs", "example", "examples", "scripts", "test", "tests"}
-# What exporters write beside the graphs, and libraries look for by name.
+NOT_SHIPPED = {"bench", "benchmarks", "docs", "example", "examples", "scripts", "test", "tests"}
+# One of these beside a graph marks its folder as an export.
 _EXPORT_FILES = ("config.json", "genai_config.json", "modules.json", "tokenizer.json")
-_OTHER_FRAMEWORKS = re.compile(r"(.*\.(safetensors|h5|msgpack|ot)|pytorch_model.*\.bin)")
-_UNMERGED = re.compile(r"(?P<folder>(?:.*/)?)decoder(?:_with_past)?_model(?P<variant>.*)\.onnx")
+# What libraries look for in an export, and the licence that has to go with it.
+_LIBRARY_FILE = re.compile(
+    r"""(.*/)?(
+        ((tokenizer|generation|genai|ort|sentence_bert|(audio_|pre)?processor)_)?config\.json
+        | (modules|tokenizer|special_tokens_map|added_tokens|normalizer|labels)\.json
+        | config_sentence_transformers\.json | \d+_Dense/.* | chat_template\.(json|jinja)
+        | (.*[-_])?(vocab|merges|tokens|lexicon|labels|dict)\.txt | (.*_)?vocab\.json
+        | .*\.(model|spm|tiktoken|onnx\.json) | voices.*\.bin | (?i:licen[cs]e|notice).*
+    )""",
+    re.VERBOSE,
+)
+_UNMERGED = re.compile(r"decoder(?:_with_past)?_model(?P<variant>.*)\.onnx")
 
 
-def discover(
-    root: Path, config_folder: Path, is_packaged: Callable[[Path], bool]
-) -> list[Proposal]:
-    """Propose an entry for each model below `root`.
+@dataclass(frozen=True)
+class FileRules:
+    """What a project's configuration says about its files."""
 
-    A model inside a package keeps its path and all its files, since the app may open them.
-    """
+    is_packaged: Callable[[Path], bool] = lambda _: False
+    is_excluded: Callable[[Path], bool] = lambda _: False
+    ignored_by_git: Callable[[Collection[Path]], set[Path]] = lambda _: set()
+
+
+@dataclass(frozen=True)
+class FoundModel:
+    """A graph, or a folder of them, with what ships and what does not."""
+
+    path: Path
+    is_kept: bool  # Whether it is in a package, where the app may open it by its path.
+    graphs: list[Path]
+    data: list[Path]
+    companions: list[Path]
+    left_out: list[Path]
+
+    @property
+    def files(self) -> list[Path]:
+        return [*self.graphs, *self.data, *self.companions]
+
+    def proposal(self, config_folder: Path) -> Proposal:
+        source = Path(os.path.relpath(self.path, config_folder)).as_posix()
+        if not self.path.is_dir():
+            return Proposal(source, self.is_kept, (f"{source}.json",) if self.companions else ())
+        names = (file.relative_to(self.path).as_posix() for file in self.graphs + self.companions)
+        return Proposal(source, self.is_kept, include=tuple(names))
+
+
+def discover(root: Path, rules: FileRules) -> list[FoundModel]:
+    """The models below `root`. One whose graphs are all excluded has no files."""
     sources: dict[Path, list[Path]] = {}
-    for graph in _without_second_names(list(_graphs_below(root)), is_packaged):
+    graphs = [path for path in _files_below(root) if has_onnx_name(path.name)]
+    for graph in _without_second_names(graphs, rules):
         sources.setdefault(_export_of(graph, root) or graph, []).append(graph)
     for inner in list(sources):  # Graphs below an exported folder belong to that folder's model.
         if outer := next((each for each in reversed(inner.parents) if each in sources), None):
             sources[outer] += sources.pop(inner)
-    proposals = []
-    for path, graphs in sources.items():
-        source = Path(os.path.relpath(path, config_folder)).as_posix()
-        is_kept = is_packaged(graphs[0])
-        settings = f"{source}.json"  # As Piper's voices have.
-        files = (settings,) if (config_folder / settings).is_file() and path.is_file() else ()
-        exclude = () if is_kept or path.is_file() else tuple(_redundant_files(path, graphs))
-        proposals.append(Proposal(source, is_kept, files, exclude))
-    return proposals
+    return [_model_at(path, graphs, rules) for path, graphs in sources.items()]
+
+
+def data_files_of(path: Path) -> list[str]:
+    """The locations of a graph's data files. There are none for a file that is no sound graph."""
+    with suppress(WeightsError):
+        file = SourceFile.at(path, path.name)
+        return list(graph.data_files) if (graph := scan_if_model(file, beside(file))) else []
+    return []
 
 
 def is_in_a_package(root: Path, file: Path) -> bool:
     """Guess from the folder layout whether a file ships, for backends other than Hatchling."""
-    folders = file.relative_to(root).parts[:-1]
-    if not folders or folders[0] in _NOT_SHIPPED:
-        return False
-    above = (root.joinpath(*folders[:depth]) for depth in range(1, len(folders) + 1))
-    return any(map(_is_package, above))
+    above = [folder for folder in file.parents if root in folder.parents]
+    return any(map(_is_package, above)) and above[-1].name not in NOT_SHIPPED
+
+
+def _model_at(path: Path, found: list[Path], rules: FileRules) -> FoundModel:
+    is_kept = rules.is_packaged(found[0])
+    graphs = [graph for graph in found if not rules.is_excluded(graph)]
+    if not graphs:
+        return FoundModel(path, is_kept, [], [], [], left_out=found)
+    if path.is_dir():
+        graphs = [graph for graph in graphs if is_kept or not _has_merged_form(graph, graphs)]
+        nearby = list(_files_below(path))
+        wanted = [f for f in nearby if _LIBRARY_FILE.fullmatch(f.relative_to(path).as_posix())]
+    else:  # Piper's voices have their settings in such a file.
+        nearby = wanted = [file for file in [Path(f"{path}.json")] if file.is_file()]
+    data = sorted({graph.parent / name for graph in graphs for name in data_files_of(graph)})
+
+    # What git ignores may be private, unless git ignores it along with the model. `config.json`
+    # is a common name for secrets too, so it passes only in a folder that git ignores whole.
+    any_file = path / "any-name" if path.is_dir() else path
+    ignored = rules.ignored_by_git([*wanted, graphs[0], any_file])
+    companions = [
+        file
+        for file in wanted
+        if not rules.is_excluded(file) and file not in (*graphs, *data)
+        if file not in ignored or (any_file if file.name == "config.json" else graphs[0]) in ignored
+    ]
+    left_out = sorted({*nearby} - {*graphs, *data, *companions})
+    return FoundModel(path, is_kept, graphs, data, companions, left_out)
+
+
+def _has_merged_form(graph: Path, graphs: list[Path]) -> bool:
+    match = _UNMERGED.fullmatch(graph.name)
+    return bool(match and graph.with_name(f"decoder_model_merged{match['variant']}.onnx") in graphs)
 
 
 def _is_package(folder: Path) -> bool:
     return (folder / "__init__.py").is_file()
 
 
-def _without_second_names(
-    graphs: list[Path], is_packaged: Callable[[Path], bool]
-) -> Iterator[Path]:
+def _without_second_names(graphs: list[Path], rules: FileRules) -> Iterator[Path]:
     """Skip links to a graph already seen, except in a package, where the app may open any name."""
-    seen = {identity_of(graph) for graph in graphs if is_packaged(graph)}
+    seen = {identity_of(graph) for graph in graphs if rules.is_packaged(graph)}
     for graph in graphs:
-        if is_packaged(graph) or identity_of(graph) not in seen:
+        if rules.is_packaged(graph) or identity_of(graph) not in seen:
             seen.add(identity_of(graph))
             yield graph
 
 
-def _graphs_below(root: Path) -> Iterator[Path]:
+def _files_below(root: Path) -> Iterator[Path]:
     for folder, folders, files in os.walk(root):
         folders[:] = sorted(name for name in folders if _is_searched(Path(folder, name)))
-        for path in (Path(folder, name) for name in sorted(files)):
-            if has_onnx_name(path.name) and not path.name.startswith(".") and path.is_file():
-                yield path
+        paths = (Path(folder, name) for name in sorted(files) if not name.startswith("."))
+        yield from filter(os.path.isfile, paths)
 
 
 def _is_searched(folder: Path) -> bool:
@@ -90,14 +158,3 @@ def _export_of(graph: Path, root: Path) -> Path | None:
         if root in folder.parents and has_export_file and not is_top_package:
             return folder
     return None
-
-
-def _redundant_files(folder: Path, graphs: list[Path]) -> Iterator[str]:
-    """The decoders that a merged one replaces, and the weights of other frameworks."""
-    names = [graph.relative_to(folder).as_posix() for graph in graphs]
-    for name in names:
-        match = _UNMERGED.fullmatch(name)
-        if match and f"{match['folder']}decoder_model_merged{match['variant']}.onnx" in names:
-            yield glob.escape(name)
-    others = (path.name for path in sorted(folder.iterdir()) if path.is_file())
-    yield from (glob.escape(name) for name in others if _OTHER_FRAMEWORKS.fullmatch(name))

@@ -1,4 +1,4 @@
-"""Parse YAML into a tree of text with line numbers.
+"""Parse YAML into a tree of text in which each node knows where it is written.
 
 No scalar is given a type here. YAML would turn the name `no` into False and a hash of digits
 into a number; the key decides what its value means.
@@ -6,11 +6,10 @@ into a number; the key decides what its value means.
 
 from __future__ import annotations
 
-import codecs
+import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import yaml
 
@@ -21,7 +20,7 @@ MAX_NODES = 50_000  # With aliases expanded.
 MAX_CHARACTERS = 4_000_000  # Likewise.
 MAX_DEPTH = 20
 
-NULLS = {"", "~", "null", "Null", "NULL"}
+_NULLS = {"", "~", "null", "Null", "NULL"}
 _QUOTED = re.compile(r'"((?:[^"\\\n]|\\[^\r\n])*\\?)"')
 _BLANK = re.compile(r"[ \t]*(?:[#\r\n]|\Z)")
 _GAP_WITH_TAB = re.compile(r" *\t[ \t]*")
@@ -30,11 +29,21 @@ _VALID_ESCAPES = re.compile(
 )
 
 
+class Span(NamedTuple):
+    """Where a node is written. For a node that an alias stands for, that is at the anchor."""
+
+    start: int
+    end: int
+    line: int  # From 1.
+    column: int
+    is_flow: bool  # Whether it is written with [] or {}, or lies within those.
+
+
 @dataclass(frozen=True)
 class Scalar:
     """A single YAML value, as text."""
 
-    line: int
+    span: Span
     text: str
     is_null: bool = False
     literal: str | None = None  # Between double quotes, before escapes were applied.
@@ -45,7 +54,7 @@ class Scalar:
 class List:
     """A YAML sequence."""
 
-    line: int
+    span: Span
     items: list[Node]
 
 
@@ -53,9 +62,10 @@ class List:
 class Map:
     """A YAML mapping, with its merges applied."""
 
-    line: int
-    entries: dict[str, tuple[int, Node]]  # Each value with the line of its key.
-    repeated: list[tuple[str, int, int]] = field(default_factory=list)  # Key, line, first line.
+    span: Span
+    values: dict[str, Node] = field(default_factory=dict)
+    keys: dict[str, Span] = field(default_factory=dict)
+    repeated: list[Scalar] = field(default_factory=list)  # Keys that came a second time.
     aliased: set[str] = field(default_factory=set)  # Keys whose value an alias refers to.
 
 
@@ -63,22 +73,14 @@ Node = Scalar | List | Map
 
 
 def decode(raw: bytes, file: str) -> str:
-    """The text of a YAML file in any of the encodings that YAML allows."""
+    """The text of a YAML file in any of the encodings that YAML allows, which are JSON's."""
     if len(raw) > MAX_BYTES:
         raise WeightsError(
             f"{file}:1: the file is larger than the limit of {MAX_BYTES // 1024} KiB. "
             "Use globs or folders for long lists of files."
         )
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
     try:
-        return raw.decode(encoding).rstrip("\x1a")  # `copy` in Windows ends a file with Ctrl-Z.
+        return raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise WeightsError(
@@ -89,7 +91,7 @@ def decode(raw: bytes, file: str) -> str:
 def parse(text: str, file: str) -> Node:
     """The tree of a YAML document. `file` is what errors call it."""
     try:
-        composer = Composer(text, file)
+        composer = _Composer(text.rstrip("\x1a"), file)  # Windows' `copy` appends a Ctrl-Z.
         root = composer.get_single_node()
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
@@ -104,28 +106,28 @@ def parse(text: str, file: str) -> Node:
             fix += " Replace the file's no-break spaces (U+00A0) with ordinary ones."
         line = mark.line + 1 if mark else 1
         raise WeightsError(f"{file}:{line}: not valid YAML: {problem}. {fix}") from None
-    return _Expander(text, file, composer.aliased).expand(root, 0) if root else Scalar(1, "", True)
+    if root is None:
+        return Scalar(Span(0, 0, 1, 0, is_flow=False), "", is_null=True)
+    return _Expander(text, file, composer.aliased).expand(root, 0, is_in_flow=False)
 
 
-def scalars(node: Node) -> Iterator[Scalar]:
-    """Every value in a document, in its order."""
-    if isinstance(node, Scalar):
-        yield node
-    else:
-        for child in (
-            node.items if isinstance(node, List) else (v for _, v in node.entries.values())
-        ):
-            yield from scalars(child)
+def data_of(node: Node) -> Any:
+    """A node's content as dicts, lists, text and None."""
+    if isinstance(node, Map):
+        return {key: data_of(value) for key, value in node.values.items()}
+    if isinstance(node, List):
+        return [data_of(item) for item in node.items]
+    return None if node.is_null else node.text
 
 
 def _refuse(file: str, line: int, problem: str) -> NoReturn:
-    raise WeightsError(f"{file}:{line + 1}: {problem}.")
+    raise WeightsError(f"{file}:{line}: {problem}.")
 
 
 _TOO_DEEP = f"nested past the limit of {MAX_DEPTH} levels, or an alias contains itself. Flatten it"
 
 
-class Composer(yaml.BaseLoader):
+class _Composer(yaml.BaseLoader):
     """PyYAML's parser with a limit on depth, which also takes tabs and Windows paths."""
 
     def __init__(self, text: str, file: str) -> None:
@@ -138,7 +140,7 @@ class Composer(yaml.BaseLoader):
     def compose_node(self, parent: Any, index: Any) -> Any:
         self._depth += 1
         if self._depth > MAX_DEPTH:
-            _refuse(self._file, self.line, _TOO_DEEP)
+            _refuse(self._file, self.line + 1, _TOO_DEEP)
         is_alias = self.check_event(yaml.AliasEvent)
         node = super().compose_node(parent, index)
         if is_alias:
@@ -148,7 +150,7 @@ class Composer(yaml.BaseLoader):
 
     def fetch_flow_collection_start(self, TokenClass: Any) -> None:
         if self.flow_level > MAX_DEPTH:  # The scanner looks ahead, at a cost of depth squared.
-            _refuse(self._file, self.line, _TOO_DEEP)
+            _refuse(self._file, self.line + 1, _TOO_DEEP)
         super().fetch_flow_collection_start(TokenClass)
 
     # YAML allows a tab wherever it allows a space, except in indentation. PyYAML allows none.
@@ -188,8 +190,8 @@ class _Expander:
         self._nodes = 0
         self._characters = 0
 
-    def expand(self, node: yaml.Node, depth: int) -> Node:
-        line = node.start_mark.line
+    def expand(self, node: Any, depth: int, is_in_flow: bool) -> Node:
+        start, line = node.start_mark.index, node.start_mark.line + 1
         self._nodes += 1
         self._characters += len(node.value)
         if self._nodes > MAX_NODES or self._characters > MAX_CHARACTERS:
@@ -197,36 +199,40 @@ class _Expander:
             _refuse(self._file, line, f"aliases expand past the limit of {limits}. Use fewer")
         if depth > MAX_DEPTH:
             _refuse(self._file, line, _TOO_DEEP)
+        is_flow = is_in_flow or bool(getattr(node, "flow_style", False))
+        span = Span(start, node.end_mark.index, line, node.start_mark.column, is_flow)
         if isinstance(node, yaml.SequenceNode):
-            return List(line + 1, [self.expand(item, depth + 1) for item in node.value])
+            return List(span, [self.expand(item, depth + 1, is_flow) for item in node.value])
         if isinstance(node, yaml.MappingNode):
-            return self._map(node, depth)
-        assert isinstance(node, yaml.ScalarNode)
-        written = self._text[node.start_mark.index : node.end_mark.index]
+            return self._map(node, span, depth)
+        written = self._text[start : span.end].rstrip()  # A block scalar runs on to the next line.
         literal = written[written.index('"') + 1 : -1] if node.style == '"' else None
-        is_null = not node.style and node.value in NULLS
-        return Scalar(line + 1, node.value, is_null, literal, is_quoted=bool(node.style))
+        is_null = not node.style and node.value in _NULLS
+        span = span._replace(end=start + len(written))
+        return Scalar(span, node.value, is_null, literal, is_quoted=bool(node.style))
 
-    def _map(self, node: yaml.MappingNode, depth: int) -> Map:
-        result = Map(node.start_mark.line + 1, {})
-        inherited: dict[str, tuple[int, Node]] = {}
-        for key_node, value_node in node.value:
-            key, value = self.expand(key_node, depth + 1), self.expand(value_node, depth + 1)
+    def _map(self, node: yaml.MappingNode, span: Span, depth: int) -> Map:
+        result = Map(span)
+        bases: list[Node] = []
+        for pair in node.value:
+            key, value = (self.expand(part, depth + 1, span.is_flow) for part in pair)
             if not isinstance(key, Scalar):
-                _refuse(self._file, key.line - 1, "a key is a list or mapping. Write it as text")
-            if key.text == "<<" and not key_node.style:
-                for base in value.items if isinstance(value, List) else [value]:
-                    if not isinstance(base, Map):
-                        _refuse(self._file, key.line - 1, "<< needs an alias of a mapping")
-                    inherited = {**base.entries, **inherited}
-                    result.repeated.extend(base.repeated)
-            elif key.text in result.entries:
-                result.repeated.append((key.text, key.line, result.entries[key.text][0]))
+                _refuse(self._file, key.span.line, "a key is a list or mapping. Write it as text")
+            if key.text == "<<" and not key.is_quoted:
+                bases += value.items if isinstance(value, List) else [value]
+            elif key.text in result.keys:
+                result.repeated.append(key)
             else:
-                result.entries[key.text] = key.line, value
-                if any(id(part) in self._aliased for part in _with_children(value_node)):
+                result.keys[key.text], result.values[key.text] = key.span, value
+                if any(id(part) in self._aliased for part in _with_children(pair[1])):
                     result.aliased.add(key.text)
-        result.entries.update({k: v for k, v in inherited.items() if k not in result.entries})
+        for base in bases:
+            if not isinstance(base, Map):
+                _refuse(self._file, base.span.line, "<< needs an alias of a mapping")
+            result.repeated.extend(base.repeated)
+            for name in base.keys:
+                result.keys.setdefault(name, base.keys[name])
+                result.values.setdefault(name, base.values[name])
         return result
 
 

@@ -2,35 +2,66 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, Protocol
 
 from ..runtime._shared.errors import suggestion
-from . import names
 from .document import List, Map, Node, Scalar
-from .model import Where
-from .values import SWITCHES, as_written
+from .names import case_folded
+from .values import SWITCHES
 
-Problems = list[tuple[Where, str]]
+KeyPath = tuple[str | int, ...]  # The keys and indexes that lead to a value.
 Schema = dict[str, Any]
 
 
-class ParsedValue(NamedTuple):
-    """A value that has been read, with its place in the file."""
+@dataclass(frozen=True)
+class Where:
+    """A line and key of models.yaml, which an error message starts with."""
 
-    value: Any  # None when it was wrong, which has then been reported.
-    where: Where
+    file: str
+    line: int  # 0 if there is no line to point to.
+    key: str = ""
+    path: KeyPath = ()
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}" if self.line else self.file
+        return f"{place}: {self.key}" if self.key else place
+
+    def below(self, key: str | int, line: int) -> Where:
+        """The place of a key, or of a list's item, that is nested in this one."""
+        if isinstance(key, int):
+            return Where(self.file, line, f"{self.key}[{key}]", (*self.path, key))
+        shown = key if key.isprintable() and len(key) <= 80 else repr(key[:80])
+        return Where(self.file, line, f"{self.key}.{shown}".removeprefix("."), (*self.path, key))
+
+
+Problems = list[tuple[Where, str]]
 
 
 class Kind(Protocol):
     """One kind of value that a key can have."""
 
     def read(self, node: Node, where: Where, problems: Problems) -> Any:
-        """Return the node's value, and add anything that is wrong with it to `problems`."""
+        """Return the node's value. If it is wrong, add to `problems` and return anything."""
 
     def schema(self) -> Schema:
         """Describe the valid values in JSON Schema."""
+
+
+class Key(NamedTuple):
+    """Makes a dataclass's field a key of models.yaml: `name: Annotated[type, Key(...)]`."""
+
+    kind: Kind
+    description: str
+    required: bool = False
+
+
+def keys_of(cls: type) -> dict[str, Key]:
+    """The keys that a dataclass declares, by their names in models.yaml."""
+    declared = ((each.name, getattr(each.type, "__metadata__", ())) for each in fields(cls))
+    return {name.replace("_", "-"): keys[0] for name, keys in declared if keys}
 
 
 @dataclass(frozen=True)
@@ -43,21 +74,24 @@ class Text:
     is_name: bool = False  # If so, an unquoted boolean such as `wheel: true` is refused.
 
     def read(self, node: Node, where: Where, problems: Problems) -> object:
-        if not isinstance(node, Scalar):
-            problems.append((where, f"expected one value, but found {_describe(node)}."))
-            return None
-        if self.is_name and not node.is_quoted and node.text.lower() in (*SWITCHES, "y", "n"):
-            problem = (
-                f"this takes a name, and `{node.text}` is a YAML boolean. Give a name, or remove "
-                "the key. If that really is the name, put it in quotes."
-            )
-            problems.append((where, problem))
-            return None
         try:
-            return self.convert(as_written(node) if self.is_path else node.text)
+            return self.convert(self._text_of(node))
         except ValueError as error:
             problems.append((where, str(error)))
             return None
+
+    def _text_of(self, node: Node) -> str:
+        if not isinstance(node, Scalar):
+            raise ValueError(f"expected one value, but found {_describe(node)}.")
+        if self.is_name and not node.is_quoted and node.text.lower() in (*SWITCHES, "y", "n"):
+            raise ValueError(
+                f"this takes a name, and `{node.text}` is a YAML boolean. Give a name, or remove "
+                "the key. If that really is the name, put it in quotes."
+            )
+        # In the path "models\voice.onnx", \v was not meant as a vertical tab.
+        literal = node.literal if self.is_path and node.literal else ""
+        has_escape = re.search(r"\\[0abtnvfreN_LP]", literal.replace("\\\\", ""))
+        return literal if has_escape else node.text
 
     def schema(self) -> Schema:
         return self.describe
@@ -77,49 +111,50 @@ def choice(options: Sequence[str], aliases: Mapping[str, str] | None = None) -> 
 
 
 @dataclass(frozen=True)
-class Key:
-    """One key of a table, with the description that the JSON Schema shows."""
+class Located:
+    """A value of another kind, which `make` joins with its place in the file."""
 
-    name: str
     kind: Kind
-    description: str
-    required: bool = False
+    make: Callable[[Any, Where], object]
+
+    def read(self, node: Node, where: Where, problems: Problems) -> object:
+        before = len(problems)
+        value = self.kind.read(node, where, problems)
+        return self.make(value, where) if len(problems) == before else None
+
+    def schema(self) -> Schema:
+        return self.kind.schema()
 
 
 @dataclass(frozen=True)
 class Table:
-    """A mapping with known keys. Reads as {key: ParsedValue}."""
+    """A mapping with known keys. Reads as the keyword arguments of its dataclass."""
 
-    keys: Sequence[Key]
+    keys: Mapping[str, Key]
     shorthand: str | None = None  # The key that a bare value stands for.
     holds_anchors: bool = False  # Whether other keys may exist only to define anchors.
 
-    def read(self, node: Node, where: Where, problems: Problems) -> dict[str, ParsedValue] | None:
-        known = {key.name: key for key in self.keys}
+    def read(self, node: Node, where: Where, problems: Problems) -> dict[str, Any]:
         if self.shorthand and isinstance(node, Scalar) and not node.is_null:
-            return {
-                self.shorthand: ParsedValue(
-                    known[self.shorthand].kind.read(node, where, problems), where
-                )
-            }
-        table = _as_map(node, where, problems)
-        if table is None:
-            return None
+            here = replace(where, path=(*where.path, self.shorthand))
+            return {self.shorthand: self.keys[self.shorthand].kind.read(node, here, problems)}
+        if (table := _as_map(node, where, problems)) is None:
+            return {}
         found = {}
-        for name, (line, value) in table.entries.items():
-            here = where.below(name, line)
-            if name in known:
+        for name, value in table.values.items():
+            here = where.below(name, table.keys[name].line)
+            if name in self.keys:
                 if not (isinstance(value, Scalar) and value.is_null):
-                    found[name] = ParsedValue(known[name].kind.read(value, here, problems), here)
+                    found[name] = self.keys[name].kind.read(value, here, problems)
             elif not (self.holds_anchors and (name.startswith("x-") or name in table.aliased)):
-                hint = suggestion(name, known) or f" The keys are {', '.join(known)}."
+                hint = suggestion(name, self.keys) or f" The keys are {', '.join(self.keys)}."
                 problems.append((here, f"unknown key.{hint}"))
-        for key in self.keys:
-            if key.required and key.name not in found:
-                problems.append(
-                    (where, f"`{key.name}` is missing or empty. Add it. ({key.description})")
-                )
-        return found
+        problems += [
+            (where, f"`{name}` is missing or empty. Add it. ({key.description})")
+            for name, key in self.keys.items()
+            if key.required and name not in found
+        ]
+        return {name.replace("-", "_"): value for name, value in found.items()}
 
     def schema(self) -> Schema:
         def described(key: Key) -> Schema:
@@ -129,8 +164,8 @@ class Table:
 
         table: Schema = {
             "type": "object",
-            "properties": {key.name: described(key) for key in self.keys},
-            "required": [key.name for key in self.keys if key.required],
+            "properties": {name: described(key) for name, key in self.keys.items()},
+            "required": [name for name, key in self.keys.items() if key.required],
             "additionalProperties": False,
         }
         if self.holds_anchors:
@@ -140,25 +175,23 @@ class Table:
 
 @dataclass(frozen=True)
 class NameMap:
-    """A mapping whose keys are file names. Reads as {name: ParsedValue}."""
+    """A mapping whose keys are file names."""
 
     check_name: Callable[[str], str]
     kind: Kind
 
-    def read(self, node: Node, where: Where, problems: Problems) -> dict[str, ParsedValue] | None:
-        table = _as_map(node, where, problems)
-        if table is None:
-            return None
+    def read(self, node: Node, where: Where, problems: Problems) -> dict[object, Any]:
+        if (table := _as_map(node, where, problems)) is None:
+            return {}
         found = {}
         seen: dict[str, str] = {}
-        for name, (line, value) in table.entries.items():
-            here = where.below(name, line)
-            other = seen.setdefault(names.case_folded(name), name)
-            if other != name:
+        for name, span in table.keys.items():
+            here = where.below(name, span.line)
+            if (other := seen.setdefault(case_folded(name), name)) != name:
                 clash = f"{name!r} and {other!r} are the same file where case is ignored."
                 problems.append((here, f"{clash} Rename one."))
-            checked = Text(self.check_name).read(Scalar(line, name), here, problems)
-            found[str(checked or name)] = ParsedValue(self.kind.read(value, here, problems), here)
+            checked = Text(self.check_name).read(Scalar(span, name), here, problems)
+            found[checked] = self.kind.read(table.values[name], here, problems)
         return found
 
     def schema(self) -> Schema:
@@ -171,16 +204,14 @@ class ListOf:
 
     kind: Kind
 
-    def read(self, node: Node, where: Where, problems: Problems) -> list[Any]:
+    def read(self, node: Node, where: Where, problems: Problems) -> tuple[Any, ...]:
         if not isinstance(node, List):
-            return [self.kind.read(node, where, problems)]
-        return [
+            return (self.kind.read(node, where, problems),)
+        return tuple(
             value
             for index, item in enumerate(node.items)
-            for value in self.read(
-                item, Where(where.file, item.line, f"{where.key}[{index}]"), problems
-            )
-        ]
+            for value in self.read(item, where.below(index, item.span.line), problems)
+        )
 
     def schema(self) -> Schema:
         item = self.kind.schema()
@@ -203,14 +234,13 @@ class OneOrMap:
 
 def _as_map(node: Node, where: Where, problems: Problems) -> Map | None:
     if isinstance(node, Scalar) and node.is_null:
-        return Map(node.line, {})
+        return Map(node.span)
     if not isinstance(node, Map):
         problems.append((where, f"expected `key: value` lines, but found {_describe(node)}."))
         return None
-    for name, line, first in node.repeated:
-        problems.append(
-            (where.below(name, line), f"repeated key, first on line {first}. Keep one.")
-        )
+    for key in node.repeated:
+        problem = f"repeated key, first on line {node.keys[key.text].line}. Keep one."
+        problems.append((where.below(key.text, key.span.line), problem))
     return node
 
 

@@ -1,22 +1,21 @@
-"""Read models.yaml."""
+"""Read models.yaml. `python -m hatch_weights._config.load` prints the file's JSON Schema."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+import json
+from collections.abc import Iterable, Iterator
 
 from ..runtime._shared.errors import WeightsError
 from . import document, urls
-from .kinds import ParsedValue, Problems
-from .model import ArrayFile, ConfigFile, ModelConfig, ModelTestConfig, Policy, Source, Where
+from .kinds import Problems
+from .model import DOCUMENT, Config, ModelConfig, Policy, Where
 from .paths import ProjectFolder
-from .schema import DOCUMENT
 
 DEFAULT_FILE = "models.yaml"
 _MOST_PROBLEMS = 100
 
 
-def load_config(folder: ProjectFolder, file: str = DEFAULT_FILE) -> ConfigFile:
+def load_config(folder: ProjectFolder, file: str = DEFAULT_FILE) -> Config:
     """Read and check a project's models.yaml."""
     try:
         with folder.locate(file).open("rb") as stream:
@@ -31,20 +30,16 @@ def load_config(folder: ProjectFolder, file: str = DEFAULT_FILE) -> ConfigFile:
     return parse_config(raw, file)
 
 
-def parse_config(raw: bytes, file: str = DEFAULT_FILE) -> ConfigFile:
+def parse_config(raw: bytes, file: str = DEFAULT_FILE) -> Config:
     """Check the bytes of a models.yaml, and raise one WeightsError with all its problems."""
-    text = document.decode(raw, file)
-    top = Where(file, 1)
+    tree = document.parse(document.decode(raw, file), file)
     problems: Problems = []
-    found = DOCUMENT.read(document.parse(text, file), top, problems) or {}
-    if problems:
+    given = {"policy": Policy(), **DOCUMENT.read(tree, Where(file, 1), problems)}
+    if problems := problems or list(_conflicts(given["models"])):
         raise config_error(problems)
-    package = found.get("package", ParsedValue(None, Where(file, 1, "package")))
-    policy = _policy(found["policy"].value) if "policy" in found else Policy()
-    models = tuple(_model(name, *entry) for name, entry in found["models"].value.items())
-    if problems := [problem for model in models for problem in _conflicts(model, models)]:
-        raise config_error(problems)
-    return ConfigFile(models, policy, file, package.value, package.where.line, raw=raw, text=text)
+    assert isinstance(tree, document.Map)
+    package_line = tree.keys["package"].line if "package" in given else 1
+    return Config(**given, file=file, package_line=package_line, raw=raw)
 
 
 def config_error(problems: Iterable[tuple[Where, str]]) -> WeightsError:
@@ -56,57 +51,28 @@ def config_error(problems: Iterable[tuple[Where, str]]) -> WeightsError:
     return WeightsError(urls.redact("\n".join(lines)))
 
 
-def _arguments(table: Mapping[str, ParsedValue]) -> dict[str, Any]:
-    return {key.replace("-", "_"): found.value for key, found in table.items()}
+def json_schema() -> str:
+    """The text of models.schema.json."""
+    header = {"$schema": "http://json-schema.org/draft-07/schema#", "title": DEFAULT_FILE}
+    return json.dumps({**header, **DOCUMENT.schema()}, indent=2)
 
 
-def _policy(table: Mapping[str, ParsedValue]) -> Policy:
-    given = _arguments(table)
-    if "licenses" in given:
-        given["licenses"] = tuple(given["licenses"])
-    return Policy(**given)
+def _conflicts(models: Iterable[ModelConfig]) -> Iterator[tuple[Where, str]]:
+    """The keys that are each valid, but do not go together."""
+    first_in_wheel: dict[str | None, ModelConfig] = {}
+    for model in models:
+        where, first = model.where, first_in_wheel.setdefault(model.wheel, model)
+        if model.extra and not model.wheel:
+            yield where, "`extra` makes a model's own wheel optional. Add `wheel`, or remove it."
+        if model.download and not model.wheel:
+            yield where, "`download` serves a model's own wheel. Add `wheel`, or remove it."
+        if model.wheel and model.download != first.download:
+            yield where, f"it is in the wheel of {first.name}. Give both the same `download`."
+        if model.keep_path and model.wheel:
+            yield where, "`keep-path` ships it in the app's wheel, and `wheel` does not. Keep one."
+        if model.keep_path and model.source.kind != "path":
+            yield where, "`keep-path` needs a source inside the package. Remove it."
 
 
-def _source(table: Mapping[str, ParsedValue]) -> Source:
-    given = _arguments(table)
-    kind, address = given["source"]
-    return Source(kind, address, table["source"].where, given.get("sha256"), given.get("name"))
-
-
-def _model(name: str, table: Mapping[str, ParsedValue], where: Where) -> ModelConfig:
-    given = _arguments(table)
-    given.pop("sha256", None)
-    given["source"] = _source(table)
-    given["files"] = tuple(map(_source, given.get("files", ())))
-    given["data_sha256"] = {k: found.value for k, found in given.get("data_sha256", {}).items()}
-    given["include"], given["exclude"] = (tuple(given.get(k, ())) for k in ("include", "exclude"))
-    if given.get("test") is not None:
-        given["test"] = _test(*table["test"])
-    return ModelConfig(name, where, **given)
-
-
-def _test(table: Mapping[str, ParsedValue], where: Where) -> ModelTestConfig:
-    given = _arguments(table)
-    for key in {"inputs", "outputs"} & table.keys():
-        by_graph = {None: table[key]} if isinstance(given[key], str) else given[key]
-        given[key] = tuple(ArrayFile(graph, *found) for graph, found in by_graph.items())
-    budget = table.get("max-private-memory")
-    return ModelTestConfig(where, **given, budget_where=budget.where if budget else None)
-
-
-def _conflicts(model: ModelConfig, models: Iterable[ModelConfig]) -> Iterator[tuple[Where, str]]:
-    if model.download and not model.wheel:
-        yield model.where, "`download` serves a model's own wheel. Add `wheel`, or remove it."
-    first = next(other for other in models if other.wheel == model.wheel)
-    if model.wheel and first.download != model.download:
-        problem = f"it shares the wheel {model.wheel} with {first.name}, but not its `download`."
-        yield model.where, f"{problem} Give both the same one."
-    if model.extra and not model.wheel:
-        yield model.where, "`extra` makes a model's own wheel optional. Add `wheel`, or remove it."
-    if model.keep_path and model.wheel:
-        yield (
-            model.where,
-            "`keep-path` ships it in the app's wheel, and `wheel` does not. Keep one.",
-        )
-    if model.keep_path and model.source.kind != "path":
-        yield model.where, "`keep-path` needs a source inside the package. Remove it."
+if __name__ == "__main__":
+    print(json_schema())

@@ -1,34 +1,65 @@
-"""The contents of models.yaml."""
+"""The contents of models.yaml. A field with a `Key` is a key of the file, read and described there.
 
-from __future__ import annotations
+The keys are found in the annotations, so this module does not postpone their evaluation.
+"""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal, get_args
 
-from . import urls
+from . import urls, values
 from .alignment import LayoutSettings
+from .kinds import Key, ListOf, Located, NameMap, OneOrMap, Table, Text, choice, keys_of
+from .kinds import Where as Where
 
 Compression = Literal["auto", "store", "deflate"]
 Externalize = Literal["auto", "always", "never"]
 
 
+def _size(convert: Callable[[str], int]) -> Text:
+    return Text(convert, {"type": ["string", "number"], "pattern": r"^\s*\+?[0-9.]", "minimum": 0})
+
+
+_SIZE, _LIMIT = _size(values.size), _size(values.positive_size)
+_HASH = Text(
+    values.sha256, {"type": ["string", "number"], "pattern": "^(sha256:)?[0-9a-fA-F]{64}$"}
+)
+_SWITCH = Text(values.switch, {"type": "boolean"})
+_NAME = Text(is_name=True)
+_PROJECT = Text(values.project, is_name=True)
+_PATTERNS = ListOf(Text(values.pattern, is_path=True))
+
+
 @dataclass(frozen=True)
-class Where:
-    """A line and key of models.yaml, which an error message starts with."""
+class Policy:
+    """The `policy` table: the rules for every model."""
 
-    file: str
-    line: int  # 0 if there is no line to point to.
-    key: str = ""
+    threshold: Annotated[
+        int,
+        Key(_SIZE, "A model of this size or more, data included, is converted. Default: 100MB."),
+    ] = 100_000_000
+    alignment: Annotated[
+        int, Key(_size(values.alignment), "Tensors start at a multiple of this. Default: 4KiB.")
+    ] = 4096
+    min_tensor_size: Annotated[
+        int, Key(_SIZE, "Smaller tensors stay in the graph. Default: 1KiB.")
+    ] = 1024
+    shard_size: Annotated[
+        int | None, Key(_LIMIT, "The largest data file. A larger tensor gets a file to itself.")
+    ] = None
+    compression: Annotated[
+        Compression,
+        Key(choice(get_args(Compression)), "auto, the default, deflates what shrinks by a sixth."),
+    ] = "auto"
+    max_wheel_size: Annotated[int | None, Key(_LIMIT, "A larger wheel fails the build.")] = None
+    licenses: Annotated[
+        tuple[str, ...] | None,
+        Key(ListOf(_NAME), "The licences that a model may have. Default: any, or none."),
+    ] = None
 
-    def __str__(self) -> str:
-        place = f"{self.file}:{self.line}" if self.line else self.file
-        return f"{place}: {self.key}" if self.key else place
-
-    def below(self, key: str, line: int) -> Where:
-        """The place of a key that is nested in this one."""
-        shown = key if key.isprintable() and len(key) <= 80 else repr(key[:80])
-        return Where(self.file, line, f"{self.key}.{shown}" if self.key else shown)
+    @property
+    def settings(self) -> LayoutSettings:
+        return LayoutSettings(self.min_tensor_size, self.alignment, self.shard_size)
 
 
 @dataclass(frozen=True)
@@ -38,29 +69,31 @@ class Source:
     kind: Literal["path", "url", "hf"]
     address: str = field(repr=False)  # A URL may hold credentials.
     where: Where
-    sha256: str | None = None
-    name: str | None = None  # What to call one of `files` in the wheel.
+    sha256: Annotated[
+        str | None,
+        Key(_HASH, "The file's SHA-256. Required for https://, and for hf:// without a commit."),
+    ] = None
+    name: Annotated[
+        str | None,
+        Key(
+            Text(values.file_name, is_path=True, is_name=True),
+            "What to call the file or folder in the wheel. Default: its own name.",
+        ),
+    ] = None
 
     @property
     def public(self) -> str:
         return urls.public(self.address) if self.kind == "url" else self.address
 
 
-@dataclass(frozen=True)
-class Policy:
-    """The `policy` table: the rules for every model."""
-
-    threshold: int = 100_000_000
-    alignment: int = 4096
-    min_tensor_size: int = 1024
-    shard_size: int | None = None
-    compression: Compression = "auto"
-    max_wheel_size: int | None = None
-    licenses: tuple[str, ...] | None = None  # None allows any licence, and a model with none.
-
-    @property
-    def settings(self) -> LayoutSettings:
-        return LayoutSettings(self.min_tensor_size, self.alignment, self.shard_size)
+_ADDRESS = Located(
+    Text(values.address, is_path=True), lambda found, where: Source(found[0], found[1], where)
+)
+_FILE_SOURCE = Key(_ADDRESS, "A file, glob or folder, or an https:// or hf:// address.", True)
+_FILE = Located(
+    Table({"source": _FILE_SOURCE, **keys_of(Source)}, shorthand="source"),
+    lambda given, _: replace(given.pop("source"), **given),
+)
 
 
 @dataclass(frozen=True)
@@ -72,49 +105,129 @@ class ArrayFile:
     where: Where
 
 
+def _with_place(value: object, where: Where) -> tuple[object, Where]:
+    return value, where
+
+
+def _array_files(found: Any, _: Where) -> tuple[ArrayFile, ...]:
+    by_graph = found if isinstance(found, dict) else {None: found}
+    return tuple(ArrayFile(graph, *file) for graph, file in by_graph.items())
+
+
+_PATH = Located(Text(values.local_path, is_path=True), _with_place)
+_ARRAYS = Located(OneOrMap(_PATH, NameMap(values.file_name, _PATH)), _array_files)
+_TOLERANCE = Text(values.tolerance, {"type": ["number", "string"], "minimum": 0})
+
+
 @dataclass(frozen=True)
 class ModelTestConfig:
     """A model's `test` table."""
 
     where: Where
-    inputs: tuple[ArrayFile, ...] = ()
-    outputs: tuple[ArrayFile, ...] = ()
-    tolerance: float = 1e-4
-    max_private_memory: int | None = None
+    inputs: Annotated[
+        tuple[ArrayFile, ...],
+        Key(_ARRAYS, "An .npz file of inputs, or one for each graph. Default: generated ones."),
+    ] = ()
+    outputs: Annotated[
+        tuple[ArrayFile, ...],
+        Key(_ARRAYS, "An .npz file of outputs, or one for each graph. Default: the source's."),
+    ] = ()
+    tolerance: Annotated[
+        float, Key(_TOLERANCE, "Both atol and rtol when outputs are compared. Default: 1e-4.")
+    ] = 1e-4
+    max_private_memory: Annotated[
+        int | None,
+        Key(
+            Located(_LIMIT, _with_place), "The most private memory that running the model may add."
+        ),
+    ] = None
     budget_where: Where | None = None
+
+
+def _test(given: Any, where: Where) -> ModelTestConfig | None:
+    if isinstance(given, bool):
+        return ModelTestConfig(where) if given else None
+    budget, place = given.pop("max_private_memory", (None, None))
+    return ModelTestConfig(where, **given, max_private_memory=budget, budget_where=place)
+
+
+_TEST = Located(OneOrMap(_SWITCH, Table(keys_of(ModelTestConfig))), _test)
+_EXTERNALIZE = choice(
+    get_args(Externalize),
+    {word: "always" if is_on else "never" for word, is_on in values.SWITCHES.items()},
+)
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """One entry under `models`."""
+    """One entry under `models`. Its `sha256` key is read into its source."""
 
     name: str
     where: Where
-    source: Source
-    data_sha256: Mapping[str, str] = field(default_factory=dict)
-    externalize: Externalize = "auto"
-    reason: str | None = None
-    license: str | None = None
-    files: tuple[Source, ...] = ()
-    include: tuple[str, ...] = ()
-    exclude: tuple[str, ...] = ()
-    keep_path: bool = False
-    ignore_uses: bool = False
-    wheel: str | None = None  # Normalized, as `extra` is.
-    extra: str | None = None
-    download: str | None = None  # The address of a folder, with a slash at its end.
-    test: ModelTestConfig | None = None
+    source: Annotated[
+        Source, Key(_ADDRESS, "An .onnx file or a folder: a path, https:// or hf://.", True)
+    ]
+    data_sha256: Annotated[
+        Mapping[str, str],
+        Key(NameMap(values.file_name, _HASH), "The SHA-256 of each external data file, by name."),
+    ] = field(default_factory=dict)
+    externalize: Annotated[
+        Externalize, Key(_EXTERNALIZE, "auto, the default, converts a model from the threshold.")
+    ] = "auto"
+    reason: Annotated[str | None, Key(Text(), "Why a large model is not converted.")] = None
+    license: Annotated[str | None, Key(_NAME, "An SPDX expression, or free text.")] = None
+    files: Annotated[
+        tuple[Source, ...],
+        Key(ListOf(_FILE), "Other files that ship with it, such as a tokenizer."),
+    ] = ()
+    include: Annotated[
+        tuple[str, ...], Key(_PATTERNS, "A folder's files that ship. Default: all but hidden ones.")
+    ] = ()
+    exclude: Annotated[tuple[str, ...], Key(_PATTERNS, "A folder's files that do not ship.")] = ()
+    keep_path: Annotated[
+        bool, Key(_SWITCH, "Ship the model at its path in the package, not under `_weights`.")
+    ] = False
+    ignore_uses: Annotated[
+        bool, Key(_SWITCH, "Convert it although the package seems to depend on the original file.")
+    ] = False
+    wheel: Annotated[str | None, Key(_PROJECT, "The name of a separate wheel to ship it in.")] = (
+        None
+    )
+    extra: Annotated[str | None, Key(_PROJECT, "Require that wheel only for this extra.")] = None
+    download: Annotated[
+        str | None,
+        Key(Text(values.download_folder), "The URL of the folder to download that wheel from."),
+    ] = None
+    test: Annotated[
+        ModelTestConfig | None, Key(_TEST, "Run the packaged model in every wheel build.")
+    ] = None
+
+
+def _model(given: dict[str, Any], where: Where) -> ModelConfig:
+    given["source"] = replace(given["source"], sha256=given.pop("sha256", None))
+    return ModelConfig(str(where.path[-1]), where, **given)
+
+
+_MODEL = Located(
+    Table({**keys_of(ModelConfig), "sha256": keys_of(Source)["sha256"]}, shorthand="source"), _model
+)
+_MODELS = Located(NameMap(values.model_name, _MODEL), lambda found, _: tuple(found.values()))
+_POLICY = Located(Table(keys_of(Policy)), lambda given, _: Policy(**given))
+_PACKAGE = Text(values.package, is_name=True)
 
 
 @dataclass(frozen=True)
 class Config:
     """The models of one wheel, and the settings that they are built with."""
 
-    models: tuple[ModelConfig, ...]
-    policy: Policy
+    models: Annotated[tuple[ModelConfig, ...], Key(_MODELS, "Each model, under its name.", True)]
+    policy: Annotated[Policy, Key(_POLICY, "The rules for every model.")]
     file: str  # What messages name: models.yaml from the project's root, or a repaired wheel.
-    package: str | None = None
+    package: Annotated[
+        str | None, Key(_PACKAGE, "The package that gets `_weights`, if the wheel has several.")
+    ] = None
     package_line: int = 0
+    raw: bytes = field(default=b"", repr=False)  # The bytes of models.yaml, if there is one.
 
     @property
     def package_where(self) -> Where:
@@ -129,9 +242,4 @@ class Config:
         return [source for model in self.models for source in (model.source, *model.files)]
 
 
-@dataclass(frozen=True, kw_only=True)
-class ConfigFile(Config):
-    """A config that was read from models.yaml, with the file's bytes and text."""
-
-    raw: bytes = field(repr=False)
-    text: str = field(repr=False)
+DOCUMENT = Table(keys_of(Config), holds_anchors=True)

@@ -13,7 +13,6 @@ from ..runtime._shared import manifest
 from ..runtime._shared.errors import WeightsError
 from . import names, urls
 from .alignment import ALIGNMENTS
-from .document import Scalar
 
 _SIZE = re.compile(
     r"(?i)\+?(?P<whole>\d{1,3}(?:[, ]\d{3}){2,}|\d[\d_]{0,24})?(?:\.(?P<fraction>\d{0,18}))?"
@@ -93,17 +92,6 @@ def project(text: str) -> str:
     return names.project_name(text)
 
 
-def license_identifier(text: str) -> str:
-    """One licence as SPDX writes it, with an exception if it has one."""
-    identifier = " ".join(text.split())
-    if not re.fullmatch(r"(?ai)[a-z0-9.-]+\+?( WITH [a-z0-9.-]+)?", identifier):
-        raise ValueError(
-            f"{text[:80]!r} is not one SPDX identifier. List each licence by itself, like "
-            "[Apache-2.0, MIT]."
-        )
-    return identifier
-
-
 def switch(text: str) -> bool:
     """A YAML boolean."""
     if (word := text.strip().lower()) not in SWITCHES:
@@ -142,13 +130,6 @@ def file_name(text: str) -> str:
     if problem := names.path_problem(name):
         raise ValueError(f"{text[:80]!r} is unsafe as a file name: {problem}. Choose another.")
     return name
-
-
-def as_written(scalar: Scalar) -> str:
-    r"""The text of a path. In "models\voice.onnx", \v was not meant as a vertical tab."""
-    if scalar.literal and re.search(r"\\[0abtnvfreN_LP]", scalar.literal.replace("\\\\", "")):
-        return scalar.literal
-    return scalar.text
 
 
 class HubAddress(NamedTuple):
@@ -198,8 +179,7 @@ def address(text: str) -> tuple[Literal["path", "url", "hf"], str]:
         return "path", re.sub(r"\\+", "/", text)
     text = scheme[0].lower() + text[scheme.end() :]
     if text.startswith("hf://"):
-        if (place := hub_address(text)).is_folder and not place.is_pinned:
-            raise ValueError(UNPINNED_FOLDER)
+        hub_address(text)
         return "hf", text
     if not text.startswith(("http://", "https://")):
         raise ValueError(f"{scheme[0]} is not supported. Use a path, https:// or hf://.")
@@ -221,7 +201,7 @@ def download_folder(text: str) -> str:
             "this is not the address of a folder on the web. Write it like "
             "https://example.org/releases/, and percent-encode any special characters."
         )
-    if re.search(r"[?#;]", rest) or "@" in unquote(rest.partition("/")[0]) or urls.has_login(text):
+    if "?" in rest or "@" in unquote(rest.partition("/")[0]) or urls.public(text) != text:
         raise ValueError(
             "this address has a user name, a password or a parameter, and the app's wheel would "
             "publish it. Give the plain address of a folder that needs no credentials."

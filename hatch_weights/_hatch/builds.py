@@ -13,7 +13,7 @@ from hatchling.builders.wheel import WheelBuilder
 
 from .._archive.reading import BaseWheel, WheelFile
 from .._build import sdist
-from .._build.credentials import public_config, public_copies
+from .._build.credentials import public_config, public_copies, require_named_files
 from .._build.editable import build_editable_wheel
 from .._build.fates import leaving, sdist_fates, wheel_fates
 from .._build.models import plan_project
@@ -28,6 +28,7 @@ from .._content import SourceFile
 from ..runtime._shared.errors import WeightsError
 from . import selection
 from .project import TABLE, hook_settings
+from .uv_cache import rebuild_unless_watched
 
 
 class Build(ABC):
@@ -60,6 +61,7 @@ class WheelBuild(Build):
         return leaving(wheel_fates(self._project, self._resolved, base, kept))
 
     def write(self, base: Path, origins: Mapping[str, Path], target: Path) -> BuildResult:
+        rebuild_unless_watched(self._project)
         with WheelFile.at(base) as wheel:
             stem = wheel.record.filename.removesuffix(".dist-info/RECORD")
             origins = {**origins, **selection.shared_files(self._builder, stem)}
@@ -92,6 +94,7 @@ class SdistBuild(Build):
                 "pyproject.toml: the hook is on only for the sdist, so the wheel would have no "
                 f"models. Move its table to {TABLE}."
             )
+        require_named_files(project.config)
         self._models = plan_project(project)
         self._resolved = [model.resolved for model in self._models]
         self.summary = list(map(sdist.summary, self._resolved))

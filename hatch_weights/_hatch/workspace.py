@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-import tomlkit
-
+from .._build.pins import read_pyproject
 from .._build.project import Project
+from .._config.edit import parse_toml
 from .._config.load import DEFAULT_FILE
 from ..runtime._shared.errors import WeightsError
 from .project import Pyproject
@@ -28,16 +29,23 @@ class Workspace:
         table = _uv_settings(root).get("workspace")
         if not isinstance(table, dict):
             return None
-        members = _folders(root, table, "members") - _folders(root, table, "exclude") - {root}
-        return cls(root, tuple(sorted(m for m in members if (m / "pyproject.toml").is_file())))
+        try:
+            return cls(root, tuple(sorted(_members(root, table) - {root})))
+        except (TypeError, ValueError, NotImplementedError):
+            raise WeightsError(
+                f"{root / 'pyproject.toml'}: `members` and `exclude` of tool.uv.workspace must be "
+                "lists of relative folders or globs. Correct them."
+            ) from None
 
     @classmethod
     def around(cls, folder: Path) -> Workspace | None:
         """The workspace that has this folder as its root or as a member."""
-        for root in (folder, *folder.parents):
-            if workspace := cls.at(root):
-                return workspace if folder in (root, *workspace.members) else None
-        return None
+        # uv looks no further up than the nearest pyproject.toml.
+        above = next(
+            (each for each in folder.parents if (each / "pyproject.toml").is_file()), folder
+        )
+        workspace = cls.at(folder) or cls.at(above)
+        return workspace if workspace and folder in (workspace.root, *workspace.members) else None
 
     @property
     def packages(self) -> list[Path]:
@@ -61,6 +69,20 @@ def is_virtual(folder: Path) -> bool:
 def uses_uv(folder: Path) -> bool:
     """Whether there is any sign that uv installs this project."""
     return bool((folder / "uv.lock").is_file() or _uv_settings(folder) or Workspace.around(folder))
+
+
+def would_hide_uv_settings(folder: Path) -> bool:
+    """Whether a new [tool.uv] table here would stop uv from reading a parent folder's settings.
+
+    uv reads only the nearest settings, such as those that name a private index. For a member of
+    a workspace, it starts at the root.
+    """
+
+    def has_settings(each: Path) -> bool:
+        return (each / "uv.toml").is_file() or "uv" in _read(each).get("tool", {})
+
+    is_read = not (has_settings(folder) or Workspace.around(folder))
+    return is_read and any(map(has_settings, folder.parents))
 
 
 def apps_at(folder: Path) -> list[Pyproject]:
@@ -97,15 +119,19 @@ def _with_models(workspace: Workspace) -> list[Pyproject]:
     ]
 
 
-def _folders(root: Path, table: dict[str, Any], key: str) -> set[Path]:
-    try:
-        patterns = [Path(pattern).as_posix() for pattern in table.get(key, [])]
-        return {path.resolve() for p in patterns if p != "." for path in root.glob(p)}
-    except (TypeError, ValueError, NotImplementedError):
-        raise WeightsError(
-            f"{root / 'pyproject.toml'}: tool.uv.workspace.{key} must be a list of relative "
-            "folders or globs. Correct it."
-        ) from None
+def _members(root: Path, table: dict[str, Any]) -> set[Path]:
+    """As uv finds them: in `exclude`, `*` also matches a slash."""
+    patterns, excluded = (
+        [*map(os.path.normpath, table.get(k, []))] for k in ("members", "exclude")
+    )
+    return {
+        folder.resolve()
+        for pattern in patterns
+        for folder in (root.glob(pattern) if pattern != "." else ())
+        if (folder / "pyproject.toml").is_file()
+        and _uv_settings(folder).get("managed") is not False
+        and not any(fnmatchcase(os.path.relpath(folder, root), each) for each in excluded)
+    }
 
 
 def _uv_settings(folder: Path) -> dict[str, Any]:
@@ -117,6 +143,6 @@ def _uv_settings(folder: Path) -> dict[str, Any]:
 def _read(folder: Path) -> dict[str, Any]:
     """A folder's pyproject.toml. One that cannot be read is reported by whatever builds it."""
     try:
-        return tomlkit.parse((folder / "pyproject.toml").read_text("utf-8-sig")).unwrap()
-    except (OSError, ValueError):
+        return parse_toml(read_pyproject(folder), folder)
+    except WeightsError:
         return {}

@@ -1,4 +1,5 @@
 import re
+import tarfile
 
 import pytest
 import tomlkit
@@ -41,9 +42,8 @@ def test_init_then_build_gives_a_release(cli, fresh):
     fresh.write("my_app/no.onnx.json", "{}")
     cli("init", cwd=fresh.root)
     text = (fresh.root / "pyproject.toml").read_text()
-    assert [line for line in text.splitlines() if line in PROJECT.splitlines() and line] == list(
-        filter(None, PROJECT.splitlines())
-    )
+    kept = [line for line in text.splitlines() if line in PROJECT.splitlines()]
+    assert "\n".join(kept).startswith(PROJECT)
     assert '"hatch-weights @ file://' in text
     found = {name.split("_weights/")[-1] for name in members(fresh.wheel()) if ".onnx" in name}
     assert found == {
@@ -126,7 +126,9 @@ def test_another_backend_gets_models_yaml_and_the_repair_command(backend, cli, f
         (fresh.root / "pyproject.toml").unlink()
     models.save(models.mlp(4, 4), fresh.root / "my_app/data/vad.onnx")
     before = snapshot(fresh.root)
-    assert "hatch-weights repair dist/*.whl" in cli("init", fresh.root)
+    output = cli("init", fresh.root)
+    assert "hatch-weights repair dist/*.whl" in output
+    assert 'build-backend = "hatchling.build"' in output
     assert "keep-path: true" in (fresh.root / "models.yaml").read_text()
     assert before.items() < snapshot(fresh.root).items()
 
@@ -150,6 +152,104 @@ def test_an_export_is_one_model_with_the_merged_decoder_alone(cli, fresh):
         "en-voice/en-voice.onnx",
         "en-voice/en-voice.onnx.json",
     }
+
+
+@pytest.mark.parametrize("folder", ["my_app/data", "models/export"])
+@pytest.mark.parametrize("ignored", ["", "*.onnx\n*.bin\n"])
+def test_only_what_libraries_need_ships_and_every_file_is_named(folder, ignored, cli, fresh):
+    models.save_external(models.mlp(64, 64), fresh.root / folder / "m [1].onnx", "w.bin")
+    needed = ["m [1].onnx", "w.bin", "tokenizer.json", "1_Pooling/config.json"]
+    private = ["credentials.json", "config.json", "db_config.json"]
+    for name in (*needed[2:], *private):
+        fresh.write(f"{folder}/{name}", '"SECRET"' if name in private else "{}")
+    fresh.write(".gitignore", ignored + "".join(f"/{folder}/{name}\n" for name in private))
+    listed, others = cli("init", fresh.root).split("It does not list these")
+    assert all(f"{folder}/{name}\n" in listed for name in needed)
+    assert all(f"{folder}/{name}\n" in others for name in private)
+
+    shipped = members(fresh.wheel())
+    assert all(any(n.endswith(name) for n in shipped) for name in needed if name != "w.bin")
+    assert not any(b'"SECRET"' in content for content in shipped.values())
+    assert not any(n.endswith("credentials.json") for n in names_in(fresh.sdist()))
+
+
+def names_in(sdist):
+    with tarfile.open(sdist) as archive:
+        return {name.partition("/")[2] for name in archive.getnames()}
+
+
+def test_an_export_that_git_ignores_whole_keeps_its_config(cli, fresh):
+    models.save(models.mlp(4, 4), fresh.root / "models/t5/m.onnx")
+    for name in ("config.json", "token.txt"):
+        fresh.write(f"models/t5/{name}", "{}")
+    fresh.write(".gitignore", "models/\n")
+    cli("init", fresh.root)
+    shipped = {name.split("/t5/")[1] for name in members(fresh.wheel()) if "/t5/" in name}
+    assert shipped == {"m.onnx", "config.json"}
+
+
+@pytest.mark.parametrize("table", ["build", "build.targets.wheel"])
+def test_what_hatch_excludes_is_passed_over(table, cli, fresh):
+    for name in ("my_app/m.onnx", "my_app/internal.onnx", "research/next.onnx"):
+        models.save(models.mlp(4, 4), fresh.root / name)
+    fresh.append("pyproject.toml", f"[tool.hatch.{table}]\nexclude = ['internal.*', '/research']\n")
+    assert cli("init", fresh.root, "--json").models == ["my_app/m.onnx"]
+
+
+def test_a_hook_on_the_wheel_alone_is_given_to_the_sdist_too(cli, fresh):
+    models.save(models.mlp(4, 4), fresh.root / "m.onnx")
+    fresh.write(".gitignore", "*.onnx\n")
+    fresh.append(
+        "pyproject.toml", "[tool.hatch.build.targets.wheel.hooks.weights]\nconfig = 'a/m.yml'"
+    )
+    cli("init", fresh.root)
+    assert {"a/m.yml", "m.onnx"} <= names_in(fresh.sdist())
+
+
+UV_BUILD = '[build-system]\nrequires = ["uv_build>=0.8"]\nbuild-backend = "uv_build"\n'
+
+
+@pytest.fixture(params=[UV_BUILD, ""], ids=["uv_build", "no backend"])
+def without_hatchling(request, tmp_path):
+    app = App.bare(tmp_path / "app", layout="src/")
+    app.write("pyproject.toml", request.param + PROJECT[PROJECT.index("[project]") :])
+    models.save(models.mlp(4, 4), app.root / "src/my_app/vad.onnx")
+    app.write(".gitignore", "*.onnx\n_version.py\n")
+    return app
+
+
+def test_the_backend_is_switched_where_that_ships_the_same_files(without_hatchling, cli):
+    app = without_hatchling
+    app.write("notes.txt", "Private.")
+    assert "Switched from" in cli("init", app.root)
+    assert "uv_build" not in (app.root / "pyproject.toml").read_text()
+    assert {"my_app/__init__.py", "my_app/vad.onnx"} <= members(app.wheel()).keys()
+    assert "notes.txt" not in names_in(app.sdist())
+    assert cli("init", app.root, "--json").written == []
+
+
+def test_the_backend_stays_where_hatchling_would_lose_a_file(without_hatchling, cli):
+    app = without_hatchling
+    app.write("src/my_app/_version.py", "")
+    before = snapshot(app.root)
+    assert "Hatchling would leave out my_app/_version.py" in cli("init", app.root)
+    assert before.items() < snapshot(app.root).items()
+
+
+@pytest.mark.parametrize(
+    ("backend", "name", "line"),
+    [
+        ("", "src/helpers/__init__.py", ""),
+        ("", "src/my_app/settings.json", ""),
+        (UV_BUILD, "data/a.txt", "[tool.uv.build-backend]\ndata = {data = 'data'}"),
+        (UV_BUILD, "a.txt", "dependencies = ['tool @ https://example.org/tool.zip']"),
+    ],
+)
+def test_the_backend_stays_where_the_result_could_differ(backend, name, line, cli, tmp_path):
+    app = App.bare(tmp_path / "app", layout="src/")
+    app.write("pyproject.toml", backend + PROJECT[PROJECT.index("[project]") :] + line)
+    app.write(name, "")
+    assert cli("init", app.root, "--json").written == ["models.yaml"]
 
 
 def workspace(root, top, *names):

@@ -1,7 +1,9 @@
 """`hatch-weights pin`: commits, hashes, licences and the pins of model wheels."""
 
 import hashlib
+import json
 import os
+import re
 
 import pytest
 import tomlkit
@@ -54,7 +56,7 @@ LAYOUTS = {
         "    n:\n        source: URL\n        sha256: HASH\n",
     ),
     "flow": (
-        'models: {m: "URL", n: {source: "URL", files: ["TXT", source: "TXT"]}}',
+        'models: {m: "URL", n: {source: "URL", files: ["TXT", {source: "TXT"}]}}',
         'models: {m: {source: "URL", sha256: HASH}, n: {source: "URL", sha256: HASH, files: '
         '[{source: "TXT", sha256: SUM}, {source: "TXT", sha256: SUM}]}}',
     ),
@@ -74,17 +76,10 @@ LAYOUTS = {
         "models:\n  m:\n    source: >-\n      URL\n    license: MIT\n",
         "models:\n  m:\n    source: >-\n      URL\n    sha256: HASH\n    license: MIT\n",
     ),
-    "aliases": (
-        "x-u: &u URL\nx-f: &f [TXT]\nmodels:\n  m: *u\n  n: &n\n    source: *u\n    files: *f\n"
-        "  o: *n\n",
-        "x-u: &u URL\nx-f: &f [{source: TXT, sha256: SUM}]\nmodels:\n  m:\n    source: *u\n"
-        "    sha256: HASH\n  n: &n\n    source: *u\n    sha256: HASH\n    files: *f\n  o: *n\n",
-    ),
-    "merges": (
-        "x-b: &b {source: 'URL'}\nmodels:\n  m: &m\n    <<: *b\n"
-        "  local:\n    <<: *m\n    source: models/small.onnx\n",
-        "x-b: &b {source: 'URL'}\nmodels:\n  m: &m\n    sha256: HASH\n    <<: *b\n"
-        "  local:\n    <<: *m\n    source: models/small.onnx\n    sha256: null\n",
+    "defaults": (
+        "x-d: &d {license: MIT}\nmodels:\n  m: &m\n    <<: *d\n    source: URL\n  n: *m\n",
+        "x-d: &d {license: MIT}\nmodels:\n  m: &m\n    <<: *d\n    source: URL\n    sha256: HASH\n"
+        "  n: *m\n",
     ),
 }
 
@@ -101,6 +96,47 @@ def test_a_url_gets_its_hash_and_nothing_else_changes(layout, app, cli, filled):
     cli("plan", app.root)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x-u: &u URL\nmodels:\n  m:\n    source: *u\n",
+        "x-b: &b {source: 'URL'}\nmodels:\n  m:\n    <<: *b\n",
+    ],
+)
+def test_for_an_aliased_or_merged_entry_the_lines_are_printed(text, app, cli, filled):
+    app.write("models.yaml", filled(text))
+    output = cli("pin", app.root, status=1)
+    assert text_of(app) == filled(text)
+    app.write("models.yaml", filled(text) + output.partition("models.m:\n")[2])
+    cli("pin", app.root, "--check")
+
+
+def test_an_entry_that_another_merges_is_not_edited(app, cli, filled):
+    text = "models:\n  m: &m\n    source: URL\n  n:\n    <<: *m\n    source: models/small.onnx\n"
+    app.write("models.yaml", filled(text))
+    assert filled("sha256: HASH") in cli("pin", app.root, status=1)
+    assert text_of(app) == filled(text)
+
+
+@pytest.mark.parametrize("name", ["models.yaml", "pyproject.toml"])
+def test_a_file_that_changes_during_a_download_is_left_alone(name, app, cli, server, filled):
+    class Editing(dict):
+        def __contains__(self, path):
+            app.append(name, "\n# Mine.\n")
+            return super().__contains__(path)
+
+        def get(self, path, default=None):
+            return self[path] if path in self else default  # noqa: SIM401
+
+    server.files = Editing(server.files)
+    app.write("models.yaml", filled("models: {m: {source: 'URL', wheel: my-app-m}}"))
+    assert f"{name} changed meanwhile" in cli("pin", app.root, status=1)
+    assert "# Mine." in text_of(app, name)
+    assert "sha256" not in text_of(app)
+    assert "my-app-m" not in text_of(app, "pyproject.toml")
+
+
+@pytest.mark.windows
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])
 @pytest.mark.parametrize(
     ("bom", "encoding"), [("\ufeff", "utf-8"), ("\ufeff", "utf-16-be"), ("", "utf-16-le")]
@@ -142,17 +178,18 @@ def test_a_failure_leaves_both_files_as_they_were(body, cause, app, cli, server,
     assert snapshot(app.root) == before
 
 
+@pytest.mark.windows
 @pytest.mark.parametrize("name", ["models.yaml", "pyproject.toml"])
 def test_a_file_that_cannot_be_replaced_undoes_the_other(name, app, cli, filled, monkeypatch):
     app.write("models.yaml", filled("models: {m: {source: 'URL', wheel: my-app-m}}"))
-    before, replace = snapshot(app.root), type(app.root).replace
+    before, replace = snapshot(app.root), os.replace
 
     def refusing(source, target):
-        if target.name == name:
-            raise PermissionError(13, "It is open", os.fspath(source), None, os.fspath(target))
+        if os.path.basename(target) == name:
+            raise PermissionError(13, "It is open")
         return replace(source, target)
 
-    monkeypatch.setattr(type(app.root), "replace", refusing)
+    monkeypatch.setattr(os, "replace", refusing)
     assert f"{name} cannot be written: It is open" in cli("pin", app.root, status=1)
     assert snapshot(app.root) == before
 
@@ -176,24 +213,47 @@ def test_hub_sources_get_commits_and_licences_and_then_upgrade(app, hub, server)
     server.requests.clear()
     assert hub.run("pin", app.root, "--check", ok=False).count("has no commit") == 3
     assert server.requests == []
-    assert f"models.c.source: v1 -> {tagged}" in hub.run("pin", app.root)
-    apache, own = "    license: Apache-2.0\n", '    license: "ours: #1"\n'
+    output = hub.run("pin", app.root)
+    assert f"models.c.source: v1 -> {tagged}" in output
+    assert "`license` is MIT, but the card of the new commit says Apache-2.0" in output
+    apache, own = "    license: Apache-2.0\n", "    license: 'ours: #1'\n"
     at = f"@{first}"
     assert text_of(app) == text.format(at, apache, at, f"@{tagged}", sha256(RETRAINED), own)
 
     second = hub.commit({"m.onnx": MODEL, "v.txt": b"2"}, card={"license": "cc-by-nc-4.0"})
     assert hub.run("pin", app.root) == "Every pin is up to date.\n"
+    before = snapshot(app.root)
+    assert "models.b: `license` is MIT, but" in hub.run("pin", app.root, "--upgrade", ok=False)
+    assert snapshot(app.root) == before
+
+    app.edit("models.yaml", "license: MIT", "license: apache-2.0")
     output = hub.run("pin", app.root, "--upgrade")
     assert f"models.a.source: {first} -> {second}" in output
-    assert "`license` is Apache-2.0, but the card of the new commit says CC-BY-NC-4.0" in output
-    at = f"@{second}"
-    assert text_of(app) == text.format(at, apache, at, at, sha256(MODEL), own)
+    assert "models.a.license: Apache-2.0 -> CC-BY-NC-4.0" in output
+    at, new = f"@{second}", "    license: CC-BY-NC-4.0\n"
+    quoted = "    license: 'CC-BY-NC-4.0'\n"
+    text = text.replace("    license: MIT\n", new)
+    assert text_of(app) == text.format(at, new, at, at, sha256(MODEL), quoted)
     assert members(app.wheel(env=hub.env))["my_app/_weights/b/v.txt"] == b"2"
 
     hub.commit({"renamed.onnx": MODEL})
     before = snapshot(app.root)
     assert "m.onnx could not be downloaded" in hub.run("pin", app.root, "--upgrade", ok=False)
     assert snapshot(app.root) == before
+
+
+def test_an_upgrade_keeps_the_users_licence_while_the_card_stays_the_same(app, hub):
+    first = hub.commit({"m.onnx": MODEL}, card={"license": "llama2"})
+    second = hub.commit({"m.onnx": RETRAINED}, card={"license": "llama2"})
+    text = "models:\n  m:\n    source: hf://org/repo@{}/m.onnx\n    license: LicenseRef-Llama\n"
+    app.write("models.yaml", text.format(first))
+    hub.run("pin", app.root, "--upgrade")
+    assert text_of(app) == text.format(second)
+
+
+def test_a_hub_folder_without_a_commit_names_the_command_that_pins_it(app, cli):
+    app.write("models.yaml", "models:\n  m: hf://me/m@main/")
+    assert "`hatch-weights pin`" in cli("plan", app.root, status=1)
 
 
 @pytest.fixture
@@ -236,29 +296,74 @@ def test_a_bom_in_pyproject_is_named_as_the_cause(encoding, command, split, cli)
     assert snapshot(split.root) == before
 
 
-def test_a_new_key_does_not_part_a_comment_from_its_table(split, cli):
-    split.edit("models.yaml", "    files:", "    extra: voice\n    files:")
-    split.edit("pyproject.toml", "[tool.hatch", "# The hook.\n[tool.hatch")
-    before = text_of(split, "pyproject.toml")
+def declared(app):
+    """The requirements besides numpy and onnxruntime, and the extras."""
+    table = tomlkit.parse(text_of(app, "pyproject.toml")).unwrap()["project"]
+    return table["dependencies"][2:], table.get("optional-dependencies", {})
+
+
+def require(app, *items):
+    app.edit("pyproject.toml", '"onnxruntime"', ", ".join(map(json.dumps, ["onnxruntime", *items])))
+
+
+def test_a_comment_after_the_last_requirement_stays_a_comment(split, cli, tmp_path):
+    split.edit("pyproject.toml", '"onnxruntime"]', '\n  "onnxruntime"\n  # "scipy"\n]')
+    split.sdist()
+    assert declared(split.from_sdist(tmp_path / "sdist")) == ([built_pin(split, cli)], {})
     cli("pin", split.root)
-    added = f'optional-dependencies = {{voice = ["{built_pin(split, cli)}"]}}\n'
-    assert text_of(split, "pyproject.toml") == before.replace("\n# The", f"{added}\n# The")
+    assert declared(split) == ([built_pin(split, cli)], {})
+    assert '\n  # "scipy"\n' in text_of(split, "pyproject.toml")
+
+
+def test_a_pin_keeps_its_marker_in_every_file(split, cli, tmp_path):
+    marker = "; sys_platform != 'emscripten'"
+    require(split, f"My_App_Big==0{marker}")
+    pin = built_pin(split, cli) + marker
+    split.build()
+    assert requirements(split) == {pin}
+    assert declared(split.from_sdist(tmp_path / "sdist")) == ([pin], {})
+    cli("pin", split.root)
+    assert declared(split) == ([pin], {})
+
+
+def test_pins_that_are_not_this_projects_stay(split, cli):
+    version = "0.1404836013.87223431.950111273"
+    theirs = [f"other-voice=={version}", "my-app-pro", f"my-app-pro-voice=={version}"]
+    theirs.append("my-app-firmware==0.2024.1015.1200")
+    require(split, *theirs, f"my-app-earlier=={version}")
+    cli("pin", split.root)
+    assert declared(split) == ([*theirs, built_pin(split, cli)], {})
+
+
+@pytest.mark.parametrize("extra", [None, "voice"])
+def test_a_downloaded_wheel_is_required_only_by_a_published_extra(extra, split, cli, tmp_path):
+    split.edit("models.yaml", "    files:", f"    extra: {extra or '~'}\n    files:")
+    cli("pin", split.root)
+    pin = built_pin(split, cli)
+    split.edit("models.yaml", "    files:", "    download: https://example.org/m/\n    files:")
+    for _ in ("with the earlier pin", "without"):
+        split.build()
+        assert requirements(split) == ({f"{pin}; extra == 'voice'"} if extra else set())
+        unpacked = split.from_sdist(tmp_path / "sdist")
+        assert declared(unpacked) == ([], {"voice": [pin]} if extra else {})
+        assert unpacked.wheel().read_bytes() == split.artifact("my_app-*.whl").read_bytes()
+        cli("pin", split.root)
+        assert declared(split) == ([], {"voice": []} if extra else {})
 
 
 def test_the_pin_follows_the_model_between_extras_and_goes_with_its_wheel(split, cli):
-    def declared():
+    def pinned():
         cli("pin", split.root)
-        table = tomlkit.parse(text_of(split, "pyproject.toml")).unwrap()["project"]
-        return table["dependencies"][2:], table.get("optional-dependencies", {})
+        return declared(split)
 
     pin = built_pin(split, cli)
-    assert declared() == ([pin], {})
+    assert pinned() == ([pin], {})
     split.edit("models.yaml", "    files:", "    extra: voice\n    files:")
-    assert declared() == ([], {"voice": [pin]})
+    assert pinned() == ([], {"voice": [pin]})
     split.edit("models.yaml", "extra: voice", "extra: tts")
-    assert declared() == ([], {"voice": [], "tts": [pin]})
+    assert pinned() == ([], {"voice": [], "tts": [pin]})
     split.edit("models.yaml", "    wheel: my-app-big\n    extra: tts\n", "")
-    assert declared() == ([], {"voice": [], "tts": []})
+    assert pinned() == ([], {"voice": [], "tts": []})
 
 
 def test_a_build_warns_of_a_missing_pin_and_refuses_a_stale_one(split, cli):
@@ -302,10 +407,13 @@ def test_dynamic_requirements_must_supply_the_pin_themselves(split, cli):
     cli("pin", split.root, "--check")
 
 
-def test_a_real_dependency_is_not_replaced(split, cli):
-    split.edit("models.yaml", "my-app-big", "numpy")
+@pytest.mark.parametrize("item", ["kokoro", "kokoro==0.4.9", "kokoro==0.4.9.1", "my-app-ui>=1"])
+def test_a_real_dependency_is_not_replaced(item, split, cli):
+    require(split, item)
+    split.edit("models.yaml", "my-app-big", re.split("[=>]", item)[0])
     before = snapshot(split.root)
-    assert "numpy" in cli("pin", split.root, status=1)
+    assert f"the app requires `{item}`" in cli("pin", split.root, status=1)
+    assert f"the app requires `{item}`" in split.failure()
     assert snapshot(split.root) == before
 
 
@@ -320,13 +428,14 @@ def test_a_real_dependency_is_not_replaced(split, cli):
     ],
 )
 def test_uv_is_told_to_build_again_when_a_model_changes(settings, split, cli):
-    assert "run this again after `uv lock`" in cli("pin", split.root)
+    assert "cache-keys" not in cli("pin", split.root)
     split.write("uv.lock", "")
     split.append("pyproject.toml", settings)
     cli("pin", split.root, "--check")
     before = tomlkit.parse(text_of(split, "pyproject.toml")).unwrap()["tool"]
     cli("pin", split.root)
-    files = [{"file": name} for name in ("models.yaml", "models/big.onnx", "models/big.json")]
+    names = "models.yaml", "models/big.onnx", "models/big.json", "models/small.onnx"
+    files = [{"file": name} for name in names]
     keys = [{"file": "pyproject.toml"}, {"dir": "src"}, *files]
     after = tomlkit.parse(text_of(split, "pyproject.toml")).unwrap()["tool"]
     assert after == {**before, "uv": {**before.get("uv", {}), "cache-keys": keys}}
@@ -341,3 +450,25 @@ def test_at_a_workspace_root_every_member_is_pinned(cli, tmp_path):
     changes = cli("pin", "--json").changes
     assert {c["file"] for c in changes} == {f"apps/{n}/pyproject.toml" for n in ("one", "two")}
     cli("pin", "--check", cwd=tmp_path / "apps/two")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("uv.toml", "offline = true"), ("pyproject.toml", "[tool.uv]")]
+)
+def test_a_parent_folders_uv_settings_are_not_hidden(name, text, split, cli):
+    split.write("uv.lock", "")
+    split.write(f"../{name}", text)
+    cli("pin", split.root)
+    assert "tool.uv" not in text_of(split, "pyproject.toml")
+
+
+def test_projects_that_uv_leaves_out_of_a_workspace_are_not_pinned(cli, tmp_path):
+    top = b"[tool.uv.workspace]\nmembers = ['apps/*', 'apps/old/*']\nexclude = ['./*-old']\n"
+    models.save(top, tmp_path / "pyproject.toml")
+    for folder in ("apps/one", "apps/old/two-old", "apps/unmanaged"):
+        member = App.standard(tmp_path / folder)
+        member.edit("models.yaml", "    files:", "    wheel: my-app-big\n    files:")
+    member.append("pyproject.toml", "[tool.uv]\nmanaged = false\n")
+    assert {change["file"] for change in cli("pin", "--json").changes} == {
+        "apps/one/pyproject.toml"
+    }

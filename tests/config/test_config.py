@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 from hatch_weights import WeightsError
 from hatch_weights._config.compose import models_section
-from hatch_weights._config.load import parse_config
+from hatch_weights._config.load import json_schema, parse_config
 from hatch_weights._config.model import Policy
-from hatch_weights._config.schema import json_schema
 from tests.support.apps import MODELS, REPOSITORY
 
 pytestmark = pytest.mark.fast
@@ -106,18 +105,13 @@ def test_a_boolean_is_no_name(text, word):
     assert "'no'" in repr(parse(text.replace("WORD", "'no'")))
 
 
-def test_the_allowed_licences_are_a_list_of_identifiers():
+def test_the_allowed_licences_are_any_text_that_license_takes():
     def allowed(text):
         return parse(f"policy:\n  licenses: {text}\nmodels: {{}}").policy.licenses
 
     assert allowed("[Apache-2.0, LicenseRef-own]") == ("Apache-2.0", "LicenseRef-own")
     assert (allowed("MIT"), allowed("[]"), allowed("")) == (("MIT",), (), None)
-    assert "policy.licenses[0]" in problems("policy: {licenses: [MIT OR ISC]}\nmodels: {}")
-
-
-@pytest.mark.parametrize("revision", ["", "@main", "@v1.0"])
-def test_a_hub_folder_without_a_commit_names_the_command_that_pins_it(revision):
-    assert "`hatch-weights pin`" in problems(f"models:\n  m: hf://me/m{revision}/")
+    assert allowed("[openrail++, public domain]") == ("openrail++", "public domain")
 
 
 @pytest.mark.parametrize(
@@ -162,7 +156,7 @@ def test_all_errors_come_at_once_with_line_key_and_suggestion():
         "    externalize: no\n"
         "    files:\n"
         "      - ftp://example.org/x\n"
-        "      - source: hf://only/repo\n"
+        "      - source: hf://only\n"
     ).splitlines()
     wanted = [
         ("2: policy.treshold", "Did you mean 'threshold'?"),
@@ -339,7 +333,10 @@ def test_a_download_address_with_credentials_is_refused(address):
         (downloaded_from("hf://me/m"), "address of a folder"),
         (downloaded_from("https://example.org/m-1-py3-none-any.whl"), "Give the folder"),
         ("models: {m: {source: m.onnx, download: 'https://example.org'}}", "Add `wheel`"),
-        (downloaded_from("https://example.org") + "  n: {source: n, wheel: App_m}", "the same one"),
+        (
+            downloaded_from("https://example.org") + "  n: {source: n, wheel: App_m}",
+            "the same `download`",
+        ),
     ],
 )
 def test_a_download_that_cannot_work_is_refused(text, cause):

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import sys
 
 import pytest
 
@@ -127,3 +128,68 @@ def test_two_releases_with_hatch_twine_and_pip(guide_app, venv, server):
 def test_the_models_load_however_uv_links_their_files(mode, app, venv, tmp_path):
     venv.uv("--link-mode", mode, "--cache-dir", tmp_path / "uv", app.wheel())
     venv.assert_models_load()
+
+
+FIRST_WEIGHT = "from my_app._weights import load; print(load('{}').tensors['w0'].flat[0])"
+
+
+def test_the_daily_loop_from_a_fresh_uv_project(guide_app, plugin, tmp_path):
+    app = type(guide_app)(tmp_path / "my-app")
+    python = "{}.{}".format(*sys.version_info)
+    app.shell(f"uv init --package --python {python} my-app", cwd=tmp_path)
+    first = app.train(0)
+    assert (
+        "Switched from uv_build" in app.shell(f"hatch-weights init --requirement '{plugin}'").stdout
+    )
+
+    def run(name="voice", flags=""):
+        return app.shell(f'uv run {flags} python -c "{FIRST_WEIGHT.format(name)}"')
+
+    app.shell("uv add numpy onnxruntime")
+    assert run().stdout == first
+    second = app.train(1)
+    assert run().stdout == second
+    shutil.copy(app.root / "models/voice.onnx", app.root / "models/later.onnx")
+    app.append("models.yaml", "  later: models/later.onnx\n")
+    assert run("later").stdout == second
+
+    # `later` is not among uv's cache keys until `pin` has run.
+    assert run("later", "--no-editable").stdout == second
+    third = app.train(2)
+    assert run("voice", "--no-editable").stdout == third
+    shutil.copy(app.root / "models/voice.onnx", app.root / "models/later.onnx")
+    assert run("later", "--no-editable").stdout == third
+    app.shell("hatch-weights pin && uv sync --no-editable")
+    assert "my-app" not in app.shell("uv sync --no-editable").output
+
+
+def test_a_link_that_is_moved_to_an_older_model_is_seen(guide_app):
+    app = guide_app
+    app.write("models.yaml", "models: {voice: {source: latest.onnx, externalize: always}}")
+    answers = {}
+    for seed in (0, 1):
+        answers[seed] = app.train(seed)
+        (app.root / "models/voice.onnx").rename(app.root / f"models/{seed}.onnx")
+    app.shell("mkdir dist")
+    for seed in (1, 0):
+        app.shell(
+            f"ln -sf models/{seed}.onnx latest.onnx && hatch-weights pin && uv sync --no-editable"
+        )
+        assert app.answer() == answers[seed]
+
+
+def test_a_fresh_clone_with_a_downloaded_model_syncs_without_its_wheel(guide_app, server):
+    app, expected = guide_app, guide_app.train(0)
+    app.edit("models.yaml", "test: true", f"extra: voice\n    download: {server.url}/")
+    app.edit("pyproject.toml", '[tool.uv]\nfind-links = ["dist"]', "")
+    app.shell("hatch-weights pin && uv sync --extra voice")
+    assert app.answer() == expected
+
+
+def test_pin_leaves_uv_with_the_index_of_a_parent_folder(guide_app, server):
+    app = guide_app
+    app.train(0)
+    app.edit("pyproject.toml", '[tool.uv]\nfind-links = ["dist"]', "")
+    app.write("uv.lock", "")
+    app.write("../uv.toml", f'[[index]]\nurl = "{server.url}/private"\ndefault = true\n')
+    assert "/private" in app.shell("hatch-weights pin && uv lock --show-settings").output

@@ -1,1 +1,0 @@
-"""`hatch-weights pin`: write down whatever a release must not leave open."""
