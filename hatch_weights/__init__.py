@@ -8,18 +8,24 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["Report", "WeightsError", "externalize", "write_model"]
+__all__ = ["Report", "WeightsError", "externalize", "open_model", "share", "status", "write_model"]
 
 if TYPE_CHECKING:
+    from ._convert.conversion import Report
     from ._convert.externalize import externalize
     from ._convert.generate import write_model
-    from ._convert.report import Report
+    from .runtime._model import open_model
+    from .runtime._process import status
+    from .runtime._share import share
     from .runtime._shared.errors import WeightsError
 else:
     _HOMES = {
         "externalize": "._convert.externalize",
         "write_model": "._convert.generate",
-        "Report": "._convert.report",
+        "Report": "._convert.conversion",
+        "open_model": ".runtime._model",
+        "share": ".runtime._share",
+        "status": ".runtime._process",
         "WeightsError": ".runtime._shared.errors",
     }
 

@@ -7,97 +7,118 @@ import io
 import json
 import os
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from . import _inventory as inventory
-from ._catalog import ListedModel, MissingExtraError, find, names
-from ._model import Model, load
+from . import _catalog, _entry, _inventory
+from ._catalog import MissingExtraError
+from ._inventory import Entries
+from ._key import architecture
+from ._model import load
 from ._options import Options
 from ._prepared import Preparation, is_worth_preparing, unprepared
 from ._process import import_onnxruntime, loader_at_work
 from ._shared import cache
 from ._shared.errors import CacheUnavailableError, WeightsError
 from ._shared.units import format_size
-from ._unlisted import remembered_hashes
 
 
-def _prepare(model: ListedModel) -> str:
-    if not is_worth_preparing(model):
+def _prepare(name: str) -> str:
+    if not is_worth_preparing(model := _catalog.find(name)):
         return "not externalized and under 8 MiB, so there is nothing to prepare"
     try:
         with loader_at_work(ort := import_onnxruntime()):
             preparation = Preparation(model, Options(ort), insists=True)
-            for graph in model.graphs:
-                preparation.entry([graph])
+            found = [preparation.graph(graph) for graph in model.graphs]
     except CacheUnavailableError as error:
         raise unprepared(model, error) from None
-    return "prepared"
+    for each in found:
+        _entry.note_use(each.entry.path, preparation.user, on_any_host=True)
+    is_portable = not any(each.outcome["cpu"] for each in found)
+    return f"prepared for {_cpus(is_portable)}"
 
 
-def _verify(model: ListedModel) -> str:
-    Model(model).verify()
+def _cpus(is_portable: bool) -> str:
+    return f"every {architecture()} CPU" if is_portable else "one kind of CPU only"
+
+
+def _verify(name: str) -> str:
+    load(name).verify()
     return "ok"
 
 
-def _facts(model: ListedModel) -> dict[str, Any]:
-    cached = [
-        {
-            "path": str(item.entry),
-            "kind": item.kind,
-            "size": sum(f["size"] for f in item.files.values()),
-        }
-        for item in inventory.cached(model)
-    ]
+def _clear(name: str) -> str:
+    return _clear_entries(name, _inventory.entries_of(_catalog.find(name)))
+
+
+def _facts(name: str) -> dict[str, Any]:
+    model, listed = _catalog.find(name), _catalog.entry_of(name)
     return {
-        "name": model.name,
+        "name": name,
         "size": model.size,
         "externalized": bool(model.data),
         "graphs": [str(model.where(graph)) for graph in model.graphs],
-        "origin": model.entry["origin"]["source"],
-        "license": model.entry["license"],
-        "cache": cached,
+        "origin": listed["origin"]["source"],
+        "license": listed["license"],
+        "cache": _cache_facts(_inventory.entries_of(model)),
     }
 
 
-def _info(model: ListedModel) -> str:
-    facts = _facts(model)
-    items = [
-        f"{each['path']} ({each['kind']}, {format_size(each['size'])})" for each in facts["cache"]
-    ]
+def _info(name: str) -> str:
+    facts = _facts(name)
     lines = [
-        f"{format_size(model.size)}, {'externalized' if model.data else 'inline'}",
+        f"{format_size(facts['size'])}, {'externalized' if facts['externalized'] else 'inline'}",
         *(f"  graph:   {graph}" for graph in facts["graphs"]),
         f"  origin:  {facts['origin']}",
         f"  license: {facts['license'] or 'not stated'}",
-        *(f"  cache:   {text}" for text in items or [f"nothing in {cache.root()}"]),
     ]
-    return "\n".join(lines)
+    return "\n".join(lines + _cache_lines(facts["cache"]))
 
 
-def _clear(model: ListedModel) -> str:
-    return _remove([item.entry for item in inventory.cached(model)])
+def _verify_entries(path: str, entries: Entries) -> str:
+    _inventory.verify(path, entries)
+    return "ok"
 
 
-def _remove(entries: list[Path]) -> str:
-    problems = []
-    for entry in entries:
-        try:
-            inventory.remove(entry)
-        except WeightsError as error:
-            problems.append(str(error))
-    if problems:
-        raise WeightsError("\n".join(problems))
-    return f"cache entries removed: {len(entries)}"
+def _clear_entries(_: str, entries: Entries) -> str:
+    _inventory.clear(entries)
+    return f"cache entries removed: {len(_cache_facts(entries))}"
 
 
+def _show_entries(_: str, entries: Entries) -> str:
+    return "\n".join(["opened by its path", *_cache_lines(_cache_facts(entries))])
+
+
+def _cache_facts(entries: Entries) -> list[dict[str, Any]]:
+    found = []
+    for path, record in entries.items():
+        kind, is_portable = record["kind"], None
+        if kind == "prepared":
+            details = record["details"]
+            outcome = "prepared for" if details["made"] else "refused by"
+            kind = f"{outcome} onnxruntime {details['onnxruntime']}"
+            is_portable = not any(graph["cpu"] for graph in details["graphs"].values())
+        if kind != "scanned":  # Such an entry has only a few hashes.
+            size = sum(file["size"] for file in record["files"].values())
+            found.append({"path": str(path), "kind": kind, "size": size, "portable": is_portable})
+    return found
+
+
+def _cache_lines(entries: list[dict[str, Any]]) -> list[str]:
+    lines = []
+    for each in entries:
+        cpus = "" if each["portable"] is None else f" and {_cpus(each['portable'])}"
+        lines.append(f"{each['path']} ({each['kind']}{cpus}, {format_size(each['size'])})")
+    return [f"  cache:   {line}" for line in lines or [f"nothing in {cache.root()}"]]
+
+
+# What each command does for a listed model, and for the entries of a file that was opened by path.
 _COMMANDS = {
-    "prepare": (_prepare, "optimize and prepack the models into the cache"),
-    "verify": (_verify, "check the models and their cache entries by SHA-256"),
-    "info": (_info, "show the models and what the cache holds for them"),
-    "clear": (_clear, "remove the models' cache entries"),
+    "prepare": (_prepare, None, "optimize and prepack the models into the cache"),
+    "verify": (_verify, _verify_entries, "check the models and their cache entries by SHA-256"),
+    "info": (_info, _show_entries, "show the models and what the cache holds for them"),
+    "clear": (_clear, _clear_entries, "remove the models' cache entries"),
 }
 
 
@@ -106,7 +127,7 @@ def _parser() -> argparse.ArgumentParser:
         prog=f"python -m {__package__}", epilog=f"{cache.VARIABLE} moves the cache."
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    for command, (_, summary) in _COMMANDS.items():
+    for command, (*_, summary) in _COMMANDS.items():
         sub = commands.add_parser(command, help=summary, description=summary)
         sub.add_argument("models", nargs="*", metavar="MODEL", help="default: all")
         if command == "clear":
@@ -120,20 +141,30 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _for_each(command: str, models: Iterable[str], are_named: bool, is_json: bool) -> int:
-    status, found = 0, []
-    for name in models:
+def _for_each(command: str, named: list[str], is_json: bool) -> int:
+    """Run a command for the named models, or for all. One failure does not stop the others."""
+    for_model, for_path, _ = _COMMANDS[command]
+    names = named or (_catalog.names() if _catalog.has_manifest() else [])
+    tasks: list[tuple[str, Callable[[], object]]] = [
+        (name, partial(_facts if is_json else for_model, name)) for name in names
+    ]
+    by_path = _inventory.entries_by_path() if for_path and not named else {}
+    if for_path and not is_json:
+        tasks += [(path, partial(for_path, path, entries)) for path, entries in by_path.items()]
+    status, models = 0, []
+    for name, task in tasks:
         try:
             if is_json:
-                found.append(_facts(find(name)))
+                models.append(task())
             else:
-                print(f"{name}: {_COMMANDS[command][0](find(name))}")
+                print(f"{name}: {task()}")
         except WeightsError as error:
             print(error, file=sys.stderr)
-            if are_named or not isinstance(error, MissingExtraError):
+            if named or not isinstance(error, MissingExtraError):
                 status = 1
     if is_json:
-        print(json.dumps({"models": found}, indent=2))
+        unlisted = [{"path": path, "cache": _cache_facts(each)} for path, each in by_path.items()]
+        print(json.dumps({"models": models, "unlisted": unlisted}, indent=2))
     return status
 
 
@@ -146,14 +177,10 @@ def main() -> int:
             folder = load(arguments.model).folder(arguments.mode)
             sys.stdout.buffer.write(os.fsencode(folder) + b"\n")  # UTF-8 on Windows.
         elif arguments.command == "clear" and arguments.all:
-            for memo in remembered_hashes():
-                with suppress(OSError):
-                    memo.unlink()
-            print(_remove(inventory.all_entries()))
+            _inventory.clear(paths := _entry.all_paths())
+            print(f"cache entries removed: {len(paths)}")
         else:
-            named = arguments.models
-            is_json = getattr(arguments, "json", False)
-            return _for_each(arguments.command, named or names(), bool(named), is_json)
+            return _for_each(arguments.command, arguments.models, getattr(arguments, "json", False))
     except WeightsError as error:
         print(error, file=sys.stderr)
         return 1

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import marshal
+import os
 import sys
-from importlib import import_module
-from pathlib import Path
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from ._files import ModelFiles
+from ._files import Listing, ModelFiles
 from ._shared import manifest
+from ._shared.disk import below
 from ._shared.errors import WeightsError, unknown_name
 from ._shared.log import LOADER
-from ._store import REINSTALL, Status, Store, store_at
+from ._store import REINSTALL, Folder, Status, Store, store_at
+from ._unlisted import open_files
 
 _ROOT = Path(__file__).absolute().parent
 
@@ -21,35 +23,20 @@ class MissingExtraError(WeightsError):
     """The model is in an optional wheel, which is not installed."""
 
 
-class ListedModel(ModelFiles):
-    """A model that a build shipped. Its manifest lists the files and their hashes."""
-
-    def __init__(self, store: Store, name: str, entry: manifest.ModelEntry, index: bytes) -> None:
-        package = manifest.package_of(entry["wheel"]["name"]) if entry["wheel"] else LOADER
-        self.remedy = _collect_all(package) if _is_frozen() else REINSTALL
-        self.entry = entry
-        self.hashes = {file: facts["sha256"] for file, facts in entry["files"].items()}
-        self.free_dimensions = entry["free_dimensions"]
-        self._index = index
-        sizes = {file: facts["size"] for file, facts in entry["files"].items()}
-        super().__init__(store, name, entry["graphs"], entry["data"], sizes)
-
-    def tensor_index(self) -> list[manifest.TensorEntry]:
-        return [manifest.TensorEntry(*row) for row in marshal.loads(self._index)]
-
-    def _member(self, name: str) -> str:
-        return manifest.member_of(self.name, self.entry, super()._member(name))
-
-
 class _Catalog(NamedTuple):
     """A manifest, read once for all its models."""
 
     status: Status
     manifest: manifest.Manifest
-    indexes: dict[str, bytes]  # Few programs ask for tensors, so their index is kept packed.
+    weight_bytes: dict[str, int]  # Of each model. The long lists of tensors are not kept.
 
 
 _catalogs: dict[Path, _Catalog] = {}
+
+
+def has_manifest() -> bool:
+    """False for the loader in hatch-weights itself, which no build has copied into an app."""
+    return LOADER != "hatch_weights.runtime"
 
 
 def names() -> list[str]:
@@ -57,23 +44,58 @@ def names() -> list[str]:
     return list(_read(store_at(_ROOT)).manifest["models"])
 
 
-def find(name: str) -> ListedModel:
+def entry_of(name: str) -> manifest.ModelEntry:
+    """What the app's own manifest says of a model."""
+    models = _read(store_at(_ROOT)).manifest["models"]
+    if name not in models:
+        raise unknown_name("model", name, models, LOADER)
+    return models[name]
+
+
+def find(name: str) -> ModelFiles:
     """The installed model of this name, wherever its files are."""
     store = store_at(_ROOT)
-    # Only an editable install has these two files.
-    if store.status("editable.json") and (stale := import_module(f"{LOADER}._editable").check()):
-        raise WeightsError(stale)
-    catalog = _read(store)
-    if name not in catalog.manifest["models"]:
-        raise unknown_name("model", name, catalog.manifest["models"], LOADER)
-    entry = catalog.manifest["models"][name]
+    catalog, entry, package = _read(store), entry_of(name), LOADER
+    if sources := entry.get("sources"):
+        return open_files(name, Folder(_ROOT), sources, entry["graphs"])
     if pin := entry["wheel"]:
         store, catalog = _model_wheel(name, pin)
-        entry = {**catalog.manifest["models"][name], "origin": entry["origin"], "wheel": pin}
-    model = ListedModel(store, name, entry, catalog.indexes[name])
+        entry, package = catalog.manifest["models"][name], manifest.package_of(pin["name"])
+    listing = Listing(
+        graphs=entry["graphs"],
+        data=entry["data"],
+        members={file: manifest.member_of(name, entry, file) for file in entry["files"]},
+        sizes={file: facts["size"] for file, facts in entry["files"].items()},
+        free_dimensions=entry["free_dimensions"],
+        weight_bytes=catalog.weight_bytes[name],
+    )
+    hashes = {file: facts["sha256"] for file, facts in entry["files"].items()}
+    remedy = _collect_all(package) if _is_frozen() else REINSTALL
+    model = ModelFiles(name, store, listing, hashes, remedy)
     if store.status(manifest.NAME) != catalog.status:  # An upgrade came in between.
         return find(name)
     return model
+
+
+def find_by_path(path: Path) -> tuple[ModelFiles, str] | None:
+    """The app's own model and graph that a library is opening. Their hashes are known already."""
+    with suppress(WeightsError):
+        for name in names() if has_manifest() else []:
+            with suppress(WeightsError):
+                if "sources" not in entry_of(name) and (graph := _graph_at(m := find(name), path)):
+                    return m, graph
+    return None
+
+
+def _graph_at(model: ModelFiles, path: Path) -> str | None:
+    for graph in model.graphs:
+        parts = PurePosixPath(graph).parts
+        if path.parts[-len(parts) :] == parts:
+            folder = path.parents[len(parts) - 1]
+            with suppress(OSError):
+                if all(os.path.samefile(below(folder, n), model.where(n)) for n in model.weights):
+                    return graph
+    return None
 
 
 def _read(store: Store) -> _Catalog:
@@ -85,7 +107,8 @@ def _read(store: Store) -> _Catalog:
         with store.open(manifest.NAME) as stream:
             catalog = _Catalog(status, manifest.decode(stream.read(), str(where), REINSTALL), {})
         for name, entry in catalog.manifest["models"].items():
-            catalog.indexes[name], entry["tensors"] = marshal.dumps(entry["tensors"]), []
+            places = {tuple(tensor[3:]) for tensor in entry["tensors"]}
+            catalog.weight_bytes[name], entry["tensors"] = sum(size for *_, size in places), []
         _catalogs[where] = catalog
     return catalog
 

@@ -1,23 +1,25 @@
 """Give a model's files real paths, by copying them where the installed ones will not do.
 
-That is so in an archive, and behind the links that onnxruntime refuses.
+That is so in an archive, behind the links that onnxruntime refuses, and in an editable install
+whose sources have other names than the files of a release.
 """
 
 from __future__ import annotations
 
+import atexit
 import os
 from collections.abc import Collection
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
+from . import _entry
+from ._entry import Entry
 from ._files import ModelFiles
 from ._shared import cache
 from ._shared.disk import below, flush, remove_folder
-from ._shared.errors import WeightsError
+from ._shared.errors import CacheUnavailableError, WeightsError
+from ._shared.manifest import FileEntry
 from ._store import Archive, Span
-
-COPIES = "copies"
-FILES = "model"  # The folder of an entry that holds the model's files.
 
 _temporary_folders: dict[str, Path] = {}  # By the model's fingerprint.
 
@@ -26,7 +28,8 @@ def path_of(model: ModelFiles, name: str) -> Path:
     """A path that any program can open. A graph has its data and the other files beside it."""
     is_graph = name in model.graphs
     path = model.where(name)
-    if isinstance(model.store, Archive):
+    is_scattered = not (model.is_built or model.path or model.real_folder(list(model.files)))
+    if isinstance(model.store, Archive) or is_scattered:
         return below(copy_to_cache(model, model.files if is_graph else [name]), name)
     model.confirm(model.weights if is_graph else [name])
     folder = model.real_folder(model.weights) if is_graph else None
@@ -40,50 +43,51 @@ def span_of(model: ModelFiles, name: str) -> Span:
 
 def copy_to_cache(model: ModelFiles, names: Collection[str]) -> Path:
     """A folder that has these files. It stays for as long as this process lives."""
-    entry = cache.trusted_area(COPIES) / model.fingerprint
+    path, user = _entry.path_for(model.fingerprint), model.user("copied", model.fingerprint)
     try:
-        if not entry.exists():
-            with cache.writing(entry):
-                if not entry.exists():
-                    cache.new_draft(entry).rename(entry)
-        if add_copies(model, names, entry, entry / FILES):
-            _prune()
+        if not (entry := Entry.find(path)):
+            with _entry.writing(path):
+                if not _entry.read_record(path):
+                    with _entry.drafting(path) as draft:
+                        _entry.publish(draft, path, "copied", {}, user)
+                entry = Entry.find(path)
+        if not entry:
+            raise FileNotFoundError("It was removed meanwhile")
+        _entry.note_use(path, user)
+        add_copies(model, names, entry)
     except OSError as error:
-        raise cache.unwritable(entry, error) from None
-    cache.mark_used(entry)
-    return entry / FILES
+        raise cache.unwritable(path, error) from None
+    return entry.folder
 
 
-def add_copies(model: ModelFiles, names: Collection[str], entry: Path, folder: Path) -> bool:
-    """Copy the files that a folder of a cache entry lacks, and keep the entry for good.
+def add_copies(model: ModelFiles, names: Collection[str], entry: Entry) -> None:
+    """Copy the files that an entry lacks into it, and keep it for as long as this process lives."""
+    wanted = {name: FileEntry(size=model.files[name], sha256=model.hashes[name]) for name in names}
+    if not wanted.items() <= entry.record["files"].items():
+        with _entry.writing(entry.path):
+            record = _entry.read_record(entry.path)  # Another process may have added files.
+            if not record or any(record["files"].get(n, f) != f for n, f in wanted.items()):
+                raise CacheUnavailableError(f"{entry.path} changed meanwhile. Try again.")
+            for name in wanted.keys() - record["files"].keys():
+                _copy_in_one_step(model, name, entry)
+            record["files"].update(wanted)
+            _entry.write_record(entry.path, record)
+    entry.keep_for_life()
 
-    Returns whether anything was lacking.
-    """
 
-    def lacking() -> list[str]:
-        paths = {name: below(folder, name) for name in names}
-        sizes = {name: path.stat().st_size for name, path in paths.items() if path.is_file()}
-        return [name for name in names if sizes.get(name) != model.files[name]]
-
-    cache.lease_for_life(entry)
-    if not lacking():
-        return False
-    with cache.writing(entry):
-        for name in lacking():
-            draft, target = entry / "file.partial", below(folder, name)
-            try:
-                model.copy(name, draft)
-                flush(draft)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                draft.replace(target)
-            finally:
-                draft.unlink(missing_ok=True)
-    return True
+def _copy_in_one_step(model: ModelFiles, name: str, entry: Entry) -> None:
+    draft, target = entry.path / "file.partial", below(entry.folder, name)
+    try:
+        model.copy(name, draft)
+        flush(draft)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def copy_to_temporary_folder(model: ModelFiles) -> Path:
     """For want of a cache. The process that makes this folder removes it when it exits."""
-    import atexit
     import tempfile
 
     if (folder := _temporary_folders.get(model.fingerprint)) and folder.is_dir():
@@ -108,10 +112,3 @@ def copy_to_temporary_folder(model: ModelFiles) -> Path:
         ) from None
     _temporary_folders[model.fingerprint] = made
     return made
-
-
-def _prune() -> None:
-    for entry in cache.entries(COPIES):
-        if entry.suffix or cache.is_unused(entry):
-            with suppress(OSError), cache.writing(entry, wait=False):
-                cache.discard(entry)

@@ -1,61 +1,65 @@
-"""One prepared model in the cache: its record, and the installs that use it."""
+"""The one kind of cache entry, the users who keep it there, and the rule that prunes it.
+
+An entry is a folder of files with a record of their hashes. It may hold prepared graphs, copies of
+a model's files, a download, or what was learnt by reading a model. It stays while it has a user.
+"""
 
 from __future__ import annotations
 
-import hashlib
+import atexit
 import json
 import os
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
-from itertools import groupby
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
-from ._key import Key
 from ._shared import cache
-from ._shared.disk import below, flush, sha256_of
+from ._shared.disk import below, flush, remove_folder, sha256_of
+from ._shared.errors import WeightsError
 from ._shared.lock import Lease
-from ._shared.manifest import FileEntry
-from ._store import Span
+from ._shared.log import LOADER
+from ._shared.manifest import FileEntry, fingerprint
+from ._store import store_at
 
-# Apps built with hatch-weights 0.1 prune whatever they find in `prepared`, even while it is in use.
-PREPARED = "prepared-2"
-RECORD = "entry.json"
-_USERS = "users"  # Has one marker file for each install that uses the entry.
-_SAMPLE = 256
+_AREA = "entries"
+_RECORD = "entry.json"
+_USERS = "users"  # This folder of an entry has a marker file for each user.
+_PATIENCE = 10  # Seconds for which the holder of a lock may show no sign of life.
 
+_STARTED = os.getpid(), time.time_ns() - 10**7  # A file's clock lags by a tick.
 
-class PreparedGraph(TypedDict):
-    """What a later start needs to know of one prepared graph."""
-
-    sample: str  # As `sample_of` gave it for the graph's weights.
-    is_shared: bool  # False if a session on it is mostly private even so.
-    rewritten: list[str]  # The source's initializers that the optimizer merged or renamed.
-
-
-class Refusal(TypedDict):
-    """Why a graph could not be prepared."""
-
-    reason: str
-    memory: int | None  # If memory was the cause: how much must be available to try again.
-    limits: list[int]  # The resource limits of the process that tried.
+_lifelong_leases: dict[Path, Lease] = {}
+_users_seen: set[User] = set()
 
 
 class Record(TypedDict):
     """The content of an entry's `entry.json`."""
 
-    model: str
-    fingerprint: str  # Of the model's files.
-    generation: str  # As in the key.
-    onnxruntime: str
-    options: dict[str, object]
-    # The subfolder with the files. It is named for their hashes, so that nobody can pair the graph
-    # of one build with the data of a different one.
+    kind: str  # "prepared", "copied", "downloaded" or "scanned".
+    # The subfolder with the files. It is named for their hashes, so that a reader never pairs the
+    # graph of an entry with the data of one that has replaced it.
     folder: str
-    files: dict[str, FileEntry]  # Empty if every graph was refused.
-    prepared: dict[str, PreparedGraph]
-    refused: dict[str, Refusal]
+    files: dict[str, FileEntry]
+    details: Any  # Whatever else this kind of entry has to remember.
+
+
+class User(NamedTuple):
+    """One install's use of one model, which keeps the entries for that model in the cache."""
+
+    name: str  # Stands for the place that the model is in, whichever version is there.
+    version: str  # A user who comes with another version has stopped using the earlier one.
+    file: str | None = None  # The path of a model that no build has seen. Its deletion ends a use.
+    named_in: str | None = None  # A manifest. The use lasts for as long as it has `version` in it.
+
+    @property
+    def on_this_host(self) -> str:
+        """Hosts that share a cache may have different versions at one path."""
+        host = os.environ.get("COMPUTERNAME") if sys.platform == "win32" else os.uname().nodename
+        return fingerprint(self.name, host)
 
 
 class Entry(NamedTuple):
@@ -67,8 +71,10 @@ class Entry(NamedTuple):
 
     @classmethod
     def find(cls, path: Path) -> Entry | None:
-        with suppress(FileNotFoundError):
+        """Raises CacheUnavailableError if another user could have written the entry."""
+        with suppress(FileNotFoundError, NotADirectoryError):
             lease = cache.lease(path)
+            cache.trusted_area(_AREA)
             if record := read_record(path):
                 return cls(path, record, lease)
         return None
@@ -77,124 +83,260 @@ class Entry(NamedTuple):
     def folder(self) -> Path:
         return self.path / self.record["folder"]
 
+    @property
+    def checked_at(self) -> int:
+        """When the files that this entry was made from were last hashed, in nanoseconds."""
+        return (self.path / _RECORD).stat().st_mtime_ns
 
-def read_record(entry: Path) -> Record | None:
-    """The record, if the entry has all its files at their full size.
+    def mark_checked(self) -> None:
+        with suppress(OSError):  # The cache may be read-only.
+            os.utime(self.path / _RECORD)
+
+    def keep_for_life(self) -> None:
+        """For an entry whose path is handed out, and so may be opened at any later time."""
+        _lifelong_leases[self.path] = self.lease
+
+
+def path_for(key: str) -> Path:
+    """Where the entry for this key is or will be. This creates nothing."""
+    return cache.root() / _AREA / key
+
+
+def all_paths() -> list[Path]:
+    """The entries of every model and app, and the drafts, whose suffix is `.partial`."""
+    return cache.entries(_AREA)
+
+
+def drafts_of(path: Path) -> list[Path]:
+    """The drafts of an entry. While its lock is held, they are those of processes that died."""
+    return [draft for draft in cache.entries(_AREA, cache.key_of(path)) if draft.suffix]
+
+
+def starting_with(prefix: str) -> list[Path]:
+    """The finished entries whose key starts like this."""
+    return [path for path in cache.entries(_AREA, prefix) if not path.suffix]
+
+
+def writing(path: Path) -> AbstractContextManager[None]:
+    """Hold an entry's lock. Raises TimeoutError if its holder seems to be suspended."""
+    cache.trusted_area(_AREA)
+    return cache.writing(path, patience=_PATIENCE)
+
+
+@contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """A folder to fill and publish. It is left behind only if the process is made to exit."""
+    draft = cache.new_draft(path)
+    try:
+        yield draft
+    except (Exception, KeyboardInterrupt):
+        with suppress(OSError):
+            cache.discard(draft)
+        raise
+
+
+def read_record(path: Path) -> Record | None:
+    """The record, if it is undamaged and the entry has all its files at their full size.
 
     Raises OSError if that cannot be told, as when the process is out of descriptors.
     """
-    absent = FileNotFoundError, NotADirectoryError
-    with suppress(*absent, ValueError, KeyError, TypeError, AttributeError):
-        record: Record = json.loads((entry / RECORD).read_bytes())
-        sizes = [below(entry / record["folder"], name).stat().st_size for name in record["files"]]
-        is_whole = sizes == [file["size"] for file in record["files"].values()]
-        if is_whole and cache.is_entry(entry) and record.keys() >= Record.__annotations__.keys():
-            return record
+    with suppress(FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        stored = json.loads((path / _RECORD).read_bytes())
+        record: Record = stored["record"]
+        if stored["checksum"] == fingerprint(record):
+            folder, files = path / record["folder"], record["files"].items()
+            if all(below(folder, name).stat().st_size == file["size"] for name, file in files):
+                return record
     return None
 
 
-def write_record(draft: Path, record: Record, key: Key) -> None:
-    """Finish a draft, and have all of it reach the disk."""
-    (draft / _USERS).mkdir()
-    _write_marker(draft / _USERS / key.install, key)
-    (draft / RECORD).write_bytes(json.dumps(record, indent=1).encode())
-    flush(draft / RECORD)
-    for name in record["files"]:
-        flush(below(draft / record["folder"], name))
+def write_record(path: Path, record: Record) -> None:
+    """Replace the record in one step. The entry's lock is held, and its files are on the disk."""
+    draft = path / f"{_RECORD}.partial"
+    draft.write_bytes(json.dumps({"record": record, "checksum": fingerprint(record)}).encode())
+    flush(draft)
+    draft.replace(path / _RECORD)
 
 
-def mark_used_and_prune(entry: Path, key: Key) -> None:
-    """Note that this install uses an entry. The first time, prune what it used before."""
-    marker = entry / _USERS / key.user
-    if marker.exists():
-        cache.mark_used(marker)
-        return
-    with suppress(OSError):  # The cache may be read-only.
-        _write_marker(marker, key)
-        prune(key)
+def publish(
+    draft: Path, path: Path, kind: str, files: dict[str, FileEntry], user: User, details: Any = None
+) -> None:
+    """Turn a draft into the entry at `path`, whose lock is held. Its files are in `files/`."""
+    folder = draft / fingerprint(files)[:8]
+    (draft / "files").mkdir(exist_ok=True)
+    (draft / "files").rename(folder)
+    for name in files:
+        flush(below(folder, name))
+    # This marker names no host, so that an image's cache is the same wherever it is built.
+    (draft / _USERS).mkdir(exist_ok=True)
+    (draft / _USERS / user.name).write_bytes(_marker_of(user))
+    write_record(draft, Record(kind=kind, folder=folder.name, files=files, details=details))
+    discard(path, is_damaged=read_record(path) is None)
+    draft.rename(path)
+    _users_seen.add(user)
+    for earlier in drafts_of(path):
+        cache.discard(earlier)
 
 
-def prune(key: Key, *, is_building: bool = False, is_short_of_disk: bool = False) -> None:
-    """Remove the entries that no install uses any more.
-
-    An install stops using an entry when it has another version of the model or of onnxruntime, or
-    has not been seen for a month. So two venvs never evict each other.
-    """
-    for entry in cache.entries(PREPARED):
-        if entry.name.startswith(key.name):
-            continue
-        with suppress(OSError), cache.writing(entry, wait=False):
-            markers = set((entry / _USERS).glob("*"))
-            gone = set(filter(cache.is_unused, markers))
-            # Only when building: an app that was moved must first find all its entries again.
-            if is_building:
-                gone.update(filter(_names_a_deleted_file, markers))
-            own = {marker for marker in markers if marker.name in (key.install, key.user)}
-            if own and _generation_of(entry) != key.generation:
-                # On a full disk the other hosts' markers go too, if this install made the entry.
-                # In containers, those hosts no longer exist.
-                is_maker = entry / _USERS / key.install in own
-                gone |= markers if is_short_of_disk and is_maker else own
-            # A draft whose lock is free belongs to a process that has died.
-            if entry.suffix or (gone == markers and (markers or cache.is_unused(entry))):
-                cache.discard(entry)
-            else:
-                for marker in gone:
-                    marker.unlink()
+def discard(path: Path, *, is_damaged: bool = False) -> None:
+    """Remove an entry whose lock is held. Raises BlockingIOError if it is in use."""
+    if is_damaged:
+        _lifelong_leases.pop(path, None)
+    cache.discard(path, is_damaged=is_damaged)
 
 
-def _generation_of(entry: Path) -> object:
-    with suppress(ValueError, KeyError, TypeError):
-        return json.loads((entry / RECORD).read_bytes())["generation"]
-    return None
+def remove(path: Path, *, is_damaged: bool = False) -> None:
+    """Remove an entry, or raise a WeightsError that says why that cannot be done."""
+    try:
+        with cache.writing(path, patience=_PATIENCE):
+            discard(path, is_damaged=is_damaged)
+    except (BlockingIOError, TimeoutError):
+        raise WeightsError(
+            f"{path} is in use, and was not removed. Stop the processes that use it and try again."
+        ) from None
+    except OSError as error:
+        raise cache.unwritable(path, error) from None
 
 
-def _write_marker(marker: Path, key: Key) -> None:
-    marker.write_text(json.dumps([key.file, os.stat(key.file).st_dev]) if key.file else "")
-
-
-def _names_a_deleted_file(marker: Path) -> bool:
-    """A file is not deleted just because it is on a volume that this container does not have."""
-    with suppress(ValueError, TypeError):
-        file, device = json.loads(marker.read_bytes())
-        nearest = next(filter(os.path.exists, (file, *Path(file).parents)), file)
-        return bool(nearest != file and os.stat(nearest).st_dev == device)
-    return False
-
-
-def is_intact(folder: Path, files: dict[str, FileEntry]) -> bool:
-    """Whether these files still have their SHA-256."""
+def is_intact(path: Path, record: Record, names: Iterable[str] | None = None) -> bool:
+    """Whether these files of an entry, or all of them, still have their SHA-256."""
     with suppress(FileNotFoundError):
-        for name, file in files.items():
-            with below(folder, name).open("rb") as stream:
-                if sha256_of(stream) != file["sha256"]:
+        for name in record["files"] if names is None else names:
+            with below(path / record["folder"], name).open("rb") as stream:
+                if sha256_of(stream) != record["files"][name]["sha256"]:
                     return False
         return True
     return False
 
 
-def sample_of(spans: Iterable[Span]) -> str:
-    """A hash of the first bytes of each weight, whatever their order and place.
+def note_use(path: Path, user: User, *, on_any_host: bool = False) -> None:
+    """Record that this user needs an entry. The first time, prune what it needed before."""
+    marker = path / _USERS / (user.name if on_any_host else user.on_this_host)
+    _users_seen.add(user)
+    with suppress(OSError):  # The cache may be read-only.
+        if _read_marker(marker).get("version") == user.version:
+            cache.mark_used(marker)
+        else:
+            marker.write_bytes(_marker_of(user))
+            prune(user)
 
-    It shows at little cost that the installed data is another model's, although the manifest has
-    not changed, as happens halfway through an upgrade that overwrites files.
+
+def is_prepared_graph(file: Path) -> bool:
+    """Whether a file is a prepared graph in an entry, as in a folder that `folder()` gave."""
+    for folder, path in pairwise(file.parents):
+        if path.parent.name == _AREA and (record := read_record(path)):
+            name = file.relative_to(folder).as_posix()
+            return record["kind"] == "prepared" and name in record["details"]["made"]
+    return False
+
+
+def files_opened_by_path(path: Path) -> set[str]:
+    """The files that no build has seen, and for which this app's loader has used an entry."""
+    markers = map(_read_marker, (path / _USERS).glob("*"))
+    return {each["file"] for each in markers if each.get("loader") == LOADER}
+
+
+def prune(
+    user: User | None, *, of_deleted_files: bool = False, is_short_of_disk: bool = False
+) -> None:
+    """Remove the entries that have no user left, and what dead processes left in their drafts.
+
+    A use ends when its user comes with another version, has not been seen for 30 days, or, with
+    `of_deleted_files`, has lost its file. So two venvs never evict each other.
     """
-    samples = []
-    by_file = sorted(spans, key=lambda span: str(span.path))
-    for path, group in groupby(by_file, lambda span: span.path):
-        with path.open("rb", buffering=0) as file:
-            for span in group:
-                file.seek(span.offset)
-                samples.append(file.read(min(span.size, _SAMPLE)))
-    return hashlib.sha256(b"".join(sorted(samples))).hexdigest()
+    own = {user.name, user.on_this_host} if user else set()
+
+    def ended_uses(markers: list[Path]) -> list[Path]:
+        ended = []
+        for marker in markers:
+            facts = _read_marker(marker)
+            has_moved_on = user and marker.name in own and facts.get("version") != user.version
+            if user and has_moved_on and is_short_of_disk and marker.name == user.name:
+                # This install made the entry. In containers, its other hosts no longer exist.
+                return markers
+            if has_moved_on or _has_lapsed(marker, facts, of_deleted_files):
+                ended.append(marker)
+        return ended
+
+    for path in all_paths():
+        with suppress(OSError):
+            if not (path.suffix or ended_uses(list((path / _USERS).glob("*")))):
+                continue
+            with cache.writing(path, wait=False):
+                if path.suffix:
+                    _prune_draft(path)
+                elif (ended := ended_uses(markers := list((path / _USERS).glob("*")))) == markers:
+                    discard(path)
+                else:
+                    for marker in ended:
+                        marker.unlink()
 
 
-def resource_limits() -> list[int]:
-    """The limits of this process that can make onnxruntime fail."""
-    if sys.platform == "win32":
-        return []
-    else:  # noqa: RET505 (mypy follows platforms only through branches)
-        import resource
+@atexit.register
+def _prune_at_exit() -> None:
+    """Leave no copy of a model whose file is deleted. People decrypt models to temporary files."""
+    if not (files := {user: Path(user.file) for user in list(_users_seen) if user.file}):
+        return
+    _lifelong_leases.clear()
+    for user in (user for user, file in files.items() if _is_temporary(file)):
+        prune(user._replace(version=""))
+    prune(None, of_deleted_files=True)
 
-        kinds = resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_FSIZE
-        return [resource.getrlimit(kind)[0] for kind in kinds]
+
+def _is_temporary(file: Path) -> bool:
+    """Whether a file is about to go. The app's own clean-up may run later than the loader's."""
+    try:
+        status = file.stat()
+    except OSError:
+        return True
+    if _STARTED[0] != os.getpid() or status.st_mtime_ns < _STARTED[1]:
+        return status.st_nlink == 0
+    tempfile = sys.modules.get("tempfile")
+    is_in_temp = bool(tempfile and tempfile.tempdir in map(str, list(file.parents)[:2]))
+    return is_in_temp or any(part.startswith("tmp") for part in file.parts[-2:])
+
+
+def prune_drafts(path: Path) -> None:
+    """Free the room that dead processes took for an entry whose lock is held."""
+    for draft in drafts_of(path):
+        _prune_draft(draft)
+
+
+def _prune_draft(draft: Path) -> None:
+    """Its top-level files stay for a while, as they let the next attempt learn from this one."""
+    for folder in filter(Path.is_dir, list(draft.iterdir())):
+        remove_folder(folder)
+    if cache.is_unused(draft):
+        cache.discard(draft)
+
+
+def _marker_of(user: User) -> bytes:
+    facts: dict[str, object] = {"version": user.version, "named_in": user.named_in}
+    if user.file:
+        device = _nearest_existing(user.file).stat().st_dev
+        facts.update(file=user.file, device=device, loader=LOADER)
+    return json.dumps(facts).encode()
+
+
+def _read_marker(marker: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(marker.read_bytes()))
+    return {}
+
+
+def _has_lapsed(marker: Path, facts: dict[str, Any], of_deleted_files: bool) -> bool:
+    if named_in := facts.get("named_in"):
+        folder, name = os.path.split(named_in)
+        with suppress(OSError, WeightsError), store_at(Path(folder)).open(name) as stream:
+            return facts["version"].encode() not in stream.read()
+    file = facts.get("file")
+    is_absent = of_deleted_files and file and not os.path.exists(file)
+    # A file is not deleted just because it is on a volume that this container does not have.
+    if file and is_absent and _nearest_existing(file).stat().st_dev == facts["device"]:
+        return True
+    return cache.is_unused(marker)
+
+
+def _nearest_existing(file: str) -> Path:
+    path = Path(file)
+    return next(filter(os.path.exists, (path, *path.parents)), path)

@@ -6,11 +6,13 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path, PurePosixPath
-from typing import IO, TypeVar
+from typing import IO, TypedDict, TypeVar
 
+from ._entry import User
 from ._shared.disk import below, sha256_of
 from ._shared.errors import WeightsError, unknown_name
-from ._shared.manifest import TensorEntry, fingerprint
+from ._shared.log import LOADER
+from ._shared.manifest import fingerprint
 from ._store import Archive, Span, Status, Store
 
 _Result = TypeVar("_Result")
@@ -27,23 +29,48 @@ class ReplacedError(WeightsError):
         )
 
 
-class ModelFiles:
-    """The files of a model. Its two subclasses differ in where the list of them comes from."""
+class Listing(TypedDict):
+    """What a model consists of, according to a manifest or to its graphs."""
 
-    remedy: str  # What to do about a missing or damaged file.
-    hashes: dict[str, str]  # The SHA-256 of each file.
+    graphs: list[str]
+    data: list[str]
+    members: dict[str, str]  # Where each file lies: from the store's root, or as an absolute path.
+    sizes: dict[str, int]
     free_dimensions: list[tuple[str, str]]  # The name and denotation of each open dimension.
+    weight_bytes: int  # The size of the tensors, with those that share their bytes counted once.
+
+
+class ModelFiles:
+    """The files of a model, each by its name in the model's folder.
+
+    Args:
+        hashes: The SHA-256 of each file, or for files that no build has hashed, how to get them.
+        remedy: What to do about a missing or damaged file.
+        path: The file or folder that was opened, unless the model was loaded by its name.
+    """
 
     def __init__(
-        self, store: Store, name: str, graphs: list[str], data: list[str], sizes: dict[str, int]
+        self,
+        name: str,
+        store: Store,
+        listing: Listing,
+        hashes: dict[str, str] | Callable[[ModelFiles], dict[str, str]],
+        remedy: str,
+        path: Path | None = None,
     ) -> None:
-        self.store = store
-        self.name = name
-        self.graphs = graphs
-        self.data = data
-        self.weights = [*graphs, *data]
-        self.files = sizes  # The size of every file, by its name in the model's folder.
-        self._statuses = {name: self.require_size(name) for name in sizes}
+        self.name, self.store, self.listing = name, store, listing
+        self.remedy, self.path = remedy, path
+        self.graphs, self.data, self.files = listing["graphs"], listing["data"], listing["sizes"]
+        self.weights = [*self.graphs, *self.data]
+        self.is_built = not callable(hashes)
+        self._hashes = hashes
+        self.statuses = {name: self.require_size(name) for name in self.files}
+
+    @property
+    def hashes(self) -> dict[str, str]:
+        if callable(self._hashes):
+            self._hashes = self._hashes(self)
+        return self._hashes
 
     @property
     def fingerprint(self) -> str:
@@ -54,13 +81,10 @@ class ModelFiles:
         """Graphs plus data."""
         return sum(self.files[name] for name in self.weights)
 
-    @property
-    def weight_bytes(self) -> int:
-        """The size of the tensors, with those that share their bytes counted once."""
-        return sum(size for _, _, size in {tensor[3:] for tensor in self.tensor_index()})
-
-    def tensor_index(self) -> list[TensorEntry]:
-        raise NotImplementedError
+    def user(self, purpose: object, version: object) -> User:
+        """This model as a user of the cache. Each purpose has entries and versions of its own."""
+        name = fingerprint(purpose, LOADER, str(self.path or Path(__file__).parent), self.name)
+        return User(name, fingerprint(version), str(self.path) if self.path else None)
 
     def choose_graph(self, name: str | None) -> str:
         if name is None and len(self.graphs) > 1:
@@ -115,9 +139,9 @@ class ModelFiles:
         statuses = []
         for name in names:
             status = self.status(name)
-            if status is None or (status != self._statuses[name] and not self._is_equal(name)):
+            if status is None or (status != self.statuses[name] and not self._is_equal(name)):
                 raise ReplacedError(self.name, self.where(name))
-            self._statuses[name] = status
+            self.statuses[name] = status
             statuses.append(status)
         return statuses
 
@@ -148,11 +172,12 @@ class ModelFiles:
 
     def check_hashes(self, names: Iterable[str]) -> None:
         for name in names:
-            self._require_hash(name, self._hash(name))
+            self._require_hash(name, self.hash(name))
 
     def check_before_preparing(self) -> None:
         """An entry is named for the hashes, so damage in it would outlive a reinstall."""
-        self.check_hashes(self.weights)
+        if self.is_built:  # Otherwise the hashes were taken from these very files.
+            self.check_hashes(self.weights)
 
     def copy(self, name: str, target: Path) -> None:
         """Write a checked copy of a file. It is never a hard link, so upgrades cannot reach it."""
@@ -162,21 +187,20 @@ class ModelFiles:
             self._require_hash(name, sha256_of(stream, None if is_cloned else copy))
 
     def _member(self, name: str) -> str:
-        """The file's path from the root of the store."""
         if name not in self.files:
             raise unknown_name("file", name, self.files, f"Model {self.name!r}")
-        return name
+        return self.listing["members"][name]
 
-    def _hash(self, name: str) -> str:
+    def hash(self, name: str) -> str:
         with self.open(name) as stream:
             return sha256_of(stream)
 
     def _is_equal(self, name: str) -> bool:
-        return self._hash(name) == self.hashes[name]
+        return not callable(self._hashes) and self.hash(name) == self._hashes[name]
 
     def _require_hash(self, name: str, actual: str) -> None:
         if actual != self.hashes[name]:
-            is_touched = self.status(name) != self._statuses[name]
+            is_touched = self.status(name) != self.statuses[name]
             fault = "is damaged or was replaced while in use" if is_touched else "is damaged"
             raise WeightsError(
                 f"{self.where(name)} {fault}: its SHA-256 is {actual} instead of "

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from . import _entry
 from ._copies import add_copies, copy_to_cache, copy_to_temporary_folder
-from ._entry import mark_used_and_prune, read_record
 from ._files import ModelFiles
-from ._options import Options
+from ._options import Options, accelerators
 from ._prepared import Preparation, unprepared
 from ._process import import_onnxruntime, loader_at_work, require_choice
-from ._providers import accelerators
 from ._shared import cache
 from ._shared.disk import below
 from ._shared.errors import CacheUnavailableError, MissingDependencyError
@@ -46,21 +45,18 @@ def _prepared_folder(model: ModelFiles, *, insists: bool) -> tuple[Path, list[Pa
         )
     with loader_at_work(ort):
         preparation = Preparation(model, Options(ort), insists=insists)
+        entry = preparation.folder()
+        outcomes = entry.record["details"]["graphs"]
+        prepared = [graph for graph in model.graphs if "reason" not in outcomes[graph]]
         try:
-            record = read_record(preparation.path)
-            folder = record and preparation.path / record["folder"]
-            if not (folder and all(below(folder, name).exists() for name in model.data)):
-                preparation.refuse_cache_in_memory()
-            entry = preparation.entry(model.graphs)
-            originals = [name for name in model.files if name not in entry.record["prepared"]]
-            add_copies(model, originals, entry.path, entry.folder)
+            add_copies(model, [name for name in model.files if name not in prepared], entry)
         except OSError as error:
             raise CacheUnavailableError(
-                f"{cache.unwritable(preparation.path, error)} For a read-only cache, run "
+                f"{cache.unwritable(entry.path, error)} For a read-only cache, run "
                 f"`python -m {LOADER} path {model.name}` while it can still be written."
             ) from None
-    mark_used_and_prune(entry.path, preparation.key)
-    mapped = *entry.record["files"], *model.data
+    _entry.note_use(entry.path, preparation.user)
+    mapped = {*entry.record["details"]["made"], *model.data}
     return entry.folder, [below(entry.folder, name) for name in mapped]
 
 

@@ -1,52 +1,46 @@
-"""The name of a prepared entry, which stands for a model, an onnxruntime, a CPU and options."""
+"""What a prepared graph depends on: its source, onnxruntime, the options, and sometimes the CPU."""
 
 from __future__ import annotations
 
 import os
 import sys
 from contextlib import suppress
-from typing import NamedTuple
+from types import ModuleType
 
 from ._child import identify
-from ._files import ModelFiles
 from ._options import Options
 from ._shared.manifest import fingerprint
-from ._unlisted import UnlistedModel
 
-_RECIPE = 3  # Raise this when entries are made differently, and the old ones are not used again.
+RECIPE = 4  # Raise this when entries are made differently, and the old ones are not used again.
 # The x86 flags that choose onnxruntime's kernels. The others vary with the kernel and microcode.
 _X86_FEATURES = ("amx", "avx", "bmi", "f16c", "fma", "sse", "ssse")
 
 
-class Key(NamedTuple):
-    """An entry's name, and the names under which this install marks the entries that it uses."""
-
-    name: str
-    generation: str  # All that the name stands for, except the options.
-    install: str  # Stands for the place that the model is in, whichever version is there.
-    user: str  # The same on this host. Hosts that share a cache may have different versions.
-    file: str | None  # The path of a model that no build has seen.
+def architecture() -> str:
+    """The family of CPUs on which a portable entry serves."""
+    if sys.platform == "win32":
+        return os.environ.get("PROCESSOR_ARCHITECTURE", "")
+    return os.uname().machine
 
 
-def key_for(model: ModelFiles, options: Options) -> Key:
-    """The key of a model's entry for these options, on this machine."""
-    ort = options.ort
-    identity = identify(ort)
-    cpu = cpu_features(), identity[-1]
-    generation = fingerprint(
-        _RECIPE, model.fingerprint, identity, ort.get_available_providers(), cpu
-    )
-    name = fingerprint(generation, options.graph_settings(), options.custom_operators)
-    if isinstance(model, UnlistedModel):
-        install = fingerprint(cpu, str(model.path), str(ort.__file__))
-        return Key(name, generation, install, install, str(model.path))
-    places = str(model.store.root), str(ort.__file__)
-    install, user = (fingerprint(host, cpu, places, model.name) for host in ("", host_name()))
-    return Key(name, generation, install, user, None)
+def runtime_key(ort: ModuleType) -> str:
+    """Stands for this build of onnxruntime and this way of preparing."""
+    build = ort.__version__, ort.get_build_info(), ort.get_available_providers()
+    return fingerprint(RECIPE, build)
 
 
-def cpu_features() -> list[str]:
-    """The CPU's features as the operating system reports them."""
+def settings_key(options: Options) -> str:
+    """Stands for all that shapes a portable graph, apart from its source."""
+    settings = options.graph_settings(), options.custom_operators
+    return fingerprint(runtime_key(options.ort), sys.platform, architecture(), settings)
+
+
+def cpu_key(ort: ModuleType) -> str:
+    """Stands for the CPU's features, as the system reports them and as this process sees them."""
+    return fingerprint(_cpu_features(), identify(ort)[-1])
+
+
+def _cpu_features() -> list[str]:
     if sys.platform == "win32":
         import ctypes
 
@@ -71,10 +65,3 @@ def cpu_features() -> list[str]:
                         found = [flag for flag in found if flag.startswith(_X86_FEATURES)]
                     return [os.uname().machine, *found]
         return [os.uname().machine]
-
-
-def host_name() -> str:
-    """The name of this machine or container."""
-    if sys.platform == "win32":
-        return os.environ.get("COMPUTERNAME", "")
-    return os.uname().nodename

@@ -17,7 +17,7 @@ from functools import cache, partial, wraps
 from types import ModuleType
 from typing import Any, ClassVar
 
-from ._providers import accelerators
+from ._options import accelerators
 from ._shared.memory import glibc_function, private_memory, release_free_memory
 
 # From its second run on, the memory pattern takes another block for all the activations.

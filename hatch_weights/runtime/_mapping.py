@@ -34,9 +34,6 @@ class Views:
             self._open[name] = status, mapped
         return self._open[name][1][:]  # The caller may release theirs.
 
-    def by_number(self, number: int) -> memoryview:
-        return self.by_name(self._model.weights[number])
-
     def clear(self) -> None:
         self._open.clear()
 

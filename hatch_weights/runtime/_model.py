@@ -1,7 +1,7 @@
 """The loader's interface: `load`, `open_model`, `names` and `Model`.
 
-All of the loader is imported with this module. Imported later, a part could come from another
-version of the app, or be cut off by a fork.
+Everything but `_prepare` is imported with this module. Imported later, a part could come from
+another version of the app.
 """
 
 from __future__ import annotations
@@ -11,17 +11,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from . import _catalog as catalog
-from . import _inventory as inventory
+from . import _catalog, _inventory
 from ._copies import path_of, span_of
 from ._files import ModelFiles, ReplacedError
 from ._folder import open_folder
 from ._mapping import Views, prefetch
-from ._session import open_session
+from ._options import CPU, has_providers
+from ._process import import_onnxruntime, is_memory_low_everywhere, require_choice
+from ._session import Graph, Request, open_session
 from ._shared.fork import forks_delayed
 from ._store import Span
 from ._tensors import Tensors
-from ._unlisted import UnlistedModel
+from ._unlisted import open_path
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -31,19 +32,19 @@ if TYPE_CHECKING:
 def names() -> list[str]:
     """The names of the models, in the order of models.yaml."""
     with forks_delayed():
-        return catalog.names()
+        return _catalog.names()
 
 
 def load(name: str) -> Model:
     """Open a model. This checks the sizes of its files and reads no weights."""
     with forks_delayed():
-        return Model(catalog.find(name))
+        return Model(_catalog.find(name))
 
 
 def open_model(path: str | os.PathLike[str]) -> Model:
     """Open an .onnx file, or a folder of them, that no build has seen. Nothing is written there."""
     with forks_delayed():
-        return Model(UnlistedModel(Path(path)))
+        return Model(open_path(Path(path)))
 
 
 def _unpickle(address: str | Path, fingerprint: str) -> Model:
@@ -88,8 +89,8 @@ class Model:
     def tensors(self) -> Mapping[str, NDArray[Any]]:
         """The initializers and Constants, as read-only arrays over the mapped files."""
         if self._tensors is None:
-            index = self._files.tensor_index()
-            self._tensors = Tensors(self.name, index, self._views.by_number)
+            with forks_delayed():
+                self._tensors = Tensors(self._files, self._views.by_name)
         return self._tensors
 
     def view(self, name: str) -> memoryview:
@@ -102,6 +103,7 @@ class Model:
         options: SessionOptions | None = None,
         providers: Sequence[str | tuple[str, dict[Any, Any]]] | None = None,
         *,
+        provider_options: Sequence[dict[Any, Any]] | None = None,
         graph: str | None = None,
         memory: Literal["default", "low"] = "default",
     ) -> InferenceSession:
@@ -114,12 +116,24 @@ class Model:
                 with 8 MiB of weights, and falls back if it must. Otherwise it takes `plain`.
             options: Honoured, and free to be used again.
             providers: As for InferenceSession. The default is the CPU.
+            provider_options: As for InferenceSession, with one item for each of `providers`.
             graph: One of `graphs`. Needless where there is only one.
             memory: With `low`, the session gives its activations back after each run.
         """
-        chosen = self._files.choose_graph(graph)
-        made, self._cached = open_session(self._files, chosen, mode, options, providers, memory)
-        return made
+        chosen = Graph(self._files, self._files.choose_graph(graph))
+        require_choice("mode", mode, "auto", "prepared", "mapped", "plain")
+        require_choice("memory", memory, "default", "low")
+        ort = import_onnxruntime()
+        if not providers and not has_providers(options):
+            providers = [CPU]
+
+        def construct(model: object, options: SessionOptions) -> InferenceSession:
+            return ort.InferenceSession(model, options, providers, provider_options)
+
+        is_memory_low = memory == "low" or is_memory_low_everywhere(ort)
+        request = Request(ort, chosen, mode, options, is_memory_low)
+        session, self._cached = open_session(request, construct, providers, provider_options)
+        return session
 
     def folder(self, mode: Literal["auto", "prepared", "plain"] = "auto") -> Path:
         """A folder with the model's files, for a library that opens the graphs itself.
@@ -148,7 +162,7 @@ class Model:
         for name in self._files.files:
             self._files.require_size(name)
         self._files.check_hashes(self._files.files)
-        inventory.verify(self._files)
+        _inventory.verify(self.name, _inventory.entries_of(self._files))
 
     def close(self) -> None:
         """Let go of the mappings. Each is unmapped when its last view or array is gone."""
@@ -161,8 +175,7 @@ class Model:
         self.close()
 
     def __reduce__(self) -> tuple[Callable[..., Model], tuple[str | Path, str]]:
-        address = self._files.path if isinstance(self._files, UnlistedModel) else self.name
-        return _unpickle, (address, self._files.fingerprint)
+        return _unpickle, (self._files.path or self.name, self._files.fingerprint)
 
     def __repr__(self) -> str:
         return f"<Model {self.name!r} in {self._files.store.root}>"

@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -84,6 +84,24 @@ def has_providers(options: SessionOptions | None) -> bool:
     return bool(getattr(options, "has_providers", bool)())
 
 
+def accelerators(providers: Iterable[str]) -> set[str]:
+    """The providers among these that would take nodes away from the CPU."""
+    # Every default build lists the Azure provider, which takes no node of an ordinary model.
+    return set(providers) - {CPU, "AzureExecutionProvider"}
+
+
+def runs_on_cpu(ort: ModuleType, providers: Any, provider_options: Any) -> bool:
+    """Whether these providers, as InferenceSession takes them, leave every node to the CPU."""
+    names = [provider if isinstance(provider, str) else provider[0] for provider in providers or ()]
+    ahead = accelerators(names[: [*names, CPU].index(CPU)])
+    if ahead.isdisjoint(ort.get_available_providers()):
+        return True
+    with suppress(Exception):  # A provider can be installed and lack its libraries or its device.
+        session = ort.InferenceSession(probe.with_dimensions(), None, providers, provider_options)
+        return ahead.isdisjoint(session.get_providers())
+    return False
+
+
 class Options:
     """The caller's SessionOptions, or the defaults if they gave none."""
 
@@ -112,7 +130,7 @@ class Options:
             if self.entries.get(NO_PREPACKING) == "0":  # The default, and what borrowing leaves.
                 del self.entries[NO_PREPACKING]
             self._spare = self._copy()
-            self.is_cacheable = self._spare is not None
+            self.is_cacheable = self._spare is not None and not _entry(given, DATA_FOLDER)
             if self.is_cacheable:
                 self.custom_operators = [o for o in foreign_operators if self._registers(*o)]
 
@@ -122,7 +140,9 @@ class Options:
             "level": int(self._level),
             "deterministic": getattr(self.given, "use_deterministic_compute", False),
             "entries": self.entries,
-            "dimensions": [[*self._dimensions[i], size] for i, size in self._overrides.items()],
+            "dimensions": sorted(
+                [*self._dimensions[i], size] for i, size in self._overrides.items()
+            ),
         }
 
     @property
@@ -134,10 +154,6 @@ class Options:
     @property
     def packs_weights(self) -> bool:
         return self.entries.get(NO_PREPACKING) != "1"
-
-    @property
-    def has_data_folder(self) -> bool:
-        return bool(self.given and _entry(self.given, DATA_FOLDER))
 
     def create(
         self,
@@ -152,19 +168,21 @@ class Options:
         # Without this, initializers that onnxruntime does copy land in its arena for good.
         entries = {"session.use_device_allocator_for_initializers": "1", **entries}
         source = _BytesPath(path) if (path := native(model)) != model else model
-        # Custom operators are the one thing that a copy lacks. It would not always say so: the
-        # model may have a function of the same name.
-        own = self._for_cache() if for_cache else self.copy()
-        if own is not None and not self.custom_operators:
+        copy = self._for_cache() if for_cache else self.copy()
+        # Custom operators are the one thing that a copy lacks. With those of the model's own
+        # domains it would not always fail, since the model may have functions of the same names.
+        if copy is not None and not self.custom_operators:
             # Asking for an absent entry throws in C++, which takes milliseconds the first time.
-            (_reconfigure if self.given else configure)(own, entries, attributes)
+            (_reconfigure if self.given else configure)(copy, entries, attributes)
             try:
-                session = construct(source, own)
-                session._weights_options = self.given  # It owns any initializers added to it.
-                return session
-            except Exception:  # The caller may have added an operator to a built-in domain.
+                session = construct(source, copy)
+            except Exception:
                 if for_cache or not self.given:
                     raise
+                # The caller may have added an operator to a built-in domain. Try their own options.
+            else:
+                session._weights_options = self.given  # They own any initializers added to them.
+                return session
         with borrowed(self.given, entries, attributes):
             return construct(source, self.given)
 
@@ -199,6 +217,8 @@ class Options:
             or _entry(given, "ep.context_enable") == "1"
         ):
             return None  # Even a probe would write the caller's files or start their devices.
+        if self._has_files_in_memory():
+            return None  # A copy would lose them, and read the files on the disk instead.
         try:
             session = self._probe(probe.with_dimensions(self._dimensions))
         except Exception:  # These options suit only the real model: they add initializers, say.
@@ -209,6 +229,14 @@ class Options:
         copy.enable_profiling = given.enable_profiling
         copy.log_severity_level = given.log_severity_level
         return copy
+
+    def _has_files_in_memory(self) -> bool:
+        """Nothing but an error shows `add_external_initializers_from_files_in_memory`."""
+        try:
+            self._probe(probe.with_external_initializer())
+        except Exception as error:
+            return "not found from the table" in str(error)
+        return False
 
     def _registers(self, domain: str, name: str) -> bool:
         with suppress(Exception):

@@ -1,51 +1,44 @@
-"""Find a model's prepared entry or build it, and open a session on it."""
+"""Find the entry that has a graph prepared, or build it, and open a session on it.
+
+The graphs of a model are prepared together, so that they store their common weights once. Each is
+found by its own bytes and its data's, whatever its name and however it is reached.
+"""
 
 from __future__ import annotations
 
 import sys
 import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
-from ._entry import (
-    PREPARED,
-    Entry,
-    Record,
-    Refusal,
-    is_intact,
-    mark_used_and_prune,
-    prune,
-    read_record,
-    resource_limits,
-    sample_of,
-    write_record,
-)
-from ._files import ModelFiles, ReplacedError
+from . import _entry
+from ._entry import Entry
+from ._files import ModelFiles
 from ._graph import file_of
-from ._key import Key, key_for
+from ._key import RECIPE, cpu_key, runtime_key, settings_key
 from ._message import Message
-from ._options import Constructor, Options
-from ._prepare.runner import PATIENCE
-from ._prepare.steps import EntryBuilder
-from ._shared import cache, memory, onnx
-from ._shared.disk import below, free_space, is_in_memory
+from ._options import DATA_FOLDER, Constructor, Options
+from ._shared import cache, manifest, memory
+from ._shared.disk import below, is_in_memory
 from ._shared.errors import CacheUnavailableError, WeightsError, short_cause
 from ._shared.log import warn_once
 from ._shared.manifest import fingerprint
-from ._source import Locator, is_at_least, with_real_locations
+from ._source import Locator, Source, is_at_least, sample_of, with_real_locations
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession  # type: ignore[import-untyped, unused-ignore]
 
-WORTH_PREPARING = 8 << 20  # A model with fewer bytes of weights has too little to share.
 TOO_SMALL = "It has under 8 MiB of weights, which is too little to be worth preparing."
+_WORTH_PREPARING = 8 << 20
+_LONG_WAIT = 60  # Seconds.
 
 
 def is_worth_preparing(model: ModelFiles) -> bool:
-    """Whether `mode="auto"` prepares this model."""
-    return bool(model.data) or model.weight_bytes >= WORTH_PREPARING
+    """Whether this model is prepared unless the caller asks for another mode."""
+    return bool(model.data) or model.listing["weight_bytes"] >= _WORTH_PREPARING
 
 
 def unprepared(model: ModelFiles, cause: Exception) -> WeightsError:
@@ -53,23 +46,58 @@ def unprepared(model: ModelFiles, cause: Exception) -> WeightsError:
     return WeightsError(f"Model {model.name!r} cannot be prepared. {cause}")
 
 
-class PreparedSession(NamedTuple):
-    """A session on an entry, with what `status` and `prefetch` need to know of it."""
+def name_in(record: _entry.Record, model: ModelFiles, graph: str) -> str | None:
+    """The name under which a prepared entry has this graph, if it has it."""
+    for name, outcome in record["details"]["graphs"].items():
+        data = outcome["data"].items()
+        if outcome["source"] == model.hashes[graph] and all(
+            model.hashes.get(file_of(graph, location)) == digest for location, digest in data
+        ):
+            return str(name)
+    return None
 
-    session: InferenceSession
+
+class Outcome(TypedDict, total=False):
+    """What an entry's record says of one graph."""
+
+    source: str  # The SHA-256 of the graph that it was made from.
+    data: dict[str, str]  # That of each data file of that graph, by its location.
+    cpu: str | None  # The only CPUs that this outcome holds for, unless it holds for all.
+    # If the graph is prepared:
+    is_shared: bool  # False if a session on it is mostly private even so.
     shared_bytes: int
-    data: Path  # The entry's data file.
+    rewritten: list[str]  # The source's initializers that the optimizer merged or renamed.
+    sample: str | None  # From `sample_of`, for the weights that stay in the installed files.
+    # If it was refused:
+    reason: str
+    memory: int | None  # If memory was the cause: how much must be available to try again.
+    limits: list[int]  # The resource limits of the process that tried.
+
+
+class Found(NamedTuple):
+    """An entry that has prepared a graph, or has refused to."""
+
+    entry: Entry
+    name: str  # Of the graph in the entry.
+
+    @property
+    def outcome(self) -> Outcome:
+        outcome: Outcome = self.entry.record["details"]["graphs"][self.name]
+        return outcome
 
 
 class Preparation:
-    """The entry for one model, one onnxruntime, one CPU and one set of options.
+    """The entries for one model, one onnxruntime and one set of options.
 
     If the caller `insists`, a refusal that the cache remembers is put to the test again, and a
-    cache in RAM is filled whatever that costs. Every method raises CacheUnavailableError where
-    the model has to do without the cache.
+    cache in RAM is filled whatever that costs. With `watches_files`, an installed file that was
+    written to since it was prepared is hashed again. Every method raises CacheUnavailableError
+    where the model has to do without the cache.
     """
 
-    def __init__(self, model: ModelFiles, options: Options, *, insists: bool) -> None:
+    def __init__(
+        self, model: ModelFiles, options: Options, *, insists: bool, watches_files: bool = False
+    ) -> None:
         if not is_at_least(options.ort, 1, 21):
             raise CacheUnavailableError(
                 f"onnxruntime {options.ort.__version__} cannot save prepacked weights. "
@@ -77,184 +105,237 @@ class Preparation:
             )
         if not options.is_cacheable:
             raise CacheUnavailableError(
-                "These SessionOptions add initializers or providers, or save the model, which a "
-                "cached model cannot honour. Leave those out to share the weights."
+                "These SessionOptions bring weights or providers of their own, or save the model, "
+                "which a cached model cannot honour. Leave those out to share the weights."
             )
-        area = cache.trusted_area(PREPARED)
-        self._model = model
-        self._options = options
-        self._insists = insists
-        self.key: Key = key_for(model, options)
-        self.path = area / self.key.name
-        # The key in this name keeps it apart from the names of the model's own files.
-        self._data_name = f"prepared-{self.key.name[:8]}.data"
+        self.model, self.options, self.insists = model, options, insists
+        self._watches_files = watches_files
+        self.settings = settings_key(options)
+        content = fingerprint({name: model.hashes[name] for name in model.weights})
+        # The settings come first, so that a search has to read only the entries that have them.
+        self.key = self.settings[:8] + content[8:]
+        version = model.fingerprint, runtime_key(options.ort)
+        self.user = model.user(["prepared", str(options.ort.__file__)], version)
+
+    @cached_property
+    def cpu(self) -> str:
+        return cpu_key(self.options.ort)
+
+    def graph(self, graph: str) -> Found:
+        """The entry in which this graph is prepared."""
+        found = self._find_or_build(partial(self._find_graph, graph), for_folder=False)
+        if "reason" in found.outcome:
+            raise CacheUnavailableError(found.outcome["reason"])
+        self._warn_if_private(graph, found.outcome)
+        return found
+
+    def folder(self) -> Entry:
+        """An entry with all the graphs under their own names, and with no file of another model."""
+        entry = self._find_or_build(self._find_folder, for_folder=True).entry
+        outcomes = entry.record["details"]["graphs"]
+        if all("reason" in outcome for outcome in outcomes.values()):
+            raise CacheUnavailableError(outcomes[self.model.graphs[0]]["reason"])
+        if not entry.record["files"].keys() >= set(self.model.data):
+            self.refuse_cache_in_memory()
+        for graph, outcome in outcomes.items():
+            self._warn_if_private(graph, outcome)
+        return entry
 
     def session(
         self, graph: str, construct: Constructor, attributes: dict[str, object]
-    ) -> PreparedSession:
-        """Open a session on the entry. One that proves to be damaged is built again, once."""
+    ) -> tuple[InferenceSession, int, Path]:
+        """A session, the bytes that it shares, and the entry's data file.
+
+        An entry that proves to be damaged is built again, once.
+        """
         for _ in range(2):
-            entry = self.entry([graph])
-            if self._options.replaces_any(entry.record["prepared"][graph]["rewritten"]):
+            found = self.graph(graph)
+            if self.options.replaces_any(found.outcome["rewritten"]):
                 raise CacheUnavailableError(
                     "These SessionOptions replace an initializer that the optimizer has merged "
                     "into another. Leave that out to share the weights."
                 )
             try:
-                load = partial(self._load, entry, graph, construct, attributes)
-                opened = self._model.while_unchanged(self._model.weights, load)
+                load = partial(self._load, found, graph, construct, attributes)
+                opened = self.model.while_unchanged(self.model.weights, load)
             except WeightsError:
                 raise
             except Exception as error:  # onnxruntime's errors have no common base.
                 cause = short_cause(error)
             else:
-                mark_used_and_prune(self.path, self.key)
+                _entry.note_use(found.entry.path, self.user)
                 return opened
-            entry.lease.release()
-            if not self._remove_if_damaged(entry):
+            found.entry.lease.release()
+            if not _remove_if_damaged(found.entry):
                 break
         # The entry has been validated, so the cause lies with this caller and is not remembered.
         raise CacheUnavailableError(
             f"Its entry does not load in this process ({cause}). Check the options and limits."
         )
 
-    def entry(self, graphs: list[str]) -> Entry:
-        """An entry in which at least one of these graphs is prepared."""
-        try:
-            entry = Entry.find(self.path)
-            if entry is None or self._is_worth_retrying(entry.record, graphs):
-                # Drop the entry first, since its lease would keep it from being replaced.
-                stale, entry = entry and entry.record, None
-                entry = self._replace(stale)
-        except OSError as error:
-            raise cache.unwritable(self.path.parent, error) from None
-        except MemoryError:
-            raise CacheUnavailableError("Memory ran out. The next start tries again.") from None
-        prepared, refused = entry.record["prepared"], entry.record["refused"]
-        if prepared.keys().isdisjoint(graphs):
-            raise CacheUnavailableError(refused[graphs[0]]["reason"])
-        for graph in graphs:
-            title = f"Model {self._model.name!r}: {graph}"
-            if graph in refused:
-                warn_once(f"{title} is left unprepared. {refused[graph]['reason']}")
-            elif not prepared[graph]["is_shared"]:
-                warn_once(
-                    f"{title} mostly holds memory that processes cannot share, since onnxruntime "
-                    "does not save the packed form of all its weights. Quantized convolutions are "
-                    "the usual cause."
-                )
-        return entry
-
     def refuse_cache_in_memory(self) -> None:
         """For an entry that would hold weights twice, once as they are and once packed."""
-        if not self._insists and is_in_memory(self.path.parent):
+        if not self.insists and is_in_memory(_entry.path_for(self.key).parent):
             raise CacheUnavailableError(
                 f"The cache {cache.root()} is in RAM, where this model would take more memory than "
                 f"it saves. Set {cache.VARIABLE} to a folder on a disk."
             )
 
+    def _find_or_build(self, find: Callable[[], list[Found]], *, for_folder: bool) -> Found:
+        """`find` gives the outcomes for the graphs that the caller needs, all from one entry."""
+        path = _entry.path_for(self.key)
+        try:
+            found = find()
+            if found and not self._is_worth_retrying(found):
+                return found[0]
+            # Keep no entry meanwhile, since its lease would keep it from being replaced.
+            stale, found = [each.entry.record for each in found], []
+            started = time.monotonic()
+            with _entry.writing(path):
+                latest = [each.entry.record for each in find()]
+                if not latest and time.monotonic() > started + _LONG_WAIT:
+                    # Otherwise each waiting worker would sit through the same failure in its turn.
+                    raise CacheUnavailableError("Another process has just failed to prepare it.")
+                if not latest or latest == stale:
+                    with suppress(BlockingIOError):  # A process still uses the present entry.
+                        _builder()(self, for_folder=for_folder)
+                if found := find():
+                    return found[0]
+        except OSError as error:
+            raise cache.unwritable(path.parent, error) from None
+        except MemoryError:
+            raise CacheUnavailableError("Memory ran out. The next start tries again.") from None
+        raise CacheUnavailableError(f"{path} is damaged and in use. Restart its processes.")
+
+    def _entries(self) -> Iterator[Entry]:
+        """The entries with these settings. Those that this very model would make come first."""
+        paths = _entry.starting_with(self.settings[:8])
+        for path in sorted(paths, key=lambda path: cache.key_of(path) != self.key):
+            entry = Entry.find(path)
+            is_prepared = entry and entry.record["kind"] == "prepared"
+            if entry and is_prepared and entry.record["details"]["settings"] == self.settings:
+                yield entry
+
+    def _is_usable(self, found: Found) -> bool:
+        """Whether an outcome holds for this CPU, and its graph is undamaged."""
+        if found.outcome["cpu"] and found.outcome["cpu"] != self.cpu:
+            return False
+        path, record, lease = found.entry
+        if "reason" in found.outcome or _entry.is_intact(path, record, [found.name]):
+            return True
+        lease.release()
+        with suppress(OSError), cache.writing(path, wait=False):
+            _entry.discard(path, is_damaged=True)
+        return False
+
+    def _find_graph(self, graph: str) -> list[Found]:
+        refusals = []
+        for entry in self._entries():
+            name = name_in(entry.record, self.model, graph)
+            if name and self._is_usable(found := Found(entry, name)):
+                if "reason" not in found.outcome:
+                    return [found]
+                refusals.append(found)
+        return sorted(refusals, key=lambda each: cache.age(each.entry.path))[:1]
+
+    def _find_folder(self) -> list[Found]:
+        model = self.model
+        for entry in self._entries():
+            details, files = entry.record["details"], entry.record["files"]
+            sources = {name: outcome["source"] for name, outcome in details["graphs"].items()}
+            copies = {name: files[name]["sha256"] for name in files.keys() - details["made"]}
+            if (
+                sources == {graph: model.hashes[graph] for graph in model.graphs}
+                and copies.items() <= model.hashes.items()
+                and all(name_in(entry.record, model, graph) for graph in model.graphs)
+                and all(map(self._is_usable, found := [Found(entry, g) for g in model.graphs]))
+            ):
+                return found
+        return []
+
+    def _is_worth_retrying(self, found: list[Found]) -> bool:
+        def may_pass_now(each: Found) -> bool:
+            needed, limits = each.outcome["memory"], each.outcome["limits"]
+            has_room = needed and (memory.available_memory() or 0) >= needed
+            is_old = not each.entry.record["files"] and cache.age(each.entry.path) > cache.DAY
+            return bool(has_room or is_old or limits != resource_limits())
+
+        refusals = [each for each in found if "reason" in each.outcome]
+        return (self.insists and len(refusals) == len(found)) or any(map(may_pass_now, refusals))
+
+    def _warn_if_private(self, graph: str, outcome: Outcome) -> None:
+        title = f"Model {self.model.name!r}: {graph}"
+        if "reason" in outcome:
+            warn_once(f"{title} is left unprepared. {outcome['reason']}")
+        elif not outcome["is_shared"]:
+            warn_once(
+                f"{title} mostly holds memory that processes cannot share, since onnxruntime does "
+                "not save the packed form of all its weights. Quantized convolutions are the "
+                "usual cause."
+            )
+
     def _load(
-        self, entry: Entry, graph: str, construct: Constructor, attributes: dict[str, object]
-    ) -> PreparedSession:
-        data = below(entry.folder, file_of(graph, self._data_name))
-        parsed = Message.parse(below(entry.folder, graph).read_bytes())
-        source = with_real_locations(parsed, Locator(self._model, graph, [data]).span)
-        if sample_of(source.spans) != entry.record["prepared"][graph]["sample"]:
-            self._model.check_hashes(self._model.data)
-            raise ValueError("its weights are not those that were prepared")
+        self, found: Found, graph: str, construct: Constructor, attributes: dict[str, object]
+    ) -> tuple[InferenceSession, int, Path]:
+        entry, model = found.entry, self.model
+        if self._watches_files and model.is_built:
+            _check_files_written_since(entry, model)
+        data = below(entry.folder, file_of(found.name, entry.record["details"]["data_name"]))
+        encoded = below(entry.folder, found.name).read_bytes()
+        source = Source(encoded, {DATA_FOLDER: str(data.parent.resolve())})
+        if sample := found.outcome["sample"]:  # Some of the weights are in the installed files.
+            source = with_real_locations(Message.parse(encoded), Locator(model, graph, [data]).span)
+            own = data.resolve()
+            if sample_of(span for span in source.spans if span.path != own) != sample:
+                model.check_hashes(model.data)
+                raise ValueError("its weights are not those that were prepared")
         attributes = {**attributes, "graph_optimization_level": 0}
-        session = self._options.create(source.model, construct, source.entries, attributes)
+        session = self.options.create(source.model, construct, source.entries, attributes)
         if sys.platform == "win32":  # Windows cannot remove a file that is mapped.
             session._weights_lease = entry.lease
-        return PreparedSession(session, sum(span.size for span in source.spans), data)
+        return session, found.outcome["shared_bytes"], data
 
-    def _remove_if_damaged(self, entry: Entry) -> bool:
-        try:
-            if is_intact(entry.folder, entry.record["files"]):
-                return False
-            with cache.writing(self.path):  # Another process may have built it again meanwhile.
-                if not is_intact(entry.folder, entry.record["files"]):
-                    cache.discard(self.path, is_damaged=True)
-        except OSError as error:
-            raise cache.unwritable(self.path, error) from None
-        return True
 
-    def _is_worth_retrying(self, record: Record, graphs: list[str]) -> bool:
-        def may_pass_now(refusal: Refusal) -> bool:
-            has_room = refusal["memory"] and (memory.available_memory() or 0) >= refusal["memory"]
-            is_old = not record["files"] and cache.age(self.path) > cache.DAY
-            return bool(has_room or is_old or refusal["limits"] != resource_limits())
+def _builder() -> Callable[..., None]:
+    """Only a first start imports the code that prepares. By then the app may have been upgraded."""
+    with suppress(Exception):
+        from ._prepare import publishing, steps
 
-        refusals = [record["refused"][graph] for graph in graphs if graph in record["refused"]]
-        return (self._insists and len(refusals) == len(graphs)) or any(map(may_pass_now, refusals))
+        if steps.RECIPE == RECIPE:
+            return publishing.build_entry
+    raise CacheUnavailableError("The app was replaced while in use. Restart it.")
 
-    def _replace(self, stale: Record | None) -> Entry:
-        """Build the entry, unless another process does so first. `stale` is the present one."""
-        if is_in_memory(self.path.parent) and self._bytes_stored_twice() > self._model.size // 8:
-            self.refuse_cache_in_memory()
-        started = time.monotonic()
-        with cache.writing(self.path):
-            latest = read_record(self.path)
-            if latest is None and time.monotonic() > started + PATIENCE:
-                # Otherwise each waiting worker would sit through the same timeout in its turn.
-                raise CacheUnavailableError("Another process has just failed to prepare it.")
-            if latest is None or latest == stale:
-                with suppress(BlockingIOError):  # A process still uses the present entry.
-                    cache.discard(self.path, is_damaged=latest is None)
-                    self._build()
-            if entry := Entry.find(self.path):
-                return entry
-        raise CacheUnavailableError(f"{self.path} is damaged and in use. Restart its processes.")
 
-    def _bytes_stored_twice(self) -> int:
-        """Inline weights are copied to the entry and float16 ones are widened, before packing."""
-        graphs = len(self._model.graphs)
-        tensors = {t[3:]: t for t in self._model.tensor_index()}.values()
-        return sum(t.size for t in tensors if t.file < graphs or t.data_type == onnx.FLOAT16)
+def _check_files_written_since(entry: Entry, model: ModelFiles) -> None:
+    """The manifest's hashes hold for the files as they were installed, and a user may edit those.
 
-    def _build(self) -> None:
-        for draft in cache.entries(PREPARED):  # What a killed process left needs to make room.
-            if draft.name.startswith(self.key.name):
-                cache.discard(draft)
-        prune(self.key, is_building=True)
-        if free_space(self.path.parent) < 2 * self._model.size:
-            prune(self.key, is_short_of_disk=True)
-        draft = cache.new_draft(self.path)
-        try:
-            write_record(draft, self._fill(draft), self.key)
-            draft.rename(self.path)
-        finally:
-            with suppress(OSError):
-                cache.discard(draft)
+    An image keeps modification times, so its start still hashes nothing.
+    """
+    installed = model.store.status(manifest.NAME)
+    checked = max(entry.checked_at, installed.stamp.modified if installed else 0)
+    if names := [name for name in model.weights if model.statuses[name].stamp.modified > checked]:
+        model.check_hashes(names)
+        entry.mark_checked()
 
-    def _fill(self, draft: Path) -> Record:
-        model = self._model
-        before = model.confirm(model.weights)
-        builder = EntryBuilder(model, self._options, draft / "files", self._data_name)
-        try:
-            builder.build()
-        except Exception as error:
-            model.confirm(model.weights)
-            if isinstance(error, OSError | WeightsError | MemoryError):
-                raise
-            # No model may cost the app more than a fallback.
-            raise CacheUnavailableError(
-                f"What onnxruntime saved is not usable: {error!r}."
-            ) from error
-        # An equal hash afterwards is not enough: another version may have been there in between.
-        if model.confirm(model.weights) != before:
-            raise CacheUnavailableError(str(ReplacedError(model.name)))
-        folder = fingerprint(builder.files)[:8]
-        if builder.files:
-            (draft / "files").rename(draft / folder)
-        return Record(
-            model=model.name,
-            fingerprint=model.fingerprint,
-            generation=self.key.generation,
-            onnxruntime=self._options.ort.__version__,
-            options=self._options.graph_settings(),
-            folder=folder,
-            files=builder.files,
-            prepared=builder.prepared,
-            refused=builder.refused,
-        )
+
+def _remove_if_damaged(entry: Entry) -> bool:
+    try:
+        if _entry.is_intact(entry.path, entry.record):
+            return False
+        with _entry.writing(entry.path):  # Another process may have built it again meanwhile.
+            if not _entry.is_intact(entry.path, entry.record):
+                _entry.discard(entry.path, is_damaged=True)
+    except OSError as error:
+        raise cache.unwritable(entry.path, error) from None
+    return True
+
+
+def resource_limits() -> list[int]:
+    """The limits of this process that can make onnxruntime fail."""
+    if sys.platform == "win32":
+        return []
+    else:  # noqa: RET505 (mypy follows platforms only through branches)
+        import resource
+
+        kinds = resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_FSIZE
+        return [resource.getrlimit(kind)[0] for kind in kinds]

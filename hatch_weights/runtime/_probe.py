@@ -22,6 +22,12 @@ def with_empty_initializers(names: Sequence[str]) -> bytes:
     return _model(names, *((onnx.GRAPH_INITIALIZER, _empty_tensor(name)) for name in names))
 
 
+def with_external_initializer() -> bytes:
+    """onnxruntime looks for this initializer among the files that the options hold in memory."""
+    tensor = _empty_tensor("y") + onnx.external_fields([("location", "."), ("length", "0")])
+    return _model(["y"], (onnx.GRAPH_INITIALIZER, tensor))
+
+
 def with_function(domain: str, name: str) -> bytes:
     """One node with no inputs, which calls a function that gives a tensor of `FUNCTION_SHAPE`.
 

@@ -6,18 +6,15 @@ onnxruntime module, and has only types of the standard library. Its layout must 
 
 from __future__ import annotations
 
-import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from ._options import Constructor
 from ._shared.errors import WeightsError, missing_dependency
 from ._shared.fork import forks_delayed
 from ._shared.memory import release_free_memory
@@ -101,32 +98,3 @@ def register(ort: ModuleType, session: InferenceSession, row: SessionStatus) -> 
     """Have `status` list this session for as long as it lives."""
     session._weights_status = row
     state_of(ort).sessions[id(session)] = session
-
-
-def reopen_through(
-    session: InferenceSession, path: str, reopen: Callable[[Constructor, Any], object]
-) -> None:
-    """Have the session name `path`, and call `reopen` whenever onnxruntime would open it again.
-
-    That happens in `set_providers`, and after a provider fails. By then the files may be another
-    version's, and the new providers may not suit a prepared graph.
-    """
-    session._model_path, session._model_bytes = path, None
-    # A strong reference to the session would keep it and its memory until a garbage collection.
-    session._create_inference_session = partial(_reopen, weakref.ref(session), reopen)
-
-
-def _reopen(
-    reference: Callable[[], Any],
-    reopen: Callable[[Constructor, Any], object],
-    providers: Any,
-    *arguments: object,
-) -> None:
-    def construct(model: Any, options: Any) -> Any:
-        session, is_bytes = reference(), isinstance(model, bytes)
-        session._model_path = None if is_bytes else os.fspath(model)
-        session._model_bytes, session._sess_options = model if is_bytes else None, options
-        type(session)._create_inference_session(session, providers, *arguments)
-        return session
-
-    reopen(construct, providers)

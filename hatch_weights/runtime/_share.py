@@ -1,36 +1,17 @@
-"""`share()`: a wrapper around `InferenceSession.__init__` that opens every model as prepared."""
+"""`share()`: a wrapper around `InferenceSession.__init__` that has the loader open each model."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable
 from functools import wraps
-from itertools import pairwise
-from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-from ._entry import PREPARED
-from ._low_memory import LOW_MEMORY_OPTIONS, give_back_after_runs, unmap_large_blocks_when_freed
-from ._options import Constructor, borrowed
-from ._prepare.runner import PREPARING_VARIABLE
-from ._prepared import TOO_SMALL, WORTH_PREPARING
-from ._process import (
-    SessionStatus,
-    import_onnxruntime,
-    is_memory_low_everywhere,
-    loader_at_work,
-    register,
-    reopen_through,
-    require_choice,
-    state_of,
-)
-from ._providers import NOT_ON_CPU, runs_on_cpu
-from ._session import SessionRequest
-from ._shared import cache
-from ._shared.errors import CacheUnavailableError
-from ._shared.log import warn_once
-from ._unlisted import UnlistedModel
+from ._child import PREPARING_VARIABLE
+from ._low_memory import unmap_large_blocks_when_freed
+from ._process import import_onnxruntime, is_memory_low_everywhere, require_choice, state_of
+from ._session import LibraryCall, Request, open_session
 
 
 def share(*, memory: Literal["default", "low"] = "default") -> Sharing:
@@ -96,73 +77,8 @@ def _wrap(ort: ModuleType, stock: Callable[..., None]) -> Callable[..., None]:
             stock(session, model, options, providers, provider_options, **more)
             return session
 
-        request = _SharedRequest(
-            ort, path_or_bytes, sess_options, more, is_memory_low_everywhere(ort)
-        )
-        request.open(construct, providers)
+        call = LibraryCall(path_or_bytes, more)
+        request = Request(ort, call, "auto", sess_options, is_memory_low_everywhere(ort))
+        open_session(request, construct, providers, provider_options)
 
     return wrapper
-
-
-class _SharedRequest(NamedTuple):
-    """The arguments that a library gave to InferenceSession."""
-
-    ort: ModuleType
-    source: Any
-    given: Any
-    keywords: dict[str, Any]
-    is_memory_low: bool
-
-    def open(self, construct: Constructor, providers: Any) -> None:
-        is_path = isinstance(self.source, str | os.PathLike)
-        path = Path(os.fsdecode(self.source)).absolute() if is_path else None
-        is_worth_a_warning = False
-        try:
-            with loader_at_work(self.ort):
-                session, row = self._open_prepared(path, construct, providers)
-        except Exception as error:  # If the model or an argument is wrong, onnxruntime will say so.
-            session, row = None, SessionStatus(path, "plain", str(error), 0)
-            is_worth_a_warning = isinstance(error, CacheUnavailableError)
-        if session is None:
-            session = self._open_as_stock(construct)
-            if is_worth_a_warning:
-                warn_once(f"{path} keeps its weights private. {row.reason}", topic=str(path))
-        register(self.ort, session, row)
-        if self.is_memory_low:
-            give_back_after_runs(self.ort, session)
-
-    def _open_prepared(
-        self, path: Path | None, construct: Constructor, providers: Any
-    ) -> tuple[Any, SessionStatus]:
-        """Raises, with the reason for `status()`, if the model has to open as stock."""
-        if path is None or path.is_dir():
-            raise ValueError("The model was not given as the path of a file.")
-        reads_config = os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1"
-        keywords = (value for key, value in self.keywords.items() if key != "enable_fallback")
-        if reads_config or any(keywords):
-            raise ValueError("It was opened with settings that a prepared model cannot honour.")
-        if not runs_on_cpu(self.ort, providers):
-            raise ValueError(NOT_ON_CPU)
-        model = UnlistedModel(path)
-        if any(p.name == PREPARED and cache.is_entry(e) for e, p in pairwise(path.parents)):
-            # It comes from `folder()`, and shares its weights as it is.
-            return None, SessionStatus(path, "prepared", None, model.weight_bytes)
-        if model.weight_bytes < WORTH_PREPARING:
-            raise ValueError(TOO_SMALL)
-        request = SessionRequest(self.ort, model, model.graphs[0], self.given, self.is_memory_low)
-        options = request.options()
-        if options.has_data_folder:
-            raise ValueError("Its SessionOptions name another folder for the data files.")
-        session, row, _ = request.open_prepared(options, construct)
-        # Libraries find their other files by the path, and hand the options to further sessions.
-        reopen_through(session, os.fspath(self.source), self.open)
-        session._sess_options = self.given if options.custom_operators else options.copy()
-        session._sess_options_initial = self.given
-        return session, row
-
-    def _open_as_stock(self, construct: Constructor) -> Any:
-        are_options_valid = self.given is None or isinstance(self.given, self.ort.SessionOptions)
-        if not (self.is_memory_low and are_options_valid):
-            return construct(self.source, self.given)
-        with borrowed(options := self.given or self.ort.SessionOptions(), {}, LOW_MEMORY_OPTIONS):
-            return construct(self.source, options)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
@@ -17,7 +19,9 @@ from ._options import DATA_FOLDER
 from ._shared import onnx
 from ._shared.disk import below
 from ._shared.errors import CacheUnavailableError
-from ._store import Span
+from ._store import Archive, Span
+
+_SAMPLE = 256
 
 
 class Source(NamedTuple):
@@ -66,7 +70,8 @@ def installed_source(model: ModelFiles, graph: str, ort: ModuleType) -> Source:
     if folder and not has_refused_links(model, folder, [graph]):
         return Source(str(below(folder, graph)), {})
     if not model.data:
-        return Source(model.read(graph), {})
+        is_in_archive = isinstance(model.store, Archive)
+        return Source(model.read(graph) if is_in_archive else str(model.where(graph)), {})
     parsed, locator = Message.parse(model.read(graph)), Locator(model, graph)
     if nested := list(nested_tensors(parsed)):
         try:
@@ -92,6 +97,22 @@ def with_real_locations(
         point_to(tensor.message, locations[path], offset, size, tensor.entries)
     spans = frozenset(span for _, span in found)
     return Source(model.encode(), {DATA_FOLDER: root} if root else {}, spans)
+
+
+def sample_of(spans: Iterable[Span]) -> str:
+    """A hash of the first bytes of each weight, whatever their order and place.
+
+    It shows at little cost that the installed data is another model's, although the manifest has
+    not changed, as happens halfway through an upgrade that overwrites files.
+    """
+    samples = []
+    by_file = sorted(spans, key=lambda span: str(span.path))
+    for path, group in groupby(by_file, lambda span: span.path):
+        with path.open("rb", buffering=0) as file:
+            for span in group:
+                file.seek(span.offset)
+                samples.append(file.read(min(span.size, _SAMPLE)))
+    return hashlib.sha256(b"".join(sorted(samples))).hexdigest()
 
 
 def nested_tensors(model: Message) -> Iterator[ExternalTensor]:

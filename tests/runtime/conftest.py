@@ -1,4 +1,6 @@
+import hashlib
 import importlib
+import json
 import os
 import shutil
 import sys
@@ -87,8 +89,8 @@ class Site:
         return importlib.import_module("my_app._weights")
 
     def private(self, module):
-        """A module of the loader that was imported last."""
-        return sys.modules[f"my_app._weights.{module}"]
+        """A module of the loader that was imported last, for a fault that has no other way in."""
+        return importlib.import_module(f"my_app._weights.{module}")
 
     def load(self, name):
         return self.loader().load(name)
@@ -100,6 +102,13 @@ class Site:
         code = "import runpy; runpy.run_module('my_app._weights', run_name='__main__')"
         return self.python(code, *arguments, **more).output
 
+    def cached(self):
+        """What `info` says of each cache entry of this app, by the entry's path."""
+        code = "import runpy; runpy.run_module('my_app._weights', run_name='__main__')"
+        facts = json.loads(self.python(code, "info", "--json").stdout)
+        owners = facts["models"] + facts["unlisted"]
+        return {Path(entry["path"]): entry for owner in owners for entry in owner["cache"]}
+
 
 def _forget():
     for name in [name for name in sys.modules if name.split(".")[0] == "my_app"]:
@@ -107,8 +116,13 @@ def _forget():
 
 
 @pytest.fixture
-def site_at(monkeypatch):
-    yield lambda path: Site(path, monkeypatch)
+def sites():
+    return {}
+
+
+@pytest.fixture
+def site_at(monkeypatch, sites):
+    yield lambda path: sites.setdefault(path, Site(path, monkeypatch))
     _forget()
 
 
@@ -144,8 +158,33 @@ def expected(project):
 
 
 @pytest.fixture
-def entries(cache):
-    return lambda: sorted(cache.glob("prepared-2/*"))
+def entries(sites):
+    """The paths of the cache entries that any of the test's apps shows in `info`."""
+    return lambda: sorted({path for s in sites.values() if s.path.exists() for path in s.cached()})
+
+
+@pytest.fixture
+def cache_size(cache):
+    return lambda: sum(path.stat().st_size for path in cache.rglob("*") if path.is_file())
+
+
+@pytest.fixture
+def hashed(monkeypatch):
+    """A list with the size of each block that this process hashes from now on."""
+    sizes, real = [], hashlib.sha256
+
+    class Counting:
+        def __init__(self, first=b""):
+            self._hasher = real()
+            self.hexdigest, self.digest = self._hasher.hexdigest, self._hasher.digest
+            self.update(first)
+
+        def update(self, block):
+            sizes.append(len(block))
+            self._hasher.update(block)
+
+    monkeypatch.setattr(hashlib, "sha256", Counting)
+    return sizes
 
 
 @pytest.fixture

@@ -11,6 +11,8 @@ from tests.support import models
 from tests.support.apps import App, call, snapshot, unpack
 from tests.support.models import floats
 
+pytestmark = pytest.mark.onnxruntime
+
 
 @pytest.fixture(params=["wheel", "shebang", "zipapp"])
 def archive(request, project, tmp_path, site_at):
@@ -31,6 +33,7 @@ def deflated(tmp_path, site_at):
     return site_at(app.wheel())
 
 
+@pytest.mark.windows
 def test_stored_members_are_mapped_in_place(archive, cache, site):
     wanted = models.run(site.load("heavy").session("mapped"))
     model = archive.load("heavy")
@@ -50,9 +53,10 @@ def test_stored_members_are_mapped_in_place(archive, cache, site):
 @pytest.mark.prepares
 def test_preparing_from_an_archive_extracts_nothing(archive, cache, expected):
     assert models.run(archive.load("big").session("prepared")) == expected
-    assert os.listdir(cache) == ["prepared-2"]
+    assert not list(cache.rglob("big.onnx.data"))
 
 
+@pytest.mark.windows
 def test_paths_extract_once_and_again_if_cut_short(archive, cache, expected):
     model = archive.load("big")
     assert "big.json" in model.files
@@ -61,8 +65,8 @@ def test_paths_extract_once_and_again_if_cut_short(archive, cache, expected):
     assert [path.name for path in cache.rglob("big.*")] == ["big.json"]
     assert models.run(model.path) == expected
     inode = model.path.stat().st_ino
-    os.truncate(model.files["big.onnx.data"], 9)
     assert archive.load("big").path.stat().st_ino == inode
+    os.truncate(model.files["big.onnx.data"], 9)
     assert models.run(model.path) == expected
 
 
@@ -90,7 +94,7 @@ def test_a_damaged_member_is_never_extracted(site, site_at, tmp_path, cache):
     loader = site_at(tmp_path / "bad.pyz").loader()
     with pytest.raises(loader.WeightsError, match=r"big\.json is damaged"):
         loader.load("big").files["big.json"]
-    assert not any(snapshot(cache).values())
+    assert not any(b"rate" in content for content in snapshot(cache).values())
 
 
 def test_an_archive_that_is_replaced_is_not_misread(archive):

@@ -1,7 +1,10 @@
 import os
 import shutil
+import signal
 import stat
+import subprocess
 import sys
+import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -11,16 +14,39 @@ import onnxruntime
 import pytest
 
 from hatch_weights.runtime._shared.lock import locked
-from tests.support import models, needs
+from tests.support import graphs, models, needs
 from tests.support.apps import App, snapshot, unpack
 
 pytestmark = pytest.mark.prepares
 SESSION = "from my_app._weights import load; load('big').session()"
 
 
+# Has a process do something when it starts the child that prepares.
+ON_PREPARING = """
+import os, shutil, signal, sys, time
+def on_preparing(action):
+    actions = [action]
+    sys.addaudithook(lambda event, _: event == "subprocess.Popen" and actions and actions.pop()())
+"""
+
+
 def data_of(entry):
-    (path,) = entry.glob("*/*.data")
+    (path,) = entry.rglob("*.data")
     return path
+
+
+def flip(path, at):
+    content = bytearray(path.read_bytes())
+    content[at] ^= 0x40
+    path.write_bytes(content)
+
+
+def area_of(site):
+    """The folder in which this app's entries will be, made by the loader itself."""
+    site.command("prepare", "big")
+    (entry,) = site.cached()
+    site.command("clear", "--all")
+    return entry.parent
 
 
 def test_a_warm_cache_is_private_and_is_not_written_again(site, cache, entries):
@@ -47,73 +73,133 @@ def test_the_key_covers_what_shapes_the_result_and_nothing_else(site, entries, m
     assert count() == count(intra_op_num_threads=1, enable_cpu_mem_arena=False) == 1
     assert count(graph_optimization_level=onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC) == 2
     assert count("optimization.enable_gelu_approximation", "1") == 3
-    monkeypatch.setattr(site.private("_key"), "cpu_features", lambda: ["another"])
-    assert count() == 4
     features = numpy._core._multiarray_umath.__cpu_features__
     monkeypatch.setitem(features, "Another", True)
-    assert count() == 5
+    assert count() == 3
     before = entries()
     monkeypatch.setattr(onnxruntime, "get_build_info", lambda: "another build")
-    assert count() == 5  # The same install with a new onnxruntime: one entry replaces another.
-    assert entries() != before
-    assert count("optimization.minimal_build_optimizations", "apply") == 6
+    assert count() == 1  # The same install with a new onnxruntime: one entry replaces the others.
+    assert entries()[0] not in before
+    assert count("optimization.minimal_build_optimizations", "apply") == 2
 
 
+@pytest.mark.fast
+def test_an_entry_that_depends_on_the_cpu_lives_beside_those_of_other_cpus(install, monkeypatch):
+    site = install({"m.onnx": graphs.convolution(), "n.onnx": models.mlp(64, 64)})
+    said = site.command("prepare")
+    assert "m: prepared for one kind of CPU only" in said
+    assert "n: prepared for every" in said
+    first = site.cached()
+    monkeypatch.setitem(numpy._core._multiarray_umath.__cpu_features__, "Another", True)
+    for name in "mn":
+        site.load(name).session("prepared")
+    assert first.keys() < site.cached().keys()
+    assert sorted(entry["portable"] for entry in site.cached().values()) == [False, False, True]
+    assert site.command("info").count("one kind of CPU only") == 2
+
+
+@pytest.mark.windows
 def test_workers_that_start_together_prepare_once(site, entries, tmp_path):
     code = """
-        import pathlib, sys, time
+        import pathlib, onnxruntime
         from my_app._weights import load
-        from my_app._weights._prepare.steps import EntryBuilder
-        import onnxruntime
-        build = EntryBuilder.build
-        EntryBuilder.build = lambda *a: (print("saving"), time.sleep(0.5), build(*a))[2]
+        on_preparing(lambda: (print("saving"), time.sleep(0.5)))
         pathlib.Path(sys.argv[1], sys.argv[2] + ".ready").touch()
         while len(list(pathlib.Path(sys.argv[1]).glob("*.ready"))) < 4:
             time.sleep(0.01)
         load("big").session("prepared")
     """
+    code = ON_PREPARING + textwrap.dedent(code)
     with ThreadPoolExecutor(4) as pool:
         outputs = pool.map(lambda number: site.python(code, tmp_path, number).stdout, range(4))
     assert "".join(outputs) == "saving\n"
     assert len(entries()) == 1
 
 
-def test_a_kill_midway_leaves_nothing_that_is_used(site, entries, expected):
+@pytest.mark.windows
+def test_a_kill_midway_leaves_nothing_that_is_used(site, entries, expected, cache_size):
     code = "import os; os.fsync = lambda _: os.kill(os.getpid(), 9)\n"
     site.python(code + SESSION, ok=False)
-    assert {path.suffix for path in entries()} == {".partial", ".lock"}
+    assert entries() == []
     assert models.run(site.load("big").session("prepared")) == expected
-    assert [path.suffix for path in entries()] == [""]
+    (entry,) = site.cached().values()
+    assert cache_size() < entry["size"] + 10_000
+
+
+@pytest.mark.parametrize("ending", ["os.kill(os.getpid(), 9)", "sys.exit(1)"])
+def test_after_two_workers_were_killed_while_preparing_the_next_one_starts(ending, site, cache):
+    """gunicorn has a worker that times out exit, and kills it if that fails."""
+    worker = f"{ON_PREPARING}on_preparing(lambda: {ending})\n{SESSION}"
+    for _ in range(2):
+        site.python(worker, ok=False)
+        site.python(SESSION.replace("big", "heavy"))  # Pruning must not forget the attempts.
+        site.command("clear", "heavy")
+    said = site.python(worker).stderr
+    assert 'runs in mode="mapped"' in said
+    assert "_weights prepare" in said
+    age(cache, 1)
+    assert site.python(SESSION).stderr == ""
+
+
+@needs.fork
+def test_a_process_waits_for_a_slow_preparer_but_not_for_a_suspended_one(site):
+    def start(name, action):
+        code = f"{ON_PREPARING}on_preparing(lambda: (print(flush=True), {action}))\n{SESSION}"
+        command = [sys.executable, "-c", code.replace("big", name)]
+        process = subprocess.Popen(command, cwd=site.path, stdout=subprocess.PIPE)
+        process.stdout.readline()
+        return process
+
+    with (
+        start("heavy", "time.sleep(14)"),
+        start("big", f"os.kill(os.getpid(), {signal.SIGSTOP.value})") as suspended,
+        ThreadPoolExecutor() as pool,
+    ):
+        try:
+            patient, other = pool.map(site.python, [SESSION.replace("big", "heavy"), SESSION])
+        finally:
+            suspended.kill()
+    assert patient.stderr == ""
+    assert "suspended" in other.stderr
 
 
 @needs.rlimits
 @pytest.mark.parametrize("limit", [100, 200_000, 500_000])
-def test_a_disk_that_fills_midway_leaves_nothing_and_auto_carries_on(limit, site, entries):
+def test_a_disk_that_fills_midway_leaves_nothing_and_auto_carries_on(limit, site, cache_size):
     code = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))\n"
     assert 'runs in mode="mapped"' in site.python(code + SESSION).stderr
-    assert entries() == []
+    assert cache_size() == 0
 
 
-@pytest.mark.parametrize(
-    "harm",
-    [
-        lambda entry: os.truncate(data_of(entry), 5000),
-        lambda entry: data_of(entry).unlink(),
-        lambda entry: (entry / "entry.json").write_text("[1"),
-        lambda entry: next(entry.glob("*/big.onnx")).write_bytes(
-            bytes(next(entry.glob("*/big.onnx")).stat().st_size)
-        ),
-        lambda entry: (entry / "hatch-weights-entry").unlink(),
-        shutil.rmtree,
-    ],
-    ids=["short", "missing", "record", "graph", "marker", "gone"],
-)
+HARMS = {
+    "short": lambda entry: os.truncate(data_of(entry), 5000),
+    "missing": lambda entry: data_of(entry).unlink(),
+    "cut record": lambda entry: next(entry.glob("*.json")).write_text("[1"),
+    "flipped record": lambda entry: flip(next(entry.glob("*.json")), -200),
+    "flipped graph": lambda entry: flip(
+        graph := next(entry.rglob("big.onnx")),
+        graph.read_bytes().index(models.floats(129).tobytes()) + 2,
+    ),
+    "empty files": lambda entry: [p.unlink() for p in entry.iterdir() if not p.stat().st_size],
+    "gone": shutil.rmtree,
+}
+
+
+@pytest.mark.windows
+@pytest.mark.onnxruntime
+@pytest.mark.parametrize("harm", HARMS)
 def test_a_broken_entry_is_rebuilt(harm, site, entries, expected):
     model = site.load("big")
     model.session()
-    harm(entries()[0])
+    HARMS[harm](entries()[0])
     assert models.run(model.session("prepared")) == expected
     model.verify()
+
+
+def test_a_damaged_graph_is_never_given_in_a_folder(site, entries, expected):
+    site.command("path", "big")
+    HARMS["flipped graph"](entries()[0])
+    assert models.run(site.load("big").folder() / "big.onnx") == expected
 
 
 def test_verify_finds_and_removes_a_damaged_entry(site, entries, expected):
@@ -128,15 +214,16 @@ def test_verify_finds_and_removes_a_damaged_entry(site, entries, expected):
     assert models.run(model.session()) == expected
 
 
-def test_a_damaged_install_never_reaches_the_cache(site, entries):
+def test_a_damaged_install_never_reaches_the_cache(site, cache_size):
     with (site.folder / "big/big.onnx.data").open("r+b") as file:
         file.write(b"flip")
     loader = site.loader()
     with pytest.raises(loader.WeightsError, match=r"big\.onnx\.data is damaged"):
         loader.load("big").session()
-    assert entries() == []
+    assert cache_size() == 0
 
 
+@pytest.mark.windows
 def test_an_entry_goes_when_its_last_user_moves_on(site, site_at, entries, expected, tmp_path):
     app = App.standard(tmp_path / "upgrade")
     models.save(models.mlp(257, 129, 300, seed=9), app.root / "models/big.onnx")
@@ -159,7 +246,7 @@ def test_an_entry_goes_when_its_last_user_moves_on(site, site_at, entries, expec
 
     unpack(upgrade, other.path)
     other.load("big").session()
-    assert old not in entries()
+    assert not old.exists()
     assert running is None or models.run(running) == expected
 
 
@@ -167,15 +254,18 @@ def test_an_entry_goes_when_its_last_user_moves_on(site, site_at, entries, expec
 def test_an_entry_that_nobody_has_used_for_a_month_goes(site, entries):
     site.load("big").session()
     (old,) = entries()
-    for marker in old.glob("users/*"):
-        os.utime(marker, (time.time() - 31 * 86400,) * 2)
+    age(old, 29)
+    site.load("outline").session()
+    assert old.exists()
+    site.command("clear", "outline")
+    age(old, 31)
     site.load("heavy").session()
     assert len(entries()) == 1
     assert not old.exists()
 
 
 @pytest.mark.parametrize(
-    "lack", ["folder", pytest.param("trust", marks=needs.modes), "disk", "memory", "version"]
+    "lack", ["folder", pytest.param("trust", marks=needs.modes), "disk", "version"]
 )
 @pytest.mark.fast
 def test_auto_falls_back_and_says_why_once(lack, site, cache, monkeypatch, caplog, entries):
@@ -183,12 +273,9 @@ def test_auto_falls_back_and_says_why_once(lack, site, cache, monkeypatch, caplo
     if lack == "folder":
         cache.write_text("a file is in the way")
     elif lack == "trust":
-        (cache / "prepared-2").mkdir(parents=True)
-        (cache / "prepared-2").chmod(0o777)
+        area_of(site).chmod(0o777)
     elif lack == "disk":
         monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-    elif lack == "memory":
-        monkeypatch.setattr(site.private("_shared.memory"), "available_memory", lambda: 1000)
     else:
         monkeypatch.setattr(onnxruntime, "__version__", "1.20.1")
     why = {"folder": "cannot be written", "trust": "Another user", "version": "1.21"}.get(
@@ -203,22 +290,36 @@ def test_auto_falls_back_and_says_why_once(lack, site, cache, monkeypatch, caplo
     assert entries() == []
 
 
-def test_a_model_that_onnxruntime_cannot_load_back_is_not_prepared_at_every_start(
-    site, monkeypatch
-):
-    model, attempts = site.load("big"), []
+@needs.modes
+@pytest.mark.parametrize("is_filled", [True, False])
+def test_a_cache_that_another_user_made_is_not_trusted(is_filled, site, monkeypatch):
+    area = area_of(site)
+    if is_filled:
+        site.command("prepare", "big")
+    if os.geteuid() == 0:  # What belongs to root is trusted by all.
+        os.chown(area, 12345, 12345)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: 12345)
+    loader = site.loader()
+    with pytest.raises(loader.WeightsError, match="Another user can write"):
+        loader.load("big").session("prepared")
 
-    def junk(_):
-        attempts.append(1)
-        return b"junk"
 
-    with monkeypatch.context() as patch:
-        patch.setattr(site.private("_prepare.packing").Batches, "whole_graph", junk)
-        assert models.run(model.session()) == models.run(model.session())
-    assert attempts == [1]
-    assert "refused" in site.command("info", "big")
-    model.session("prepared")
-    assert "prepared for" in site.command("info", "big")
+def test_a_model_that_cannot_be_prepared_is_not_tried_at_every_start(install, cache):
+    proto = models.mlp(64, 64)
+    proto.opset_import.add(domain="absent", version=1)
+    proto.graph.node.append(models.node("Unknown", ["y"], ["z"], domain="absent"))
+    site = install({"big.onnx": proto})
+    code = f"{ON_PREPARING}on_preparing(lambda: print('tried'))\n{SESSION}"
+
+    def tries(code):
+        return site.python(code, ok=False).stdout == "tried\n"
+
+    assert [tries(code), tries(code)] == [True, False]
+    assert "refused" in site.command("info")
+    assert tries(code.replace("session()", "session('prepared')"))
+    age(cache, 2)
+    assert [tries(code), tries(code)] == [True, False]
 
 
 def test_a_cache_made_at_image_build_time_works_read_only(site, cache):
@@ -232,7 +333,10 @@ def test_a_cache_made_at_image_build_time_works_read_only(site, cache):
                 raise OSError(errno.EROFS, "Read-only file system")
         sys.addaudithook(guard)
         from my_app._weights import load
-        sys.modules["my_app._weights._key"].host_name = lambda: "container"
+        os.environ["COMPUTERNAME"] = "container"
+        if sys.platform != "win32":
+            system = os.uname()
+            os.uname = lambda: os.uname_result([system[0], "container", *system[2:]])
         load("big").session("prepared")
         load("big").verify()
     """
@@ -257,24 +361,22 @@ def age(folder, days):
 
 def test_the_cache_removes_only_what_it_made(site, cache):
     names = ["a.tsv", "v1.0/a.txt", f"{'a' * 32}/a.txt", f"{'b' * 32}.{'c' * 8}.partial/a.txt"]
-    areas = ["", "prepared/", "prepared-2/", "copies/"]
-    theirs = [models.save(b"mine", cache / f"{area}{name}") for area in areas for name in names]
+    theirs = [models.save(b"mine", top / name) for top in (cache, area_of(site)) for name in names]
     age(cache, 40)
     site.load("big").session("prepared")
     assert "removed: 1" in site.command("clear", "--all")
     assert all(path.exists() for path in theirs)
 
 
-def test_clear_all_reaches_models_that_are_gone(install, cache, entries):
+def test_clear_all_reaches_models_that_are_gone(install, cache_size):
     install({"old.onnx": models.mlp(64, 64)}).load("old").session("prepared")
-    earlier_release = models.save(b"{}", cache / "prepared" / ("a" * 32) / "entry.json")
     site = install({"new.onnx": models.mlp(64, 32)})
     assert "removed: 0" in site.command("clear")
-    assert "removed: 2" in site.command("clear", "--all")
-    assert entries() == []
-    assert not earlier_release.exists()
+    assert "removed: 1" in site.command("clear", "--all")
+    assert cache_size() == 0
 
 
+@pytest.mark.windows
 def test_a_folder_outlasts_pruning_and_clearing_while_its_process_lives(site, cache, expected):
     folder = site.load("big").folder()
     age(cache, 40)
@@ -284,6 +386,7 @@ def test_a_folder_outlasts_pruning_and_clearing_while_its_process_lives(site, ca
     assert not list(cache.rglob("*.partial"))
 
 
+@pytest.mark.windows
 @pytest.mark.skipif(sys.platform != "win32", reason="only Windows cannot remove a mapped file")
 def test_clear_says_when_a_session_holds_its_entry(site, entries, expected):
     session = site.load("big").session("prepared")
@@ -295,7 +398,7 @@ def test_clear_says_when_a_session_holds_its_entry(site, entries, expected):
 
 
 @needs.modes
-@pytest.mark.parametrize("folder", [".", "prepared-2"])
+@pytest.mark.parametrize("folder", [".", ".."])
 @pytest.mark.parametrize("members", [[], ["someone"]])
 def test_a_cache_that_a_shared_group_can_write_is_not_trusted(
     members, folder, site, cache, monkeypatch, caplog
@@ -303,8 +406,7 @@ def test_a_cache_that_a_shared_group_can_write_is_not_trusted(
     import grp
     import pwd
 
-    (cache / "prepared-2").mkdir(mode=0o700, parents=True)
-    (cache / folder).chmod(0o770)
+    (area_of(site) / folder).chmod(0o770)
     monkeypatch.setattr(pwd, "getpwuid", lambda _: SimpleNamespace(pw_name="me"))
     monkeypatch.setattr(grp, "getgrgid", lambda _: SimpleNamespace(gr_name="me", gr_mem=members))
     site.load("big").session()
@@ -322,12 +424,11 @@ MISHAPS = {
         sys.frozen = True
     """,
     "a cache that is deleted": """
-        runner = sys.modules["my_app._weights._prepare.runner"].Runner
-        real = runner.open
-        def delete_and_open(*arguments, **more):
-            shutil.rmtree(os.environ["HATCH_WEIGHTS_CACHE_DIR"], ignore_errors=True)
-            return real(*arguments, **more)
-        runner.open = delete_and_open
+        cache = os.environ["HATCH_WEIGHTS_CACHE_DIR"]
+        def delete(event, arguments):
+            if event == "open" and str(arguments[0]).endswith(".data"):
+                shutil.rmtree(cache, ignore_errors=True)
+        sys.addaudithook(delete)
     """,
     **{
         f"{spare} descriptors": f"""
@@ -353,6 +454,7 @@ def test_one_callers_trouble_is_not_remembered(mishap, site):
     assert site.python(SESSION).stderr == ""
 
 
+@pytest.mark.windows
 @pytest.mark.skipif(sys.platform != "win32", reason="only Windows refuses a file being removed")
 def test_a_lock_file_that_is_being_removed_is_tried_again(tmp_path, monkeypatch):
     refusals, real = [PermissionError(), PermissionError()], os.open

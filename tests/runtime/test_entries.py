@@ -15,7 +15,7 @@ from tests.support.apps import snapshot
 from tests.support.graphs import assemble, behaviour
 from tests.support.models import floats, node, tensor
 
-pytestmark = pytest.mark.prepares
+pytestmark = [pytest.mark.prepares, pytest.mark.onnxruntime]
 
 
 def size_of(folder):
@@ -44,6 +44,7 @@ def assert_identical(session, proto):
     assert behaviour(session)[1].tobytes() == behaviour(proto)[1].tobytes()
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("make", [half_packed, tied_embedding])
 def test_only_the_packed_form_is_stored(make, install, cache):
     assert_identical(install({"m.onnx": make()}).load("m").session("prepared"), make())
@@ -73,13 +74,13 @@ def test_a_graph_among_the_other_files_keeps_its_own_weights(tmp_path, loader):
     assert models.run(loader.open_model(tmp_path / "volume").folder() / "b.graph") == expected
 
 
-def test_an_entry_serves_after_the_install_is_moved(install, site_at, tmp_path, monkeypatch):
+def test_an_entry_serves_after_the_install_is_moved(install, site_at, tmp_path, hashed):
     site = install({"m.onnx": half_packed()})
     site.command("prepare")
     moved = site_at(shutil.move(site.path, tmp_path / "elsewhere"))
-    model = moved.load("m")
-    monkeypatch.setattr(moved.private("_prepare.steps").EntryBuilder, "build", None)
-    assert_identical(model.session("prepared"), half_packed())
+    hashed.clear()
+    assert_identical(moved.load("m").session("prepared"), half_packed())
+    assert sum(hashed) < 100_000
 
 
 def test_an_entry_is_never_mixed_with_the_data_of_another_version(install):
@@ -129,7 +130,9 @@ def test_a_cache_in_ram_is_filled_only_where_that_saves_memory(
 
 
 @needs.modes
-def test_a_volume_of_a_group_is_trusted_only_when_that_group_is_named(loader, cache, monkeypatch):
+def test_a_volume_of_a_group_is_trusted_only_when_that_group_is_named(
+    loader, cache, monkeypatch, entries
+):
     import grp
 
     monkeypatch.setattr(grp, "getgrgid", lambda _: SimpleNamespace(gr_name="pods", gr_mem=[]))
@@ -142,7 +145,7 @@ def test_a_volume_of_a_group_is_trusted_only_when_that_group_is_named(loader, ca
     for path in cache.rglob("*"):  # As Kubernetes does at each mount.
         path.chmod(path.stat().st_mode | 0o070)
     assert models.run(loader.load("big").session("prepared")) == expected
-    (cache / "prepared-2").chmod(0o777)
+    entries()[0].parent.chmod(0o777)
     with pytest.raises(loader.WeightsError, match="Another user can write"):
         loader.load("big").session("prepared")
 
@@ -169,3 +172,46 @@ def test_a_listed_inline_model_of_8_mib_is_prepared(install, entries):
     assert models.run(model.session()) == models.run(model.path)
     assert len(entries()) == 1
     assert model.folder() == site.folder / "m"
+
+
+def test_a_graph_has_one_entry_however_it_is_reached(install, tmp_path, cache_size):
+    site = install({"m/a.onnx": half_packed(), "m/sub/b.onnx": half_packed(7), "m/a.json": b"{}"})
+    site.command("prepare")
+    before, loader = cache_size(), site.loader()
+    copy = shutil.copytree(site.folder / "m", tmp_path / "copy")
+    renamed = (copy / "sub/b.onnx").rename(copy / "sub/other.onnx")
+    with loader.share():
+        sessions = [
+            loader.load("m").session(graph="sub/b.onnx"),
+            loader.open_model(renamed).session(),
+            loader.open_model(copy).session(graph="sub/other.onnx"),
+            onnxruntime.InferenceSession(renamed),
+            onnxruntime.InferenceSession(site.folder / "m/sub/b.onnx"),
+        ]
+    for session in sessions:
+        session.set_providers(["CPUExecutionProvider"])
+        assert_identical(session, half_packed(7))
+    assert [row.mode for row in loader.status()[-5:]] == ["prepared"] * 5
+    assert cache_size() < before + 20_000
+    assert loader.load("m").folder().is_relative_to(*site.cached())
+
+
+def test_a_graph_that_keeps_its_bytes_is_not_given_the_entry_of_other_data(loader, tmp_path):
+    """Fine-tuning changes only the data file, and need not change the start of any weight."""
+    for name in "ab":
+        table = floats(512, 512)
+        table[100] *= 1 + (name == "b")
+        nodes = [node("Neg", ["table"], ["folded"]), node("MatMul", ["x", "folded"], ["y"])]
+        proto = assemble(nodes, [tensor("table", table)], 512)
+        wanted = behaviour(proto)[1].tobytes()
+        path = models.save_external(proto, tmp_path / name / "m.onnx")
+        assert behaviour(loader.open_model(path).session("prepared"))[1].tobytes() == wanted
+
+
+def test_models_with_one_graph_and_other_companions_get_folders_of_their_own(loader, tmp_path):
+    folders = {}
+    for name in "aba":
+        models.save(models.mlp(64, 64), tmp_path / name / "m.onnx")
+        (tmp_path / name / "words.txt").write_text(name)
+        folders[name] = loader.open_model(tmp_path / name).folder("prepared")
+    assert [(folder / "words.txt").read_text() for folder in folders.values()] == ["a", "b"]

@@ -26,7 +26,7 @@ def run_commands(block, site):
 
 
 def test_run_many_workers(install):
-    site, page = install({"classifier.onnx": models.mlp(1024, 10)}), "guides/workers.md"
+    site, page = install({"classifier.onnx": models.mlp(1024, 10)}), "deployment.md"
     (code,) = manual.blocks(page, "Create the session in each worker", "python")
     (commands,) = manual.blocks(page, "Prepare before the workers start", "sh")
     (site.path / "serve.py").write_text(code)
@@ -45,6 +45,6 @@ def test_fit_a_small_device(install, foreign, cli, tmp_path):
     sharing, own_session = manual.blocks(page, "Add one line", "python")
     (report,) = manual.blocks(page, "Check it on the device", "python")
     (prepare,) = manual.blocks(page, "Check it on the device", "sh")
-    assert run_commands(prepare, site) == "voice: prepared\n"
+    assert run_commands(prepare, site).startswith("voice: prepared")
     lines = site.python(f"{sharing}{app}kept = session\n{own_session}{report}").stdout.splitlines()
     assert [line.split()[-1] for line in lines] == ["prepared"] * 2

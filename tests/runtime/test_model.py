@@ -11,13 +11,14 @@ from tests.support.models import floats, mlp
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
-pytestmark = pytest.mark.fast
+pytestmark = [pytest.mark.fast, pytest.mark.onnxruntime]
 
 
 def mappings(path):
     return [line for line in Path("/proc/self/maps").read_text().splitlines() if str(path) in line]
 
 
+@pytest.mark.windows
 def test_names_paths_files_and_views(site):
     loader = site.loader()
     assert loader.names()[-2:] == ["big", "small"]
@@ -31,6 +32,7 @@ def test_names_paths_files_and_views(site):
     model.verify()
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("name", ["inline", "outline", "repacked", "verbatim"])
 def test_tensors_are_the_same_however_the_model_is_stored(name, site):
     tensors = site.load(name).tensors
@@ -167,6 +169,7 @@ def test_missing_libraries_are_named_with_the_fix(site, monkeypatch, caplog):
                 use()
 
 
+@pytest.mark.windows
 def test_info_survives_a_pipe_that_cannot_spell_its_folder(install):
     site = install({"m.onnx": mlp(8, 8)}, to="模型")
     assert "\\u6a21\\u578b" in site.command("info", env={"PYTHONIOENCODING": "cp1252"})

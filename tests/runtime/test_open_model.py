@@ -1,14 +1,18 @@
 """`open_model` serves files that no build has seen, and never writes beside them."""
 
+import json
 import os
 import pickle
 import shutil
+import tempfile
+from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.support import models, needs
-from tests.support.apps import App, snapshot, unpack
+from tests.support import cases, models, needs
+from tests.support.apps import App, python, snapshot, unpack
 
 pytestmark = pytest.mark.fast
 
@@ -43,10 +47,24 @@ def test_an_inline_file_may_be_overwritten_under_a_live_session(loader, foreign)
 
 
 @pytest.mark.prepares
-def test_a_warm_start_does_not_hash_the_file(loader, site, foreign, monkeypatch):
+def test_a_warm_start_does_not_hash_the_file(loader, foreign, hashed):
     loader.open_model(foreign).session()
-    monkeypatch.setattr(site.private("_files"), "sha256_of", None)
+    hashed.clear()
     assert models.run(loader.open_model(foreign).session("prepared")) == models.run(foreign)
+    assert sum(hashed) < 100_000
+
+
+@needs.proc
+@pytest.mark.prepares
+@pytest.mark.parametrize("place", [None, "/dev/shm"], ids=["disk", "RAM"])
+def test_each_write_through_a_mapping_is_noticed(place, loader, tmp_path):
+    with tempfile.TemporaryDirectory(dir=place or tmp_path) as folder:
+        path = models.save(small(), Path(folder, "m.onnx"))
+        offset = path.read_bytes().index(models.floats(64, 64).tobytes())
+        weight = np.memmap(path, "f", "r+", offset, (64, 64))
+        for _ in range(3):
+            weight[40] *= 2
+            assert models.run(loader.open_model(path).session("prepared")) == models.run(path)
 
 
 @pytest.mark.prepares
@@ -66,11 +84,59 @@ def test_each_change_is_noticed_and_the_cache_stays_bounded(save, loader, tmp_pa
 
 @pytest.mark.prepares
 def test_the_entries_of_deleted_files_go(loader, tmp_path, entries, cache):
+    counts = []
     for day in range(3):
         shutil.rmtree(tmp_path / f"volume/v{day - 1}", ignore_errors=True)
         path = models.save(small(day), tmp_path / f"volume/v{day}/m.onnx")
         loader.open_model(path.parent).session("prepared")
-    assert len(entries()) == len(list(cache.glob("hashes/*"))) == 1
+        counts.append(len(list(cache.rglob("*"))))
+    assert len(entries()) == len(set(counts)) == 1
+
+
+TEMPORARY = {
+    "deleted at once": """
+        with tempfile.TemporaryDirectory(dir=".", prefix="a") as folder:
+            session = onnxruntime.InferenceSession(shutil.copy(source, folder))
+    """,
+    "deleted as Python exits": """
+        session = onnxruntime.InferenceSession(shutil.copy(source, early.name))
+    """,
+    "given as a folder": """
+        path = shutil.copy(source, "plain.onnx")
+        session = onnxruntime.InferenceSession(open_model(path).folder("prepared") / path)
+        os.unlink(path)
+    """,
+}
+
+
+@needs.fork  # Windows cannot remove what a session still maps.
+@pytest.mark.prepares
+@pytest.mark.parametrize("way", TEMPORARY)
+def test_a_temporary_model_leaves_no_copy_behind(way, site, foreign, cache_size, tmp_path):
+    code = f"""
+        import os, shutil, sys, tempfile, onnxruntime
+        early, source = tempfile.TemporaryDirectory(prefix="mine-"), sys.argv[1]
+        from my_app._weights import open_model, share, status
+        share()
+        {TEMPORARY[way]}
+        print(status()[0].mode)
+    """
+    assert site.python(code, foreign, cwd=tmp_path).output == "prepared\n"
+    assert cache_size() == 0
+
+
+@pytest.mark.prepares
+def test_a_script_needs_no_build_and_none_of_its_dependencies(foreign, tmp_path):
+    code = """
+        import sys, onnxruntime
+        before = set(sys.modules)
+        from hatch_weights import open_model, share, status
+        share()
+        sessions = onnxruntime.InferenceSession(sys.argv[1]), open_model(sys.argv[1]).session()
+        new = {name.split(".")[0] for name in set(sys.modules) - before}
+        print([row.mode for row in status()], new - sys.stdlib_module_names)
+    """
+    assert python(code, foreign).output == "['prepared', 'prepared'] {'hatch_weights'}\n"
 
 
 @pytest.mark.parametrize(
@@ -121,20 +187,35 @@ def test_data_outside_the_folder_is_refused(way, loader, tmp_path):
 
 @needs.symlinks
 @pytest.mark.prepares
-def test_a_hub_snapshot_whose_files_are_links_opens(loader, tmp_path):
-    path = models.save_external(small(), tmp_path / "snapshots/main/m.onnx")
-    (tmp_path / "blobs").mkdir()
+@pytest.mark.parametrize("shared", ["", "weights.bin", "m.onnx weights.bin"])
+def test_a_hub_snapshot_whose_files_are_links_opens(shared, loader, tmp_path):
+    """A file that came through Xet is in a folder that all repositories share."""
+    repository = tmp_path / "hub/models--owner--name"
+    path = models.save_external(small(), repository / "snapshots/main/onnx/m.onnx")
     for number, file in enumerate(list(path.parent.iterdir())):
-        file.symlink_to(file.rename(tmp_path / f"blobs/{number}"))
+        folder = repository.with_name("blobs") / f"0{number}"
+        blobs = [repository / f"blobs/{number}", *[folder / "blob"] * (file.name in shared)]
+        for link, blob in pairwise([file, *blobs]):
+            blob.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(link.rename(blob))
     expected = models.run(models.save(small(), tmp_path / "source.onnx"))
-    assert models.run(loader.open_model(path).session("prepared")) == expected
+    for mode in ("prepared", "plain"):
+        assert models.run(loader.open_model(path).session(mode)) == expected
 
 
-def test_tensors_have_the_names_and_values_that_a_build_gives_them(loader, project):
-    listed, unlisted = loader.load("inline"), loader.open_model(project.root / "assorted.onnx")
-    assert set(unlisted.tensors) == set(listed.tensors)
-    for name, array in listed.tensors.items():
-        assert np.array_equal(unlisted.tensors[name], array), name
+def test_tensors_are_those_that_a_build_lists(tmp_path, site_at):
+    app = App.bare(tmp_path / "project")
+    for name, make in cases.RUNNABLE.items():
+        models.save(make()[0], app.root / f"{name}.onnx")
+    listed = "".join(f"  {name}: {name}.onnx\n" for name in cases.RUNNABLE)
+    app.write("models.yaml", "models:\n" + listed)
+    site = site_at(unpack(app.wheel(), tmp_path / "site"))
+    loader, manifest = site.loader(), json.loads((site.folder / "manifest.json").read_bytes())
+    for name, entry in manifest["models"].items():
+        content = (app.root / f"{name}.onnx").read_bytes()
+        wanted = {key: content[start : start + size] for key, *_, start, size in entry["tensors"]}
+        for model in (loader.load(name), loader.open_model(app.root / f"{name}.onnx")):
+            assert {key: array.tobytes() for key, array in model.tensors.items()} == wanted, name
 
 
 def test_a_project_without_models_ships_the_loader_alone(tmp_path, site_at, foreign):

@@ -11,6 +11,7 @@ import pytest
 from tests.support import cases, models, needs
 from tests.support.apps import BUILD_PYTHON, App, call, unpack
 
+pytestmark = pytest.mark.onnxruntime
 CUDA = "CUDAExecutionProvider"
 MODES = ["auto", "plain", "mapped", pytest.param("prepared", marks=pytest.mark.prepares)]
 
@@ -28,6 +29,8 @@ def is_close(outputs, expected):
     return np.allclose(*(np.frombuffer(o[0], np.float32) for o in (outputs, expected)), atol=1e-4)
 
 
+@pytest.mark.cpu
+@pytest.mark.windows
 @pytest.mark.parametrize("mode", MODES)
 def test_every_mode_runs_the_model(mode, site, expected, entries, can_prepare):
     """`big` begins with the 257x129 MatMul that crashes from onnxruntime's own saved file."""
@@ -61,6 +64,7 @@ def test_awkward_models_give_identical_outputs_when_prepared(tmp_path, site_at, 
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.cpu
 @pytest.mark.parametrize("mode", MODES[1:])
 def test_weights_are_private_only_in_plain_mode(mode, site):
     code = """
@@ -85,9 +89,10 @@ def test_weights_are_private_only_in_plain_mode(mode, site):
 
 @pytest.mark.prepares
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.cpu
 def test_small_prepacked_weights_are_aligned_and_mapped(site, entries):
     session = site.load("big").session("prepared")
-    places = models.places(next(entries()[0].glob("*/big.onnx")))
+    places = models.places(next(entries()[0].rglob("big.onnx")))
     (place,) = (each for each in places.values() if "prepacked_0" in each)
     assert int(place["prepacked_0"].split("|")[1].split(";")[0]) % 64 == 0
     assert place["location"] in Path("/proc/self/maps").read_text()
@@ -166,6 +171,46 @@ def test_options_that_replace_a_weight_bypass_the_cache(site, entries, expected)
     assert entry(options, "session.disable_prepacking") == "0"
 
 
+@pytest.mark.parametrize("opener", ["auto", "mapped", "plain", "share"])
+def test_data_files_that_the_caller_gives_in_memory_are_used(opener, site, expected):
+    if not hasattr(onnxruntime.SessionOptions, "add_external_initializers_from_files_in_memory"):
+        pytest.skip("this onnxruntime takes no files in memory")
+    loader = site.loader()
+    model = loader.load("big")
+    doubled = (np.frombuffer(model.view("big.onnx.data"), np.float32) * 2).tobytes()
+
+    def options():
+        made = onnxruntime.SessionOptions()
+        made.add_external_initializers_from_files_in_memory(
+            ["big.onnx.data"], [doubled], [len(doubled)]
+        )
+        return made
+
+    wanted = models.run(onnxruntime.InferenceSession(model.path, options()))
+    with loader.share():
+        session = (
+            onnxruntime.InferenceSession(model.path, options())
+            if opener == "share"
+            else model.session(opener, options())
+        )
+    assert is_close(models.run(session), wanted)
+    assert not is_close(wanted, expected)
+
+
+def test_provider_options_reach_onnxruntime(site, expected, capsys):
+    model, providers = site.load("big"), ["CPUExecutionProvider"]
+    assert is_close(models.run(model.session(providers=providers, provider_options=[{}])), expected)
+    model.session("plain", providers=providers, provider_options=[{}, {}])
+    assert "same length" in capsys.readouterr().out  # onnxruntime objects, and then does without.
+
+
+def test_a_session_that_is_initialized_again_has_the_new_model(site, foreign):
+    session = site.load("big").session()
+    session.__init__(foreign)
+    session.set_providers(["CPUExecutionProvider"])
+    assert models.run(session) == models.run(foreign)
+
+
 def test_custom_operators_work_in_every_mode(tmp_path, site_at, entries, can_prepare):
     extensions = pytest.importorskip("onnxruntime_extensions")
     proto = models.mlp(257, 129)
@@ -229,6 +274,7 @@ def test_threads_can_share_a_model_and_options(site, expected):
     assert all(is_close(models.run(session), expected) for session in sessions)
 
 
+@pytest.mark.windows
 @pytest.mark.parametrize("method", ["spawn", pytest.param("fork", marks=needs.fork)])
 def test_workers_make_their_own_sessions(method, site, tmp_path):
     script = tmp_path / "site/main.py"

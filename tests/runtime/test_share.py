@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import json
+import os
 import shutil
 import warnings
 
@@ -10,9 +11,10 @@ import onnxruntime
 import pytest
 from onnxruntime import InferenceSession
 
-from tests.support import models
+from tests.support import graphs, models
+from tests.support.apps import snapshot
 
-pytestmark = [pytest.mark.fast, pytest.mark.prepares]
+pytestmark = [pytest.mark.fast, pytest.mark.prepares, pytest.mark.onnxruntime]
 CPU = "CPUExecutionProvider"
 Level = onnxruntime.GraphOptimizationLevel
 
@@ -65,6 +67,7 @@ CALLS = {
 }
 
 
+@pytest.mark.windows
 def test_a_library_cannot_tell(loader, foreign, monkeypatch):
     proto = models.read(foreign)
     proto.producer_name = "an exporter"
@@ -132,6 +135,83 @@ def test_what_cannot_be_served_opens_as_stock(case, loader, foreign, cache, monk
     assert case in reason
     assert models.run(session) == models.run(foreign)
     assert saved.exists() == (options is not None)
+
+
+def test_a_librarys_keywords_are_honoured(loader, foreign):
+    nodes = [models.node("Neg", ["w"], ["folded"]), models.node("MatMul", ["x", "folded"], ["y"])]
+    weights = [models.tensor("w", models.floats(1536, 1536))]
+    models.save(graphs.assemble(nodes, weights, 1536), foreign)
+    keywords = {"disabled_optimizers": ["ConstantFolding"]}
+    wanted = graphs.behaviour(InferenceSession(foreign, **keywords))[1]
+    with loader.share():
+        sessions = (
+            InferenceSession(foreign, **keywords),
+            InferenceSession(foreign, enable_fallback=0),
+        )
+    assert graphs.behaviour(sessions[0])[1].tobytes() == wanted.tobytes()
+    assert modes(loader) == ["plain", "prepared"]
+
+
+def test_a_data_folder_in_the_options_is_honoured(loader, tmp_path):
+    path = models.save_external(models.mlp(64, 64), tmp_path / "a/m.onnx")
+    other = models.save_external(models.mlp(64, 64, seed=5), tmp_path / "b/m.onnx")
+    options = onnxruntime.SessionOptions()
+    key = "session.model_external_initializers_file_folder_path"
+    options.add_session_config_entry(key, str(other.parent))
+    wanted = models.run(InferenceSession(path, options))
+    with loader.share():
+        assert models.run(InferenceSession(path, options)) == wanted
+
+
+@pytest.mark.parametrize("policy", ["threshold: 0", ""], ids=["external", "inline"])
+def test_prepare_serves_the_apps_own_models_and_a_start_hashes_no_weights(
+    policy, install, tmp_path, cache, hashed
+):
+    files, layers = {"m/m.onnx": models.mlp(1536, 1536), "m/words.txt": b"a"}, []
+    for _ in range(2):
+        site = install(files, policy=policy)
+        shutil.rmtree(cache, ignore_errors=True)
+        site.command("prepare")
+        layers.append(snapshot(cache))
+    assert layers[0] == layers[1]
+    os.rename(site.path, tmp_path / "builder")
+    shutil.copytree(tmp_path / "builder", site.path)  # An image keeps only the modification times.
+    loader = site.loader()
+    hashed.clear()
+    with loader.share():
+        session = InferenceSession(loader.load("m").path)
+    assert sum(hashed) < 100_000
+    assert modes(loader) == ["prepared"]
+    assert models.run(session) == models.run(loader.load("m").path)
+
+
+def test_an_installed_file_that_was_edited_is_seen(install):
+    site = install({"m.onnx": models.mlp(1536, 1536)}, policy="")
+    site.command("prepare")
+    loader = site.loader()
+    path = loader.load("m").path
+    with path.open("r+b") as file:
+        file.seek(5_000_000)
+        file.write(bytes(100_000))
+    wanted = models.run(path)
+    with loader.share():
+        assert models.run(InferenceSession(path)) == wanted
+
+
+def test_the_commands_see_what_was_shared(site, foreign, cache_size):
+    code = "import sys, onnxruntime, my_app._weights as w; w.share()\n"
+    code += "onnxruntime.InferenceSession(sys.argv[1])"
+    site.python(code, foreign)
+    assert f"{foreign}: opened by its path" in site.command("info")
+    assert f"{foreign}: ok" in site.command("verify")
+    (entry,) = site.cached()
+    with next(entry.rglob("*.data")).open("r+b") as file:
+        file.write(b"flip")
+    assert "is damaged" in site.command("verify", ok=False)
+    assert not entry.exists()
+    site.python(code, foreign)
+    assert f"{foreign}: cache entries removed: 1" in site.command("clear")
+    assert cache_size() == 0
 
 
 def test_it_goes_by_the_providers_that_the_library_asks_for(loader, foreign, monkeypatch):

@@ -1,5 +1,6 @@
 """A Model is one version of its files."""
 
+import json
 import pickle
 import shutil
 
@@ -31,6 +32,7 @@ def test_after_an_upgrade_every_use_is_an_error_and_nothing_is_cached(install, e
     assert (loader.load("m").tensors["w0"] == models.floats(64, 64, seed=2)).all()
 
 
+@pytest.mark.windows
 @pytest.mark.parametrize("use", USES)
 def test_a_reinstall_of_the_same_model_is_no_upgrade(use, install):
     model = install(OLD).load("m")
@@ -38,6 +40,7 @@ def test_a_reinstall_of_the_same_model_is_no_upgrade(use, install):
     assert USES[use](model) is not None
 
 
+@pytest.mark.windows
 def test_a_file_that_is_overwritten_in_place_is_noticed(install):
     site = install(OLD)
     model = site.load("m")
@@ -76,10 +79,17 @@ def test_a_version_that_comes_and_goes_while_preparing_never_enters_the_cache(
     assert models.run(site.load("m").session("prepared")) == models.run(source)
 
 
+def test_a_loader_whose_code_is_gone_falls_back(site, foreign, caplog, can_prepare):
+    """The code that prepares is imported only when it is needed."""
+    loader = site.loader()
+    shutil.rmtree(site.path)
+    assert models.run(loader.open_model(foreign).session()) == models.run(foreign)
+    assert ("replaced while in use" in caplog.text) == can_prepare
+
+
 def test_the_manifest_is_read_once_for_all_models(site, monkeypatch):
     loader, reads = site.loader(), []
-    manifest = site.private("_shared.manifest")
-    decode = manifest.decode
-    monkeypatch.setattr(manifest, "decode", lambda *a: reads.append(1) or decode(*a))
+    real = json.loads
+    monkeypatch.setattr(json, "loads", lambda text: reads.append(1) or real(text))
     assert all(loader.load(name).tensors for name in loader.names())
     assert reads == [1]

@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 
 Interface = dict[str, list[list[Any]]]  # The names and types of a session's inputs and outputs.
 
-PREPARING_VARIABLE = child.PREPARING_VARIABLE  # TEMPORARY
 PATIENCE = 90  # Seconds for which a child may show no progress.
 RESERVE = 24 << 20  # Left for the app. The child takes less than this between two looks.
 _QUIET = {"intra_op_num_threads": 1, "log_severity_level": 4, "enable_cpu_mem_arena": False}

@@ -288,24 +288,3 @@ def _bytes_likely_rewritten(model: Message) -> int:
         elif len(tensor.shape) >= kernel_rank or any(map(constants.issuperset, readers)):
             total += tensor.size
     return total
-
-
-class EntryBuilder:  # TEMPORARY
-    def __init__(self, model, options, folder, data_name):  # type: ignore[no-untyped-def]
-        self._arguments = model, options, folder, data_name
-
-    def build(self):  # type: ignore[no-untyped-def]
-        from .._entry import resource_limits, sample_of
-        from .._graph import file_of
-
-        model, _, folder, data_name = self._arguments
-        self.files, outcomes = prepare_graphs(*self._arguments)
-        self.prepared, self.refused = {}, {}
-        for graph, outcome in outcomes.items():
-            if "reason" in outcome:
-                self.refused[graph] = {**outcome, "limits": resource_limits()}
-            else:
-                span = Locator(model, graph, [below(folder, file_of(graph, data_name))]).span
-                parsed = Message.parse(below(folder, graph).read_bytes())
-                sample = sample_of(with_real_locations(parsed, span).spans)
-                self.prepared[graph] = {**outcome, "sample": sample}

@@ -24,8 +24,8 @@ RELOCATE = f"Set {VARIABLE} to a writable folder of this user's, with free space
 DAY = 24 * 60 * 60
 
 _MARKER = "hatch-weights-entry"
-_ENTRY_NAME = re.compile(r"[0-9a-f]{32}(\.[0-9a-f]{8}\.partial)?")
-_lifelong_leases: dict[Path, Lease] = {}
+# A key, then what tells apart the entries for one key, or the drafts.
+_ENTRY_NAME = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{8}|\.[0-9a-f]{8}\.partial)?")
 
 
 def root() -> Path:
@@ -97,27 +97,32 @@ if sys.platform != "win32":
 
 def unwritable(path: Path, error: OSError) -> CacheUnavailableError:
     """The error to raise when a write to the cache fails."""
+    if isinstance(error, TimeoutError):
+        return CacheUnavailableError(f"{error} Resume or end that process.")
     cause = error.strerror or error
     return CacheUnavailableError(f"The cache {path} cannot be written: {cause}. {RELOCATE}")
 
 
-def entries(name: str, marker: str = _MARKER) -> list[Path]:
+def entries(name: str, prefix: str = "") -> list[Path]:
     """The entries of an area, with the drafts, whose suffix is `.partial`. Creates nothing."""
     try:
-        named = (path for path in (root() / name).iterdir() if _ENTRY_NAME.fullmatch(path.name))
-        return sorted(path for path in named if os.path.exists(path / marker))
+        folder = root() / name
+        names = (n for n in os.listdir(folder) if n.startswith(prefix) and _ENTRY_NAME.fullmatch(n))
+        return [folder / name for name in sorted(names) if is_entry(folder / name)]
     except (OSError, CacheUnavailableError):
         return []
 
 
 def is_entry(folder: Path) -> bool:
     """Whether the loader made this folder, which its marker file shows."""
-    return (folder / _MARKER).exists()
+    return os.path.exists(folder / _MARKER)
 
 
-def writing(entry: Path, *, wait: bool = True) -> AbstractContextManager[None]:
-    """Hold the lock that covers an entry and its drafts."""
-    return locked(entry.with_name(f"{_key_of(entry)}.lock"), wait=wait)
+def writing(
+    entry: Path, *, wait: bool = True, patience: float | None = None
+) -> AbstractContextManager[None]:
+    """Hold the lock that covers the entries for one key, and their drafts."""
+    return locked(entry.with_name(f"{key_of(entry)}.lock"), wait=wait, patience=patience)
 
 
 def new_draft(entry: Path) -> Path:
@@ -133,11 +138,6 @@ def lease(entry: Path) -> Lease:
     return Lease(entry / _MARKER)
 
 
-def lease_for_life(entry: Path) -> None:
-    """For an entry whose path is handed out, and so may be opened at any later time."""
-    _lifelong_leases[entry] = lease(entry)
-
-
 def discard(entry: Path, *, is_damaged: bool = False) -> None:
     """Remove an entry whose lock is held. Processes that have mapped its files keep them.
 
@@ -145,8 +145,6 @@ def discard(entry: Path, *, is_damaged: bool = False) -> None:
     """
     if not entry.exists():
         return
-    if is_damaged:
-        _lifelong_leases.pop(entry, None)
     ignores_leases = (is_damaged and sys.platform != "win32") or not is_entry(entry)
     with nullcontext() if ignores_leases else without_leases(entry / _MARKER):
         doomed = entry.rename(_draft_path(entry))  # So that it vanishes in one step.
@@ -180,10 +178,11 @@ def is_unused(path: Path) -> bool:
     return age(path) > 30 * DAY
 
 
-def _key_of(entry: Path) -> str:
-    return entry.name.partition(".")[0]
+def key_of(entry: Path) -> str:
+    """The part of a name that the entries for one key and their drafts have in common."""
+    return re.split("[-.]", entry.name)[0]
 
 
 def _draft_path(entry: Path) -> Path:
     # Each has a new name, so that one which Windows will not let go of blocks nothing.
-    return entry.with_name(f"{_key_of(entry)}.{os.urandom(4).hex()}.partial")
+    return entry.with_name(f"{key_of(entry)}.{os.urandom(4).hex()}.partial")

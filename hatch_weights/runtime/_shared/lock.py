@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from .fork import forks_allowed
+
+_HEARTBEAT = 0.5  # Seconds between the signs of life of a lock's holder.
 
 _descriptors: set[int] = set()
 
@@ -69,21 +72,54 @@ else:
     os.register_at_fork(after_in_child=_close_in_child)
 
 
-def _wait_for(descriptor: int, *, shared: bool = False) -> None:
+def _wait_for(descriptor: int, path: Path, patience: float | None, *, shared: bool = False) -> None:
+    heartbeat, heard = None, time.monotonic()
     while not _try_lock(descriptor, shared=shared):
+        if (latest := os.fstat(descriptor).st_mtime_ns) != heartbeat:
+            heartbeat, heard = latest, time.monotonic()
+        elif patience and time.monotonic() > heard + patience:
+            raise TimeoutError(
+                f"The process that holds {path} has made no progress for {patience} s, as when it "
+                "is suspended."
+            )
         with forks_allowed():
             time.sleep(0.02)
 
 
 @contextmanager
-def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
-    """Hold the lock, and remove its file afterwards. Without `wait`, raises BlockingIOError."""
+def _heartbeat(path: Path) -> Iterator[None]:
+    """Keep touching the lock's file, which shows those who wait that this process is running."""
+    is_done = threading.Event()
+
+    def beat() -> None:
+        while not is_done.wait(_HEARTBEAT):
+            with suppress(OSError):
+                os.utime(path)
+
+    thread = threading.Thread(target=beat, daemon=True)
+    with suppress(RuntimeError):  # The process may have no more threads.
+        thread.start()
+    try:
+        yield
+    finally:
+        is_done.set()
+        if thread.is_alive():
+            thread.join()
+
+
+@contextmanager
+def locked(path: Path, *, wait: bool = True, patience: float | None = None) -> Iterator[None]:
+    """Hold the lock, and remove its file afterwards. Without `wait`, raises BlockingIOError.
+
+    If all who take a lock have `patience`, one who waits raises TimeoutError once the holder has
+    not been running for that many seconds.
+    """
     while True:
         descriptor = _open(path)
         _descriptors.add(descriptor)
         try:
             if wait:
-                _wait_for(descriptor)
+                _wait_for(descriptor, path, patience)
             elif not _try_lock(descriptor):
                 raise BlockingIOError
             # The last holder removed the file that it locked, so this one may be an orphan.
@@ -97,7 +133,8 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
         _descriptors.discard(descriptor)
         os.close(descriptor)
     try:
-        yield
+        with _heartbeat(path) if patience else nullcontext():
+            yield
     finally:
         if descriptor in _descriptors:
             _descriptors.discard(descriptor)
@@ -111,8 +148,9 @@ class Lease:
         descriptor = os.open(path, os.O_RDONLY)
         self.release = weakref.finalize(self, os.close, descriptor)
         self.release.atexit = False  # The app's own exit handlers may still need what is leased.
-        with suppress(OSError):  # A file system with no locks can still be read from.
-            _wait_for(descriptor, shared=True)
+        # An entry can still be read on a file system with no locks, or if its remover is suspended.
+        with suppress(OSError):
+            _wait_for(descriptor, path, 2, shared=True)
 
 
 @contextmanager

@@ -1,0 +1,126 @@
+"""Make room for a prepared entry, have its graphs prepared, and publish it with its record."""
+
+from __future__ import annotations
+
+import posixpath
+from pathlib import Path
+from typing import Any
+
+from .. import _entry
+from .._copies import span_of
+from .._files import ModelFiles, ReplacedError
+from .._graph import external_tensors, file_of, read_graph
+from .._message import Message
+from .._prepared import Outcome, Preparation, resource_limits
+from .._shared import cache, onnx
+from .._shared.disk import below, free_space, is_in_memory
+from .._shared.errors import CacheUnavailableError, WeightsError
+from .._shared.log import LOADER
+from .._shared.manifest import FileEntry, fingerprint
+from .._source import Locator, sample_of
+from .._tensors import tensor_index
+from .steps import prepare_graphs
+
+_ATTEMPT = "attempt"  # This file stays in the draft of a process that is killed.
+_MOST_KILLED = 2
+_HOUR = 60 * 60
+
+
+def build_entry(preparation: Preparation, *, for_folder: bool) -> None:
+    """Prepare all the model's graphs. The lock of their entries is held."""
+    model, path = preparation.model, _entry.path_for(preparation.key)
+    if is_in_memory(path.parent) and _bytes_stored_twice(model) > model.size // 8:
+        preparation.refuse_cache_in_memory()
+    _entry.prune_drafts(path)
+    if not preparation.insists:
+        _refuse_after_kills(path)
+    _entry.prune(preparation.user, of_deleted_files=True)
+    if free_space(path.parent) < 2 * model.size:
+        _entry.prune(preparation.user, is_short_of_disk=True)
+    with _entry.drafting(path) as draft:
+        (draft / _ATTEMPT).touch()
+        files, details = _fill(preparation, draft / "files")
+        (draft / _ATTEMPT).unlink()
+        # What tells this entry apart from others for the same graphs.
+        is_for_this_cpu = any(outcome["cpu"] for outcome in details["graphs"].values())
+        variant = is_for_this_cpu and preparation.cpu, for_folder and model.fingerprint
+        name = f"{path.name}-{fingerprint(variant)[:8]}"
+        _entry.publish(draft, path.with_name(name), "prepared", files, preparation.user, details)
+
+
+def _refuse_after_kills(path: Path) -> None:
+    """A server that kills a slow worker would otherwise do so to each new one in its turn."""
+    attempts = filter(Path.exists, (draft / _ATTEMPT for draft in _entry.drafts_of(path)))
+    if sum(cache.age(attempt) < _HOUR for attempt in attempts) >= _MOST_KILLED:
+        raise CacheUnavailableError(
+            f"{_MOST_KILLED} processes were killed while preparing it, perhaps by a server's "
+            "timeout, so none tries again for an hour. Prepare it before the server starts, with "
+            f"`python -m {LOADER} prepare` or by running the app's start-up code once."
+        )
+
+
+def _bytes_stored_twice(model: ModelFiles) -> int:
+    """Inline weights are copied to the entry and float16 ones are widened, before packing."""
+    places = {(p.file, p.offset): p for p in tensor_index(model).values()}.values()
+    return sum(p.size for p in places if p.file in model.graphs or p.data_type == onnx.FLOAT16)
+
+
+def _fill(preparation: Preparation, folder: Path) -> tuple[dict[str, FileEntry], dict[str, Any]]:
+    """The files that were made, and the details for the entry's record."""
+    model, options = preparation.model, preparation.options
+    # The key in this name keeps it apart from the names of the model's own files.
+    data_name = f"prepared-{preparation.key[-8:]}.data"
+    before = model.confirm(model.weights)
+    try:
+        files, results = prepare_graphs(model, options, folder, data_name)
+        outcomes = {
+            graph: _outcome(preparation, graph, dict(result), folder, data_name)
+            for graph, result in results.items()
+        }
+    except Exception as error:
+        model.confirm(model.weights)
+        if isinstance(error, OSError | WeightsError | MemoryError):
+            raise
+        # No model may cost the app more than a fallback.
+        raise CacheUnavailableError(f"What onnxruntime saved is not usable: {error!r}.") from error
+    # An equal hash afterwards is not enough: another version may have been there in between.
+    if model.confirm(model.weights) != before:
+        raise CacheUnavailableError(str(ReplacedError(model.name)))
+    return files, {
+        "settings": preparation.settings,
+        "onnxruntime": options.ort.__version__,
+        "made": sorted(files),  # `folder()` adds copies of the model's own files to these.
+        "data_name": data_name,
+        "graphs": outcomes,
+    }
+
+
+def _outcome(
+    preparation: Preparation, graph: str, result: Any, folder: Path, data_name: str
+) -> Outcome:
+    model = preparation.model
+    outcome = Outcome(
+        source=model.hashes[graph],
+        data={
+            posixpath.relpath(f"/{name}", posixpath.dirname(f"/{graph}")): model.hashes[name]
+            for name in _data_files_of(model, graph)
+        },
+        cpu=None if result.pop("is_portable", False) else preparation.cpu,
+    )
+    outcome.update(result)
+    if "reason" in outcome:
+        outcome["limits"] = resource_limits()
+        return outcome
+    locator = Locator(model, graph, [below(folder, file_of(graph, data_name))])
+    tensors = list(external_tensors(Message.parse(below(folder, graph).read_bytes())))
+    installed = {locator.span(tensor) for tensor in tensors if tensor.location != data_name}
+    outcome["sample"] = sample_of(installed) if installed else None
+    outcome["shared_bytes"] = sum(span.size for span in set(map(locator.span, tensors)))
+    return outcome
+
+
+def _data_files_of(model: ModelFiles, graph: str) -> list[str]:
+    if len(model.graphs) == 1:
+        return model.data
+    tensors = external_tensors(read_graph(span_of(model, graph), posixpath.basename(graph)))
+    return sorted({file_of(graph, tensor.location) for tensor in tensors} - {graph})
