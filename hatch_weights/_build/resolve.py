@@ -12,6 +12,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
 
+from .._config.compose import yaml_scalar
 from .._config.load import config_error
 from .._config.model import ModelConfig, Source, Where
 from .._config.names import path_problem
@@ -263,7 +264,7 @@ class _Resolver:
             hint = suggestion(name, self._data_names) or " Remove it."
             raise WeightsError(f"data-sha256: the model has no data file {name!r}.{hint}")
         if (hashes := self._fetcher.unpinned) and not is_pinning:
-            lines = "".join(f"\n      {name!r}: {digest}" for name, digest in hashes.items())
+            lines = "".join(f"\n      {yaml_scalar(n)}: {digest}" for n, digest in hashes.items())
             raise WeightsError(
                 "sha256 covers only the graph, so a change in its remote data would go unnoticed. "
                 "Run `hatch-weights pin`. Or, if you trust what was just downloaded, add:\n"

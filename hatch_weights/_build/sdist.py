@@ -76,9 +76,6 @@ def plan_sdist(
     carried = _local_sources(project, models, named)
     fates = sdist_fates(models, origins, carried, needed)
 
-    # A graph that stays keeps the data that it shares with an excluded one.
-    for _, data in damage.readers_in_sdist(origins, fates, "drop"):
-        fates[data] = KEEP
     # The backend stores a link as a link, which would dangle without its target.
     targets = {identity_of(origins[name]) for name in leaving(fates)}
     targets |= {file.identity for file in carried.values()}

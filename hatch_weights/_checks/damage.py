@@ -17,13 +17,14 @@ from .._archive.reading import BaseWheel, WheelFile, have_same_bytes, installed_
 from .._build.fates import Fates, leaving, path_key
 from .._build.placing import PlannedFile
 from .._config.model import Config, Where
-from .._content import Blob, SourceFile
+from .._content import Blob, SourceFile, read_all
+from .._convert.formats import has_onnx_name
 from .._convert.scan import scan_if_model
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.manifest import Manifest, ModelEntry
 
 Problem = tuple[Where, str]
-# A model wheel's version is 0 and then three numbers of 31 bits.
+_GRAPH_IN_QUOTES = re.compile(rb"""(?i)["'/\\]([^"'/\\\n]{1,250}\.onnx)["']""")
 _MODULE = re.compile(r"(.*/\w+)(?:\.py|(?:\.abi3|\.cp[\w-]+)?\.(?:so|pyd))")
 
 
@@ -35,6 +36,7 @@ def wheel_problems(
     sources = {name: fate.model.where for name, fate in fates.items() if fate.model}
     yield from _mismatched_sources(base, sources)
     yield from _clashes(remaining, sources, added)
+    yield from _moved_from_under_the_code(remaining, fates)
     yield from _graphs_without_their_weights(base, remaining, sources, added)
 
 
@@ -53,22 +55,14 @@ def sdist_problems(
                 "needs it, so no wheel could be built from the sdist. Take it out of the wheel's "
                 "files in pyproject.toml, or ship the model in the app's wheel.",
             )
-    for graph, data in readers_in_sdist(origins, fates, "move"):
+    kept = {n: path for n, path in origins.items() if fates[n].action == "keep" and path.is_file()}
+    files = {name: SourceFile.at(path, name) for name, path in kept.items()}
+    for graph, data, _ in _readers_of(lost, files, BaseWheel({}, origins)):
         yield (
             lost[data],
-            f"{graph} reads its weights from {data}, which the sdist leaves to this model's "
-            f"wheel. Exclude {graph} from the sdist, or list the folder that holds both.",
+            f"{graph} reads its weights from {data}, which the sdist leaves out with this model. "
+            f"Exclude {graph} from the sdist too, or list the folder that holds both.",
         )
-
-
-def readers_in_sdist(
-    origins: Mapping[str, Path], fates: Fates, action: str
-) -> list[tuple[str, str]]:
-    """Each graph that an sdist keeps, with a data file of that graph whose fate is `action`."""
-    gone = {name for name, fate in fates.items() if fate.action == action}
-    kept = {n: p for n, p in origins.items() if gone and fates[n].action == "keep" and p.is_file()}
-    files = {name: SourceFile.at(path, name) for name, path in kept.items()}
-    return [(graph, data) for graph, data, _ in _readers_of(gone, files, BaseWheel({}, origins))]
 
 
 def lost_model_problems(earlier: Manifest | None, config: Config) -> Iterator[Problem]:
@@ -171,6 +165,35 @@ def _modules_of(member: str) -> list[str]:
 def _parents(path: str) -> Iterator[str]:
     while path := path.rpartition("/")[0]:
         yield path
+
+
+def _moved_from_under_the_code(remaining: Mapping[str, Blob], fates: Fates) -> Iterator[Problem]:
+    """Find graphs that would move to the loader's folder, and that the app opens by their paths.
+
+    A module is taken to do so if it names the file, looks beside itself, and has no loader.
+    """
+    moved = {
+        posixpath.basename(member).encode(): (member, fate.model)
+        for member, fate in fates.items()
+        if fate.action == "move" and fate.model and has_onnx_name(member)
+    }
+    if not moved:
+        return
+    modules = {name: read_all(blob) for name, blob in remaining.items() if name.endswith(".py")}
+    has_loader = {name for name, code in modules.items() if re.search(rb"\b_weights\b", code)}
+    for module, code in modules.items():
+        looks_in_package = not has_loader or b"__file__" in code or b"resources" in code
+        if module in has_loader or not looks_in_package:
+            continue
+        for name in sorted(moved.keys() & _GRAPH_IN_QUOTES.findall(code)):
+            member, model = moved[name]
+            if not model.ignore_uses:
+                yield (
+                    model.where,
+                    f"{module} names {member}, which would move out of its place. Give the model "
+                    f"`keep-path: true`, or open it with `load({model.name!r})`. If the code does "
+                    "not open that file, give the model `ignore-uses: true`.",
+                )
 
 
 def _graphs_without_their_weights(

@@ -27,7 +27,7 @@ from .._config.names import project_name
 from .._content import SourceFile
 from ..runtime._shared.errors import WeightsError
 from . import selection
-from .project import TABLE, hook_settings
+from .project import TABLE, config_file, hook_settings
 from .uv_cache import rebuild_unless_watched
 
 
@@ -89,10 +89,10 @@ class SdistBuild(Build):
     def __init__(self, project: Project, builder: Any) -> None:
         self._project, self._builder = project, builder
         wheel_builder = _sibling(builder, WheelBuilder)
-        if hook_settings(wheel_builder) is None:
+        if not _has_hook(wheel_builder, project):
             raise WeightsError(
-                "pyproject.toml: the hook is on only for the sdist, so the wheel would have no "
-                f"models. Move its table to {TABLE}."
+                f"pyproject.toml: the hook reads {project.config.file} only for the sdist, so the "
+                f"wheel would lack those models. Set it up for every target with {TABLE}."
             )
         require_named_files(project.config)
         self._models = plan_project(project)
@@ -121,12 +121,10 @@ class SdistBuild(Build):
 def require_safe_sdist(project: Project, models: list[ResolvedModel], wheel_builder: Any) -> None:
     """If Hatchling can build the sdist without the hook, refuse what must not be in it."""
     builder, config = _sibling(wheel_builder, SdistBuilder), project.config
-    settings = hook_settings(builder)
-    if project.folder.is_sdist or (
-        settings is not None and settings.get("enable-by-default", True)
-    ):
+    has_hook = _has_hook(builder, project)
+    if has_hook and (hook_settings(builder) or {}).get("enable-by-default", True):
         return
-    in_wheels = [model for model in models if model.config.wheel and settings is None]
+    in_wheels = [model for model in models if model.config.wheel and not has_hook]
     if not in_wheels and public_config(config) == config.raw:
         return
     origins = selection.selected_files(builder)
@@ -142,6 +140,12 @@ def require_safe_sdist(project: Project, models: list[ResolvedModel], wheel_buil
         f"Turn the hook on for every build with {TABLE}, or exclude that file from the sdist."
         for leak in leaks
     )
+
+
+def _has_hook(builder: Any, project: Project) -> bool:
+    """Whether a builder's target has the hook, with this project's models.yaml."""
+    settings = hook_settings(builder)
+    return settings is not None and config_file(settings) == project.config.file
 
 
 def _sibling(builder: Any, kind: Any) -> Any:

@@ -90,7 +90,7 @@ def _strings_in(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict):
-        yield from _strings_in([item for key, item in value.items() if key not in _NOT_READ])
+        yield from _strings_in([[key, item] for key, item in value.items() if key not in _NOT_READ])
     elif isinstance(value, list):
         for item in value:
             yield from _strings_in(item)

@@ -1,12 +1,14 @@
 """Each known way to damage a package is refused or avoided, with a message that says why."""
 
 import cProfile
+import glob
 import os
 import pstats
 import tarfile
 
 import pytest
 
+from hatch_weights._archive.wheel import WheelWriter
 from tests.support import models, needs
 from tests.support.apps import App, members
 from tests.support.builds import Refusal, build, files_of, wheel_from_sdist
@@ -95,6 +97,52 @@ def test_a_companion_never_takes_the_place_of_the_apps_file(own, name, app):
     assert f"from other, would take the place of my_app/{own}" in refusal(app)
 
 
+@pytest.mark.parametrize(
+    ("code", "is_refused"),
+    [
+        ({"a.py": "open(Path(__file__).parent / 'd/m.onnx')"}, True),
+        ({"a.py": 'NAME = "m.onnx"'}, True),
+        ({"a.py": "resources.files('my_app') / 'm.onnx'", "b.py": "import my_app._weights"}, True),
+        ({"a.py": 'NAME = "m.onnx"', "b.py": "from ._weights import load"}, False),
+        ({"a.py": "from ._weights import load\nload('m').folder() / 'm.onnx', __file__"}, False),
+        ({"a.py": "Path(__file__).with_name('from.onnx')  # Not m.onnx"}, False),
+    ],
+)
+def test_a_graph_that_the_app_opens_by_its_path_does_not_move(code, is_refused, app):
+    files = {f"my_app/{name}": text.encode() for name, text in code.items()}
+    listing(app, "source: my_app/d/m.onnx", **files, **{"my_app/d/m.onnx": SMALL})
+    if is_refused:
+        assert "my_app/a.py names my_app/d/m.onnx" in refusal(app)
+        listing(app, "source: my_app/d/m.onnx, ignore-uses: true")
+    assert "my_app/_weights/m/m.onnx" in members(build(app.root)[0])
+
+
+@pytest.mark.parametrize("fault", ["lost", "changed"])
+def test_a_fault_in_writing_a_member_stops_the_release(fault, app, monkeypatch):
+    listing(app, "source: m.onnx", **{"m.onnx": SMALL, "my_app/a.txt": b"mine"})
+    finish = WheelWriter.finish_with_base
+
+    def faulty(writer, dropped, replaced):
+        if fault == "lost":
+            return finish(writer, {*dropped, "my_app/a.txt"}, replaced)
+        return finish(writer, dropped, {**replaced, "my_app/a.txt": b"mind"})
+
+    monkeypatch.setattr(WheelWriter, "finish_with_base", faulty)
+    assert "my_app/a.txt would differ from the backend's wheel" in failure(app)
+
+
+def test_a_failed_build_sets_the_earlier_wheel_aside(app):
+    listing(app, "source: m.onnx", **{"m.onnx": SMALL})
+    wheel, _ = build(app.root)
+    earlier = wheel.read_bytes()
+    (app.root / "m.onnx").unlink()
+    said = failure(app)
+    assert glob.glob("dist/*", root_dir=app.root) == []
+    (kept,) = app.root.rglob("*.whl")
+    assert kept.read_bytes() == earlier
+    assert f"was moved to {kept}" in said
+
+
 @pytest.mark.parametrize("name", ["_Weights/a.txt", "_weights.abi3.so"])
 def test_the_loader_hides_nothing(name, app):
     listing(app, "source: m.onnx", **{"m.onnx": SMALL, f"my_app/{name}": b""})
@@ -173,10 +221,7 @@ def test_the_sdist_drops_only_the_weights_that_include_passes_over(app):
 
 def test_a_graph_in_the_sdist_never_loses_the_data_that_it_shares(app):
     source = models.save_external(models.mlp(20, 20), app.root / "f/a.onnx")
-    files = {"f/b.pb": source.read_bytes(), "f/c.onnx": SMALL}
-    listing(app, "source: f, include: c.onnx", **files)
-    assert models.meaning(unpacked_sdist(app) / "f/b.pb") == models.meaning(source)
-    listing(app, "source: f/a.onnx, wheel: my-app-m")
+    listing(app, "source: f/a.onnx, wheel: my-app-m", **{"f/b.pb": source.read_bytes()})
     assert "f/b.pb reads its weights from f/weights.bin" in refusal(app, "sdist")
 
 

@@ -137,3 +137,30 @@ def test_inspect_takes_a_folder_and_convert_pools_it(app, cli, tmp_path):
     assert (tmp_path / "out/sub/config.json").read_text() == "{}"
     cli("check", "out", "--threshold", "200kB")
     assert "already" in cli("convert", app.root / "export", "out", status=1)
+
+
+@pytest.mark.parametrize(
+    ("item", "wanted"),
+    [
+        ("export/encoder.onnx.json", {"encoder.onnx.json", "m.onnx.json"}),
+        ("export/encoder.json", {"encoder.json", "m.json"}),
+        ("{source: export/encoder.json, name: encoder.json}", {"encoder.json"}),
+        ("export/config.json", {"config.json"}),
+    ],
+)
+def test_a_sidecar_follows_its_graphs_new_name(item, wanted, app, tmp_path):
+    app.write("export/encoder.onnx.json", "{}"), app.write("export/encoder.json", "{}")
+    app.write("models.yaml", f"models: {{m: {{source: export/encoder.onnx, files: [{item}]}}}}")
+    files = shipped(app)
+    assert {name: files[name] for name in files.keys() - {"m.onnx"}} == dict.fromkeys(wanted, b"{}")
+    app.sdist()
+    again = app.from_sdist(tmp_path / "again")
+    assert again.wheel().read_bytes() == app.artifact("*.whl").read_bytes()
+
+
+def test_a_large_sidecar_needs_its_name_chosen(app):
+    models.save(bytes(1_000_000), app.root / "export/encoder.bin")
+    app.write(
+        "models.yaml", "models: {m: {source: export/encoder.onnx, files: export/encoder.bin}}"
+    )
+    assert "Give it `name: m.bin`" in app.failure()

@@ -78,3 +78,12 @@ def test_a_source_outside_the_package_has_no_path_to_keep(app):
     (app.root / "src/my_app/data/v.onnx").rename(app.root / "v.onnx")
     app.edit("models.yaml", "src/my_app/data/v.onnx", "v.onnx")
     assert "v.onnx is not inside a package" in app.failure()
+
+
+def test_code_that_needs_the_original_bytes_fails_the_build_unless_ignored(app):
+    code = "InferenceSession((Path(__file__).parent / 'data/v.onnx').read_bytes())"
+    app.write("src/my_app/use.py", f"from onnxruntime import InferenceSession\n{code}")
+    for target in ("wheel", "sdist"):
+        assert "my_app/use.py:2: this reads a model as bytes" in app.failure("-t", target)
+    app.edit("models.yaml", "keep-path: true", "keep-path: true, ignore-uses: true")
+    assert "my_app/data/v.onnx.data" in members(app.wheel())

@@ -1,5 +1,9 @@
 """A model in a wheel of its own."""
 
+import hashlib
+import json
+import random
+import sys
 import tarfile
 from importlib.metadata import version
 from pathlib import Path
@@ -9,7 +13,7 @@ import tomlkit
 
 from hatch_weights._archive import deflate
 from tests.support import models
-from tests.support.apps import members, python, unpack
+from tests.support.apps import call, members, python, unpack
 from tests.support.zips import check_strictly
 
 LOAD = """from my_app._weights import load
@@ -176,3 +180,48 @@ def test_the_sdists_pyproject_has_the_pin_however_extras_are_declared(declared, 
     extras = {name.lower(): items for name, items in extras["optional-dependencies"].items()}
     assert extras["voice"][-1] == f"my-app-big=={app.artifact(MODEL).name.split('-')[1]}"
     assert again.wheel().read_bytes() == app.artifact(OWN).read_bytes()
+
+
+ADDRESS = "https://example.org/releases/"
+
+
+@pytest.mark.parametrize("has_extra", [False, True])
+def test_a_downloaded_model_is_required_only_through_its_extra(has_extra, app, tmp_path, cli):
+    app.edit("models.yaml", "    files:", f"    download: {ADDRESS}\n    files:")
+    if has_extra:
+        optional(app)
+    said = app.build().output
+    own, model = app.artifact(OWN), app.artifact(MODEL)
+    assert f"Upload {model} to {ADDRESS}{model.name}" in said
+    assert f" to {ADDRESS}{model.name}" in cli("wheels", app.root)
+    assert has_extra or "warning" not in said
+
+    again = app.from_sdist(tmp_path / "again")
+    assert f"Build {model.name} with `hatch-weights wheels`" in again.build("-t", "wheel").output
+    assert again.artifact("*.whl").read_bytes() == own.read_bytes()
+    metadata = members(own)["my_app-1.0.dist-info/METADATA"].decode()
+    for text in (metadata, (again.root / "PKG-INFO").read_text()):
+        lines = [line for line in text.splitlines() if "my-app-big" in line]
+        assert ["extra ==" in line for line in lines] == [True] * has_extra
+    pyproject = tomlkit.parse((again.root / "pyproject.toml").read_bytes())
+    assert pyproject["project"]["dependencies"] == ["numpy", "onnxruntime"]
+    call(sys.executable, "-m", "twine", "check", "--strict", own, app.artifact("*.tar.gz"))
+
+
+@pytest.mark.parametrize("compression", ["store", "deflate"])
+@pytest.mark.parametrize("sizes", [[], [1] * 40, [1 << 20] * 3], ids=["bare", "many", "large"])
+def test_the_app_records_how_to_verify_a_download(sizes, compression, app):
+    for number, size in enumerate(sizes):
+        noise = random.Random(number).randbytes(size)
+        models.save(noise, app.root / f"models/{'語' * 20}{number}.json")
+    app.edit(
+        "models.yaml", "files: [models/big.json]", f"download: {ADDRESS}\n    files: models/*.json"
+    )
+    app.policy(f"compression: {compression}")
+    app.build("-t", "wheel")
+    listing = json.loads(members(app.artifact(OWN))["my_app/_weights/manifest.json"])
+    download, model = listing["models"]["big"]["wheel"]["download"], app.artifact(MODEL)
+    assert download["url"] == ADDRESS + model.name
+    text = members(model)["_my_app_big_weights/manifest.json"]
+    assert download["manifest_sha256"] == hashlib.sha256(text).hexdigest()
+    assert model.stat().st_size <= download["size"] < model.stat().st_size + 400_000

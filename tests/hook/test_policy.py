@@ -8,14 +8,17 @@ from tests.support.zips import write_wheel
 pytestmark = pytest.mark.fast
 
 
+@pytest.mark.parametrize("name", ["no", "big"])
 @pytest.mark.parametrize("store", [models.save, models.save_external])
-def test_an_unlisted_model_fails_with_lines_that_fix_it(store, app):
+def test_an_unlisted_model_fails_with_lines_that_leave_it_in_place(store, name, app, tmp_path):
     app.wheel()
-    store(models.mlp(200, 200), app.root / "my_app/data/no.onnx")
+    source = store(models.mlp(200, 200), app.root / f"my_app/data/{name}.onnx")
     output = app.failure("-t", "wheel")
-    assert "my_app/data/no.onnx (16" in output
+    assert f"my_app/data/{name}.onnx (16" in output
     app.edit("models.yaml", "models:\n", "models:\n" + output.split("models:\n")[1])
-    assert "my_app/data/no.onnx.data" in members(app.wheel())
+    installed = unpack(app.wheel(), tmp_path / "site") / f"my_app/data/{name}.onnx"
+    assert models.places(installed)
+    assert models.run(installed) == models.run(source)
 
 
 def test_small_or_unshipped_models_need_no_listing(app):

@@ -1,3 +1,6 @@
+import gzip
+import os
+import sys
 import zipfile
 import zlib
 
@@ -63,3 +66,62 @@ def test_a_failed_sdist_leaves_the_wheel(app):
     (app.root / "models/big.onnx").unlink()
     app.build("-t", "sdist", ok=False)
     assert wheel.exists()
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        '[tool.hatch.build.targets.wheel]\nsbom-files = ["t5/a.json"]',
+        '[tool.hatch.build.targets.wheel.extra-metadata]\n"t5/a.json" = "a.json"',
+        '[tool.hatch.build.targets.wheel.shared-scripts]\n"t5/a.json" = "a"',
+        '[tool.hatch.build.targets.wheel.force-include]\n"t5/a.json" = "my_app/a.json"',
+    ],
+)
+@pytest.mark.parametrize("ignored", ["", "t5/"])
+def test_it_has_each_file_of_a_model_wheel_that_the_configuration_names(
+    ignored, table, app, tmp_path
+):
+    models.save(models.mlp(8, 8), app.root / "t5/m.onnx")
+    app.write("t5/a.json", "{}"), app.write("t5/b.json", "{}"), app.write(".gitignore", ignored)
+    app.write("models.yaml", "models: {m: {source: t5, wheel: my-app-m}}")
+    app.append("pyproject.toml", table)
+    app.build()
+    again = app.from_sdist(tmp_path / "again")
+    assert [path.name for path in again.root.glob("t5/*")] == ["a.json"]
+    assert again.wheel().read_bytes() == app.artifact("my_app-*.whl").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["licence_plate.onnx", "readme.onnx", "my_app/m.onnx"])
+def test_a_model_with_its_own_wheel_is_never_in_it(name, app):
+    if sys.platform != "linux" and name.startswith("licence"):
+        pytest.skip("where case is ignored, Hatchling takes that file for a licence")
+    source = models.save(models.mlp(20, 20, seed=7), app.root / name)
+    os.link(source, app.root / "models/another name")
+    app.write("models.yaml", f"models: {{m: {{source: {name}, wheel: my-app-m}}}}")
+    assert source.read_bytes() not in gzip.decompress(app.sdist().read_bytes())
+    os.link(source, app.root / "my_app/latest.onnx")
+    assert "no wheel could be built from the sdist" in app.failure("-t", "sdist")
+
+
+def test_it_fails_where_its_wheel_would_unless_another_hook_may_help(app):
+    models.save_external(models.mlp(8, 8), app.root / "my_app/a.onnx")
+    (app.root / "my_app/weights.bin").unlink()
+    assert "my_app/weights.bin is missing" in app.failure("-t", "sdist")
+    app.append("pyproject.toml", "[tool.hatch.build.targets.wheel.hooks.makes-data]")
+    app.sdist()
+
+
+@pytest.mark.parametrize(
+    ("requirement", "table", "place"),
+    [
+        ("hatch-weights @ file:///opt/hw", "", "file:///opt/hw"),
+        ("Hatch_Weights@git+file:///opt/hw@1", "", "git+file:///opt/hw@1"),
+        ("hatch-weights", "[tool.uv.sources]\nhatch-weights = {path = '../hw'}", "../hw"),
+        ("hatch-weights @ git+https://example.org/hw.git@1", "", None),
+    ],
+)
+def test_it_says_when_it_requires_the_hook_by_a_local_path(requirement, table, place, app):
+    app.edit("pyproject.toml", '"hatch-weights"', f'"{requirement}"')
+    app.append("pyproject.toml", table)
+    said = app.build("-t", "sdist").output
+    assert f"requires hatch-weights from {place}," in said if place else "warning" not in said
