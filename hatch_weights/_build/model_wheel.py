@@ -17,7 +17,7 @@ from .._config.model import Config
 from .._progress import Progress
 from ..runtime._shared import manifest
 from . import model_metadata, sbom, write
-from .models import ModelPlan, plan_models
+from .models import plan_models
 from .placing import planned_files
 from .plan import ModelWheelPlan, plan_release
 from .project import Project
@@ -81,16 +81,11 @@ def write_model_wheel(config: Config, plan: ModelWheelPlan, output: IO[bytes]) -
 
 def pinned_entries(project: Project, models: Sequence[ResolvedModel]) -> write.Entries:
     """The app's manifest entries of the models that have wheels, without writing those wheels."""
-    in_wheels = [model for model in models if model.config.wheel]
-    return planned_entries(project, plan_models(in_wheels, project.config.policy))
-
-
-def planned_entries(project: Project, models: Sequence[ModelPlan]) -> write.Entries:
-    """As `pinned_entries`, for models that are planned already."""
-    entries = dict(project.pinned)
-    for plan in plan_release(project, models, None).model_wheels:
+    config, entries = project.config, dict(project.pinned)
+    in_wheels = plan_models([model for model in models if model.config.wheel], config.policy)
+    for plan in plan_release(project, in_wheels, None).model_wheels:
         hashes = {name: file.content.sha256() for name, file in planned_files(plan.models).items()}
-        wheel = _with_metadata(project.config, plan, write.entries_of(plan.models, hashes))
+        wheel = _with_metadata(config, plan, write.entries_of(plan.models, hashes))
         entries.update(wheel.pinned_entries(str(project.name)))
     return entries
 

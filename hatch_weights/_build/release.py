@@ -15,7 +15,7 @@ from .._checks import damage, integrity, rules
 from .._measure.build_step import run_model_tests
 from .._progress import Progress
 from ..runtime._shared.manifest import WheelPin
-from . import sbom, write
+from . import sbom, source_hashes, write
 from .credentials import public_copies
 from .fates import leaving
 from .model_wheel import pins_of, write_model_wheel
@@ -53,6 +53,7 @@ def build_release(
     plan = plan_release(project, models, BaseWheel(base.members, origins or {}) if base else None)
     config, app, warnings = project.config, plan.app, list(plan.warnings)
     folder = target.parent if base else target
+    source_hashes.start(models)
 
     with explain_write_errors(target), ExitStack() as cleanup:
         # The model wheels come first, since the app's wheel pins their versions.

@@ -12,7 +12,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
 
-from .._config.compose import yaml_scalar
+from .._config.edit import yaml_lines
 from .._config.load import config_error
 from .._config.model import ModelConfig, Source, Where
 from .._config.names import path_problem
@@ -264,11 +264,10 @@ class _Resolver:
             hint = suggestion(name, self._data_names) or " Remove it."
             raise WeightsError(f"data-sha256: the model has no data file {name!r}.{hint}")
         if (hashes := self._fetcher.unpinned) and not is_pinning:
-            lines = "".join(f"\n      {yaml_scalar(n)}: {digest}" for n, digest in hashes.items())
+            lines = "".join(f"\n    {line}" for line in yaml_lines({"data-sha256": hashes}))
             raise WeightsError(
                 "sha256 covers only the graph, so a change in its remote data would go unnoticed. "
-                "Run `hatch-weights pin`. Or, if you trust what was just downloaded, add:\n"
-                f"    data-sha256:{lines}"
+                "Run `hatch-weights pin`. Or, if you trust what was just downloaded, add:" + lines
             )
 
     def _add_renamed_sidecars(self) -> None:

@@ -20,9 +20,7 @@ from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.units import format_size
 from .credentials import public_config, public_copies
 from .fates import KEEP, Fate, Fates, leaving, path_key, sdist_fates, wheel_fates
-from .model_wheel import pinned_entries as pinned_entries  # TEMPORARY
-from .model_wheel import pins_of, planned_entries
-from .models import ModelPlan
+from .model_wheel import pinned_entries, pins_of
 from .pins import FILE as PYPROJECT
 from .pins import check_declared_pins, pyproject_for_sdist, requirement_problems, with_pins
 from .placing import is_executable
@@ -128,7 +126,7 @@ def _local_sources(
 
 
 def build_sdist(
-    project: Project, models: Sequence[ModelPlan], plan: SdistPlan, base: Path, target: Path
+    project: Project, models: Sequence[ResolvedModel], plan: SdistPlan, base: Path, target: Path
 ) -> BuildResult:
     """Write `target` as the sdist `base` with the planned changes and the model wheels' pins."""
     from .._archive.sdist import rewrite_sdist
@@ -136,7 +134,7 @@ def build_sdist(
     config = project.config
     files: dict[str, Blob] = {**plan.remaining, **plan.carried}
     texts = public_copies(config, files) | {archive_name(config.file): public_config(config)}
-    entries = planned_entries(project, models)
+    entries = pinned_entries(project, models)
     pins = pins_of(config, entries)
     warnings = check_declared_pins(project, pins)
     if pins:

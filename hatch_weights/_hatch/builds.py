@@ -8,9 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hatchling.builders.sdist import SdistBuilder
-from hatchling.builders.wheel import WheelBuilder
-
 from .._archive.reading import BaseWheel, WheelFile
 from .._build import sdist
 from .._build.credentials import public_config, public_copies, require_named_files
@@ -88,7 +85,7 @@ class SdistBuild(Build):
 
     def __init__(self, project: Project, builder: Any) -> None:
         self._project, self._builder = project, builder
-        wheel_builder = _sibling(builder, WheelBuilder)
+        wheel_builder = _sibling(builder, "wheel")
         if not _has_hook(wheel_builder, project):
             raise WeightsError(
                 f"pyproject.toml: the hook reads {project.config.file} only for the sdist, so the "
@@ -111,7 +108,7 @@ class SdistBuild(Build):
         return leaving(self._plan(origins).fates)
 
     def write(self, base: Path, origins: Mapping[str, Path], target: Path) -> BuildResult:
-        built = sdist.build_sdist(self._project, self._models, self._plan(origins), base, target)
+        built = sdist.build_sdist(self._project, self._resolved, self._plan(origins), base, target)
         return replace(built, warnings=[*built.warnings, *_local_path_warnings(self._builder)])
 
     def _plan(self, origins: Mapping[str, Path]) -> sdist.SdistPlan:
@@ -120,7 +117,7 @@ class SdistBuild(Build):
 
 def require_safe_sdist(project: Project, models: list[ResolvedModel], wheel_builder: Any) -> None:
     """If Hatchling can build the sdist without the hook, refuse what must not be in it."""
-    builder, config = _sibling(wheel_builder, SdistBuilder), project.config
+    builder, config = _sibling(wheel_builder, "sdist"), project.config
     has_hook = _has_hook(builder, project)
     if has_hook and (hook_settings(builder) or {}).get("enable-by-default", True):
         return
@@ -148,8 +145,9 @@ def _has_hook(builder: Any, project: Project) -> bool:
     return settings is not None and config_file(settings) == project.config.file
 
 
-def _sibling(builder: Any, kind: Any) -> Any:
+def _sibling(builder: Any, target: str) -> Any:
     """The same project's builder for another target."""
+    kind = builder.plugin_manager.builder.get(target)
     return kind(builder.root, builder.plugin_manager, metadata=builder.metadata)
 
 

@@ -35,14 +35,18 @@ class WeightsBuildHook(BuildHookInterface):  # type: ignore[type-arg]
         """Plan the models, before Hatchling builds the artifact."""
         if self.target_name not in ("sdist", "wheel"):
             return
-        from .builds import EditableBuild, SdistBuild, WheelBuild
-        from .interception import Interception
+        from .._build import source_hashes
         from .project import read_project
 
         builder = self.build_config.builder
-        wheel = EditableBuild if version == "editable" else WheelBuild
         with self._reporting():
             project = read_project(Path(self.root), self.config, builder.metadata.name)
+            if self.target_name == "wheel" and version != "editable":
+                source_hashes.start_early(project)  # It runs during the imports below.
+            from .builds import EditableBuild, SdistBuild, WheelBuild
+            from .interception import Interception
+
+            wheel = EditableBuild if version == "editable" else WheelBuild
             build = (wheel if self.target_name == "wheel" else SdistBuild)(project, builder)
         self._interception = Interception(builder, build, self._reporting)
         for line in build.summary:

@@ -1,23 +1,25 @@
-"""What pyproject.toml and hatch.toml say: the hook's settings, the app's name and its files."""
+"""What pyproject.toml and hatch.toml say: the hook's settings, the app's name and its files.
+
+A build reads its project before it imports the planner, so this module imports little at first.
+"""
 
 from __future__ import annotations
 
-import codecs
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .._archive.reading import BaseWheel
 from .._build.project import Project
 from .._config import paths
 from .._config.load import DEFAULT_FILE, load_config
 from .._config.names import project_name
-from .._measure.build_step import is_tested
-from .._sources import hub
 from ..runtime._shared.errors import WeightsError, suggestion
-from . import selection
+
+if TYPE_CHECKING:
+    from .._archive.reading import BaseWheel
 
 TABLE = "[tool.hatch.build.hooks.weights]"
 BACKEND = "hatchling.build"
@@ -52,6 +54,9 @@ def read_project(root: Path, settings: Mapping[str, Any], name: str | None) -> P
 
 def build_requirements(project: Project, *, is_wheel: bool) -> list[str]:
     """The packages that a build needs beyond hatch-weights. Most projects need none."""
+    from .._measure.build_step import is_tested
+    from .._sources import hub
+
     models = project.models_to_build
     uses_hub = any(source.kind == "hf" for m in models for source in (m.source, *m.files))
     runs_models = is_wheel and any(map(is_tested, models))
@@ -99,11 +104,15 @@ class Pyproject:
 
     def selected_files(self) -> dict[str, Path]:
         """The files that Hatchling would put in the wheel, by their names in the wheel."""
+        from . import selection
+
         with _reporting_errors(self.root):
             return selection.selected_files(self.builder)
 
     def base_wheel(self) -> BaseWheel:
         """The wheel that Hatchling would make, without running any hook."""
+        from . import selection
+
         with _reporting_errors(self.root):
             return selection.base_wheel(self.builder)
 
@@ -139,17 +148,13 @@ def _backend_of(root: Path, table: Mapping[str, Any]) -> str:
     return "poetry" if "poetry" in table.get("tool", {}) else BACKEND
 
 
-def _has_bom(path: Path) -> bool:
-    return path.read_bytes().startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-
-
 @contextmanager
 def _reporting_errors(root: Path) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, AttributeError, OSError) as error:  # Hatchling raises all four.
         path = root / "pyproject.toml"
-        if isinstance(error, ValueError) and path.is_file() and _has_bom(path):
+        if path.is_file() and json.detect_encoding(path.read_bytes()) != "utf-8":
             raise WeightsError(
                 f"{path} starts with a byte order mark (BOM), which Hatchling cannot read. Save "
                 "it as UTF-8 without a BOM."

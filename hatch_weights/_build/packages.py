@@ -1,1 +1,0 @@
-from .placing import PackagePaths as PackagePaths  # TEMPORARY
