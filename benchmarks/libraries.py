@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from hatch_weights._measure.comparison import Comparison
+from hatch_weights._measure.model import Comparison
 from hatch_weights._measure.scratch import size_on_disk
 from hatch_weights._measure.scratch_install import ScratchInstall
 from hatch_weights._measure.worker import Worker, run_once

@@ -8,9 +8,8 @@ from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from .._measure.advice import recommend, total_memory
 from .._measure.command import MODE_NAMES, CommandReport, measure_command
-from .._measure.model import ModelReport, measure_model
+from .._measure.model import ModelReport, measure_model, recommend, total_memory
 from .._measure.processes import format_memory
 from ..runtime._shared.units import format_size
 from .printing import Outcome, bar

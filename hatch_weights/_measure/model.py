@@ -1,10 +1,12 @@
-"""Measure a model that belongs to no project, through a real build and the real loader."""
+"""Measure a model that belongs to no project in every mode, and recommend one."""
 
 from __future__ import annotations
 
+import statistics
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,18 +19,19 @@ from .._build.models import ModelPlan
 from .._build.standalone import MODEL, plan_path
 from .._build.wheel import build_wheel
 from .._config.alignment import LayoutSettings
-from .._config.model import Config
+from .._config.model import Config, Policy
 from .._convert.structure import ScannedModel
 from .._progress import Progress
 from ..runtime._shared.errors import WeightsError
-from .comparison import Comparison, Figures
-from .inputs import read_arrays
+from .arrays import difference, read_arrays
 from .scratch import size_on_disk
 from .scratch_install import ScratchInstall, scratch_install
-from .worker import Worker, WorkerError, run_once
+from .worker import Job, Worker, WorkerError, WorkerReport, run_once
 
 MODES = ("plain", "mapped", "prepared")
 PACKAGE = "app"
+_MAX_PRIVATE_SHARE = 0.8  # A mode is recommended if it keeps less of the source's memory.
+_MAX_SLOWDOWN = 1.15  # Of `mapped` mode, against the source.
 
 
 @dataclass(frozen=True)
@@ -187,3 +190,137 @@ def _notes(label: str, rows: Mapping[str, Figures]) -> Iterator[str]:
         if figures.run_error and not source.run_error:
             yield f"{label} does not run in {mode} mode: {figures.run_error}."
         yield from figures.log
+
+
+@dataclass(frozen=True)
+class Figures:
+    """One model in one mode. The fields are medians of `WorkerReport` over several starts."""
+
+    private: int
+    private_once: int
+    peak: int  # During a run.
+    mapped: int
+    start: float
+    latency: float | None
+    identical: bool | None  # None if it could not run, or if the reference's own runs differ.
+    log: list[str]
+    run_error: str | None
+
+
+class Comparison:
+    """Measures jobs against a reference, which stays open so that the two can run alternately."""
+
+    def __init__(self, reference: Worker, job: Job, *, starts: int, seconds: float) -> None:
+        self._reference = reference
+        self._starts = starts
+        self._seconds = seconds
+        earlier = [run_once(job) for _ in range(starts - 1)]
+        self._opened = reference.open()
+        runs = self._opened.runs
+        self._can_run = len(runs) == 2 and bool(runs[0])
+        self._is_repeatable = self._can_run and not difference(*runs)  # type: ignore[arg-type, unused-ignore]
+        latency = statistics.median(self._time_alternately(reference)[0]) if self._can_run else None
+        self.reference = self._figures([*earlier, self._opened], latency)
+
+    def measure(self, job: Job) -> Figures:
+        """Start a job several times, and compare its latency and outputs with the reference."""
+        starts = [run_once(job) for _ in range(self._starts - 1)]
+        with Worker(job) as worker:
+            starts.append(worker.open())
+            if self.reference.latency is None or starts[-1].run_error:
+                return self._figures(starts, None)
+            # Take a ratio of alternate runs, so that other load on the machine affects both.
+            pairs = zip(*self._time_alternately(self._reference, worker), strict=True)
+            ratio = statistics.median(own / reference for reference, own in pairs)
+        return self._figures(starts, self.reference.latency * ratio)
+
+    def _time_alternately(self, *workers: Worker) -> list[list[float]]:
+        times: list[list[float]] = [[] for _ in workers]
+        deadline = time.monotonic() + self._seconds * len(workers) / 2
+        while not times[0] or time.monotonic() < deadline:
+            for worker, seconds in zip(workers, times, strict=True):
+                seconds.append(worker.time_one_run())
+        return times
+
+    def _figures(self, starts: list[WorkerReport], latency: float | None) -> Figures:
+        last = starts[-1]
+        figures = Figures(
+            private=int(statistics.median(start.private for start in starts)),
+            private_once=int(statistics.median(start.private_once for start in starts)),
+            peak=int(statistics.median(start.run_peak for start in starts)),
+            mapped=last.mapped,
+            start=statistics.median(start.start for start in starts),
+            latency=latency,
+            identical=None,
+            log=last.log,
+            run_error=last.run_error,
+        )
+        if self._is_repeatable and last.runs:
+            return replace(figures, identical=not difference(last.runs[0], self._opened.runs[0]))
+        return figures
+
+
+class Recommendation(NamedTuple):
+    """The mode to use, and a sentence that tells the user why."""
+
+    mode: str  # Or "source", if no mode saves memory.
+    sentence: str
+
+
+def total_memory(found: ModelReport, workers: int) -> dict[str, int]:
+    """The memory of several workers, by mode: private memory for each, and mapped files once."""
+    totals = {}
+    for mode in ("source", *MODES):
+        if figures := _of_every_graph(found, mode):
+            # The graphs of a folder map the same data, which is in memory only once.
+            cached = found.preparing.cache_size if found.preparing and mode == "prepared" else 0
+            shared = min(sum(each.mapped for each in figures), found.size + cached)
+            totals[mode] = workers * _private(figures) + shared
+    return totals
+
+
+def recommend(found: ModelReport) -> Recommendation:
+    """The mode to use. It is never one that keeps more private memory than the source."""
+    source, plain, mapped, prepared = (_of_every_graph(found, mode) for mode in ("source", *MODES))
+
+    def share(figures: list[Figures]) -> float:
+        return _private(figures) / _private(source) if figures and _private(source) else 1
+
+    setting = ""
+    if found.size < Policy.threshold:
+        setting = ", with `externalize: always` since it is under 100 MB"
+    if share(prepared) < _MAX_PRIVATE_SHARE:
+        return Recommendation(
+            "prepared",
+            f"Use the default, prepared{setting}: it keeps {share(prepared):.0%} of the source's "
+            "private memory.",
+        )
+    if share(mapped) < _MAX_PRIVATE_SHARE and _latency(mapped) <= _MAX_SLOWDOWN * _latency(source):
+        return Recommendation(
+            "mapped",
+            f'Use mode="mapped"{setting}: it keeps {share(mapped):.0%} of the source\'s private '
+            "memory, and needs no cache.",
+        )
+    if share(plain) < 1:
+        return Recommendation(
+            "plain",
+            f'Use mode="plain": it keeps {share(plain):.0%} of the source\'s private memory, and '
+            "no other mode saves much at full speed.",
+        )
+    return Recommendation(
+        "source", "Use the model as it is: no mode saves much private memory at full speed."
+    )
+
+
+def _of_every_graph(found: ModelReport, mode: str) -> list[Figures]:
+    """The figures of one mode, or none if some graph lacks that mode."""
+    figures = [modes[mode] for modes in found.rows.values() if mode in modes]
+    return figures if len(figures) == len(found.rows) else []
+
+
+def _private(figures: list[Figures]) -> int:
+    return sum(each.private for each in figures)
+
+
+def _latency(figures: list[Figures]) -> float:
+    return sum(each.latency or 0 for each in figures)

@@ -15,8 +15,7 @@ from .._config.model import ArrayFile, ModelConfig, ModelTestConfig, Where
 from .._convert.structure import ScannedModel
 from ..runtime._shared.errors import WeightsError, suggestion
 from ..runtime._shared.manifest import ModelEntry
-from .inputs import read_arrays
-from .outputs import difference
+from .arrays import difference, read_arrays
 from .processes import format_memory
 from .scratch_install import ScratchInstall, scratch_install
 from .worker import Outputs, WorkerError, WorkerReport, run_once

@@ -18,7 +18,7 @@ from .._content import SourceFile
 from .._convert.structure import ScannedModel
 from ..runtime._shared import cache
 from ..runtime._shared.errors import WeightsError
-from .inputs import InputTypes, describe
+from .arrays import InputTypes, describe
 from .scratch import scratch_folder
 from .worker import Job, run_once
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import onnxruntime
 
-from .inputs import guesses, read_arrays
+from .arrays import guesses, read_arrays
 from .worker import Outputs, Start
 
 _CPU = ["CPUExecutionProvider"]

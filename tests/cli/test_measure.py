@@ -5,10 +5,8 @@ import tempfile
 import numpy as np
 import pytest
 
-from hatch_weights._measure.advice import recommend
-from hatch_weights._measure.comparison import Figures
-from hatch_weights._measure.inputs import guesses
-from hatch_weights._measure.model import ModelReport, measure_model
+from hatch_weights._measure.arrays import guesses
+from hatch_weights._measure.model import Figures, ModelReport, measure_model, recommend
 from hatch_weights._measure.worker import Job, run_once
 from tests.support import models, needs
 from tests.support.apps import snapshot
