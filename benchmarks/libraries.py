@@ -7,12 +7,11 @@ import tempfile
 from pathlib import Path
 
 from hatch_weights._measure.model import Comparison
-from hatch_weights._measure.scratch import size_on_disk
-from hatch_weights._measure.scratch_install import ScratchInstall
+from hatch_weights._measure.scratch import ScratchInstall, size_on_disk
 from hatch_weights._measure.worker import Worker, run_once
 
 from .apps import build
-from .processes import MIB, table, target
+from .processes import MIB, proportional_memory, table, target
 from .recipes import RECIPES
 
 # The most private memory that `folder()` may keep, by library.
@@ -31,7 +30,7 @@ def main() -> None:
             on_folder = recipe.job(folder / "cache", site=site)
             run_once(on_folder)  # Fills the cache.
             with Worker(on_source) as worker:
-                comparison = Comparison(worker, on_source, starts=1, seconds=5)
+                comparison = Comparison(worker, seconds=5)
                 before, after = comparison.reference, comparison.measure(on_folder)
             assert before.latency
             assert after.latency
@@ -61,7 +60,7 @@ def main() -> None:
             if "three graphs" in title:
                 target("MiB installed", installed, at_most=240)
                 target("MiB of cache", cache, at_most=550)
-                target("MiB of PSS with all three run", _pss_of_graphs(folder, site), at_most=290)
+                target("MiB of PSS with all three run", _pss_of_graphs(folder), at_most=290)
                 target(
                     "peak MiB of its build",
                     build(folder / "app", "wheel", folder).peak_mib,
@@ -80,17 +79,16 @@ def main() -> None:
     table(["library and model", *columns], rows)
 
 
-def _pss_of_graphs(folder: Path, site: Path) -> float:
+def _pss_of_graphs(folder: Path) -> float:
     """What one process gains by running every graph, less what a process with none has."""
-    scratch = ScratchInstall(folder)
-    scratch.site, scratch.loader = site, "my_app/_weights"
-    graphs = sorted((site / "my_app/_weights/t5").glob("*.onnx"))
-    inputs = {graph.name: scratch.generate_inputs(graph).path for graph in graphs}
+    scratch = ScratchInstall(folder, "my_app/_weights")
+    graphs = sorted((scratch.site / scratch.loader / "t5").glob("*.onnx"))
+    inputs = {graph.name: scratch.generate_inputs(graph, "")[0] for graph in graphs}
     sizes = []
     for chosen in ({}, inputs):
         with Worker(scratch.packaged_job("t5", "auto", chosen)) as worker:
             worker.open()
-            sizes.append(worker.proportional_memory())
+            sizes.append(proportional_memory(worker.pid))
     return (sizes[1] - sizes[0]) / MIB
 
 

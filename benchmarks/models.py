@@ -12,8 +12,8 @@ import onnx
 from numpy.typing import ArrayLike, NDArray
 from onnx import TensorProto, helper, numpy_helper
 
-# Models that take long to make are kept here between runs.
-CACHE = Path.home() / ".cache/hatch-weights-benchmarks"
+from .processes import CACHE
+
 _BERT = "google-bert/bert-base-uncased"
 _REAL = {
     "minilm": (
@@ -38,8 +38,27 @@ Arrays = Iterator[tuple[str, NDArray[Any]]]
 def real(name: str) -> Path:
     from huggingface_hub import hf_hub_download
 
+    if name == "bert":
+        return bert_base()
     repo, commit, file = _REAL[name]
     return Path(hf_hub_download(repo, file, revision=commit)).resolve()
+
+
+def inputs(name: str) -> dict[str, Any]:
+    """32 tokens for a real model or the transformer, or 16 for Kokoro."""
+    random = np.random.default_rng(0)
+    ids = random.integers(20, 100, (1, 32))
+    if name == "minilm":
+        return {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+    if name == "bert":
+        return {"input_ids": ids, "token_type_ids": ids * 0, "position_ids": np.arange(32)[None]}
+    if name == "cori":  # Without noise, so that the output is repeatable.
+        scales = np.array([0, 1, 0], np.float32)
+        return {"input": ids, "input_lengths": np.array([32]), "scales": scales}
+    if name == "kokoro":
+        style = random.standard_normal((1, 256), np.float32) / 10
+        return {"input_ids": ids[:, :16], "style": style, "speed": np.ones(1, np.float32)}
+    return {"x": random.standard_normal((1, 32, 1024), np.float32)}
 
 
 def empty(nodes: list[onnx.NodeProto] | None = None, shape: Any = None) -> onnx.ModelProto:

@@ -10,8 +10,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from hatch_weights.runtime._shared.memory import read_figures
+
 MIB = 1 << 20
 ROOT = Path(__file__).parent.parent
+CACHE = Path.home() / ".cache/hatch-weights-benchmarks"  # For models that take long to make.
 
 # ru_maxrss would include the parent's peak, so the child reports its own.
 _REPORT_PEAK = (
@@ -48,6 +51,11 @@ def run(code: str, *arguments: object, scratch: Path, cwd: Path | None = None) -
     if done.returncode:
         raise RuntimeError(done.stderr)
     return Cost(seconds, int(done.stdout.split()[-1]) / 1024)
+
+
+def proportional_memory(pid: int) -> int:
+    """A process's PSS: its private bytes, and its share of those that it shares."""
+    return read_figures(Path(f"/proc/{pid}/smaps_rollup"))["Pss"]
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

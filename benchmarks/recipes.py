@@ -13,11 +13,12 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from hatch_weights._measure.worker import Job, Outputs, Start
+from hatch_weights._measure.worker import Job
+from hatch_weights._measure.workloads import Outputs, Start
 from hatch_weights.runtime._shared.lock import locked
 
 from .apps import artifact, make_project
-from .models import CACHE
+from .processes import CACHE
 
 _MANUAL = (Path(__file__).parent.parent / "docs/libraries.md").read_text("utf-8")
 _EXPORTS = CACHE / "exports"

@@ -1,4 +1,4 @@
-"""Memory, latency and start-up of sessions."""
+"""Memory and latency of sessions."""
 
 from __future__ import annotations
 
@@ -7,34 +7,18 @@ import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from hatch_weights._build.standalone import MODEL
-from hatch_weights._measure.model import MODES, install_alone, measure_model
-from hatch_weights._measure.worker import Job, Outputs, Start, Worker, run_once
-from hatch_weights._measure.workloads import import_loader
+from hatch_weights._measure.model import MODEL, MODES, install_alone, measure_model
+from hatch_weights._measure.worker import Job, Worker, run_once
+from hatch_weights._measure.workloads import Outputs, Start, import_loader
 
 from . import models
-from .processes import MIB, table, target
+from .processes import MIB, proportional_memory, table, target
 
 _MEMORY_TARGETS = {"minilm": 10, "cori": 30, "kokoro": 10, "transformer": 5}  # In percent.
 _WORKERS = 8
-
-
-def _inputs(name: str) -> dict[str, Any]:
-    random = np.random.default_rng(0)
-    ids = random.integers(20, 100, (1, 32))
-    if name == "minilm":
-        return {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
-    if name == "cori":  # Without noise, so that the output is repeatable.
-        scales = np.array([0, 1, 0], np.float32)
-        return {"input": ids, "input_lengths": np.array([32]), "scales": scales}
-    if name == "kokoro":
-        style = random.standard_normal((1, 256), np.float32) / 10
-        return {"input_ids": ids[:, :16], "style": style, "speed": np.ones(1, np.float32)}
-    return {"x": random.standard_normal((1, 32, 1024), np.float32)}
 
 
 def reading_tensors(site: str, loader: str) -> Start:
@@ -48,7 +32,7 @@ def reading_tensors(site: str, loader: str) -> Start:
 
 
 def _report(name: str, path: Path, inputs: Path, seconds: float) -> None:
-    found = measure_model(path, inputs, lambda _: None, starts=3, seconds=seconds)
+    found = measure_model(path, inputs, lambda _: None, seconds=seconds)
     (modes,) = found.rows.values()
     source, prepared = modes["source"], modes["prepared"]
     ratios = {mode: (each.latency or 0) / (source.latency or 1) for mode, each in modes.items()}
@@ -57,12 +41,11 @@ def _report(name: str, path: Path, inputs: Path, seconds: float) -> None:
             mode,
             f"{each.private / MIB:.0f} MiB ({each.private / source.private:.1%})",
             f"{ratios[mode]:.2f}x",
-            f"{each.start:.2f} s",
             "identical" if each.identical else "differ",
         ]
         for mode, each in modes.items()
     ]
-    table([name, "private memory", "latency", "ready in", "outputs"], rows)
+    table([name, "private memory", "latency", "outputs"], rows)
     target(
         "% private memory", 100 * prepared.private / source.private, at_most=_MEMORY_TARGETS[name]
     )
@@ -70,9 +53,9 @@ def _report(name: str, path: Path, inputs: Path, seconds: float) -> None:
     target("outputs that differ", not prepared.identical, at_most=0)
 
 
-def _report_workers(path: Path, inputs: Path) -> None:
+def _report_workers(path: Path) -> None:
     with install_alone(path) as (scratch, model):
-        feed = {model.graphs[0]: inputs}
+        feed = {model.graphs[0]: models.inputs("transformer")}
         jobs = {"source": scratch.stock_job({model.graphs[0]: path}, feed)}
         jobs.update((mode, scratch.packaged_job(MODEL, mode, feed)) for mode in MODES)
         run_once(jobs["prepared"])  # Fills the cache.
@@ -82,7 +65,7 @@ def _report_workers(path: Path, inputs: Path) -> None:
                 workers = [stack.enter_context(Worker(job)) for _ in range(_WORKERS)]
                 for worker in workers:
                     worker.open()
-                totals[mode] = sum(worker.proportional_memory() for worker in workers) / MIB
+                totals[mode] = sum(proportional_memory(worker.pid) for worker in workers) / MIB
     table([f"{_WORKERS} workers", "total PSS"], [[m, f"{v:,.0f} MiB"] for m, v in totals.items()])
     target("PSS ratio", totals["prepared"] / totals["source"], at_most=0.2)
 
@@ -97,19 +80,19 @@ def _report_tensors(path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(_MEMORY_TARGETS))
-    parser.add_argument("--seconds", type=float, default=8, help="to time each mode for")
+    parser.add_argument("--seconds", type=float, default=4, help="to time each mode for")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         inputs = Path(folder, "inputs.npz")
         for name in arguments.models:
             is_made = name == "transformer"
             path = models.transformer(Path(folder, "t.onnx")) if is_made else models.real(name)
-            np.savez(inputs, **_inputs(name))
+            np.savez(inputs, **models.inputs(name))
             _report(name, path, inputs, arguments.seconds)
             if name == "kokoro":
                 _report_tensors(path)
             if is_made:
-                _report_workers(path, inputs)
+                _report_workers(path)
 
 
 if __name__ == "__main__":

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from hatch_weights._measure.command import CommandReport, measure_command
-from hatch_weights._measure.worker import Job, Outputs, Start, run_once
-from hatch_weights._measure.workloads import import_loader
+from hatch_weights._measure.worker import Job, run_once
+from hatch_weights._measure.workloads import Outputs, Start, import_loader
 
 from .processes import MIB, table, target
 from .recipes import RECIPES, Recipe

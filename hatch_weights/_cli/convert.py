@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from argparse import Namespace
 from dataclasses import asdict
+from pathlib import Path
 
+from .._archive.atomic import staged
 from .._config.alignment import LayoutSettings
-from .._convert.externalize import convert
+from .._convert.externalize import convert, write_files
+from ..runtime._shared.errors import WeightsError
 from .printing import Outcome
 
 
@@ -14,11 +18,26 @@ def run(arguments: Namespace) -> Outcome:
     """Convert one file or a whole folder."""
     settings = LayoutSettings(arguments.min_tensor_size, arguments.alignment, arguments.shard_size)
     if arguments.source.is_dir():
-        from .._build.standalone import convert_folder
-
-        model = convert_folder(arguments.source, arguments.destination, settings)
-        facts: dict[str, object] = {"files": list(model.files), "warnings": model.warnings}
-        facts.update(external_bytes=model.external_bytes, inline_bytes=model.inline_bytes)
-        return Outcome([model.summary(), *model.warnings], facts)
+        return _convert_folder(arguments.source, arguments.destination, settings)
     report = convert(arguments.source, arguments.destination, settings, quiet=False)
     return Outcome([str(report)], asdict(report))
+
+
+def _convert_folder(source: Path, destination: Path, settings: LayoutSettings) -> Outcome:
+    """Write a folder as a wheel would have it. It appears whole or not at all."""
+    from .._build.models import plan_model
+    from .._build.resolve import resolve
+    from .._build.standalone import project_for
+
+    if os.path.lexists(destination) and (not destination.is_dir() or any(destination.iterdir())):
+        raise WeightsError(f"{destination} already exists. Name a new or an empty folder.")
+    target = destination.resolve()
+    if target.is_relative_to(source.resolve()):
+        raise WeightsError(f"{destination} is inside the source. Choose another destination.")
+    project = project_for(source, settings, graphs_only=False)
+    model = plan_model(resolve(project)[0], project.config.policy)
+    with staged(target) as folder:
+        write_files(folder / target.name, model.files, target.name, quiet=False)
+    facts: dict[str, object] = {"files": list(model.files), "warnings": model.warnings}
+    facts.update(external_bytes=model.external_bytes, inline_bytes=model.inline_bytes)
+    return Outcome([model.summary(), *model.warnings], facts)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from .._measure.command import MODE_NAMES, CommandReport, measure_command
-from .._measure.model import ModelReport, measure_model, recommend, total_memory
+from .._measure.model import ModelReport, measure_model
 from .._measure.processes import format_memory
 from ..runtime._shared.units import format_size
 from .printing import Outcome, bar
@@ -58,8 +58,8 @@ def _command_table(found: CommandReport) -> Iterator[str]:
 def _report_on_model(arguments: Namespace) -> Outcome:
     found = measure_model(arguments.model, arguments.inputs, _say)
     workers = arguments.workers or 8
-    totals = total_memory(found, workers)
-    mode, advice = recommend(found)
+    totals = found.total_memory(workers)
+    mode, advice = found.recommendation()
     lines = [f"{arguments.model.name or arguments.model}: {format_size(found.size)}"]
     lines += _model_table(found)
     if cost := found.preparing:

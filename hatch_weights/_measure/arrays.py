@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from ..runtime._shared.errors import WeightsError
 
+Feed = dict[str, Any]  # The values for a run, by each input's name.
 Shape = Sequence[int | str | None]
 # By an input's name: its type as onnxruntime writes it, and its shape.
 InputTypes = Mapping[str, tuple[str, Shape]]
@@ -61,12 +62,7 @@ def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
         ) from None
 
 
-def describe(inputs: InputTypes) -> str:
-    """The names, types and shapes of inputs, on one line."""
-    return ", ".join(f"{name} {kind}{list(shape)}" for name, (kind, shape) in inputs.items())
-
-
-def guesses(inputs: InputTypes) -> Iterator[dict[str, Any]]:
+def guesses(inputs: InputTypes) -> Iterator[Feed]:
     """Feeds to try in turn, the likeliest first."""
     has_past = any(_PAST.search(name.lower()) and len(s) > 2 for name, (_, s) in inputs.items())
     seen = set()

@@ -15,10 +15,8 @@ from pathlib import Path
 from ..runtime._shared import cache
 from ..runtime._shared.errors import WeightsError
 from . import command_hook
-from .processes import MemorySampler, kill_tree
-from .scratch import scratch_folder, size_on_disk
-from .scratch_install import write_loader
-from .worker import TIMEOUT_VARIABLE, run_timeout
+from .processes import TIMEOUT_VARIABLE, MemorySampler, kill_tree, run_timeout
+from .scratch import scratch_folder, size_on_disk, write_loader
 
 MODE_NAMES = {"source": "as it is", "shared": "share()", "low": 'share(memory="low")'}
 _SHOWN_OUTPUT = 2000  # Bytes from the end of a failed command's output.
@@ -60,6 +58,7 @@ def measure_command(command: Sequence[str], say: Callable[[str], None]) -> Comma
     with scratch_folder() as scratch:
         (scratch / "site").mkdir()
         shutil.copyfile(command_hook.__file__, scratch / "site/sitecustomize.py")
+        # The command's Python may lack hatch-weights, so `share` and `status` come from a copy.
         write_loader(scratch.joinpath("site", *command_hook.LOADER.split(".")))
         cache_folder = scratch / "cache"
 

@@ -7,18 +7,20 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from .._archive.listing import find_manifests
 from .._archive.reading import WheelFile, installed_path
 from .._build.project import Project
 from .._build.resolve import ResolvedModel, resolve
-from .._checks import gate
+from .._checks.gate import CheckResult
 from .._config.model import ArrayFile, ModelConfig, ModelTestConfig, Where
 from .._convert.structure import ScannedModel
 from ..runtime._shared.errors import WeightsError, suggestion
 from ..runtime._shared.manifest import ModelEntry
-from .arrays import difference, read_arrays
+from .arrays import Feed, difference, read_arrays
 from .processes import format_memory
-from .scratch_install import ScratchInstall, scratch_install
-from .worker import Outputs, WorkerError, WorkerReport, run_once
+from .scratch import ScratchInstall, scratch_folder, write_loader
+from .worker import WorkerError, WorkerReport, run_once
+from .workloads import Outputs
 
 
 @dataclass
@@ -82,9 +84,17 @@ def run_on_wheels(
     `loader` is the installed folder of the app's loader, or None if there are only model wheels.
     """
     results = ModelTestResults()
-    with scratch_install() as scratch:
-        scratch.install(wheels, loader)
+    with scratch_folder() as folder:
+        scratch = ScratchInstall(folder)
+        own_loaders = {}
+        for wheel in wheels:
+            wheel.unpack(scratch.site)
+            # A model wheel has no loader, so without the app's it gets a copy of this version's.
+            for package, listing in () if loader else find_manifests(wheel.members).items():
+                write_loader(scratch.site / package)
+                own_loaders.update(dict.fromkeys(listing["models"], package))
         for model_test in tests:
+            scratch.loader = loader or own_loaders[model_test.name]
             try:
                 results.problems += _run(scratch, model_test, results.notes)
             except WorkerError as error:
@@ -93,20 +103,19 @@ def run_on_wheels(
 
 
 def run_on_built_wheels(
-    checked: Mapping[Path, gate.CheckResult], loader: str | None, project: Project | None
+    checked: Mapping[Path, CheckResult], loader: str | None, project: Project | None
 ) -> ModelTestResults:
     """Run every model of an app's wheel, which comes first, and of its model wheels.
 
     With no `loader`, the one wheel is a model wheel.
     """
-    packaged = {}
-    for result in checked.values():
-        for folder, listing in result.manifests.items():
-            for name, entry in listing["models"].items():
-                members = gate.members_of(folder, name, entry)
-                packaged[name] = {g: str(installed_path(members[g])) for g in entry["graphs"]}
-    entries = next(iter(checked.values())).entries
-    tests = [_test_for(name, entry, packaged[name], project) for name, entry in entries.items()]
+    packaged = {
+        model.name: {g: str(installed_path(model.members[g])) for g in model.entry["graphs"]}
+        for result in checked.values()
+        for model in result.listing.models
+    }
+    models = next(iter(checked.values())).listing.models
+    tests = [_test_for(model.name, model.entry, packaged[model.name], project) for model in models]
     with ExitStack() as closing:
         wheels = [closing.enter_context(WheelFile.at(path)) for path in checked]
         return run_on_wheels(wheels, loader, tests)
@@ -135,16 +144,14 @@ def _run(scratch: ScratchInstall, model_test: ModelTest, notes: list[str]) -> li
         graph: scratch.site / source if isinstance(source, str) else scratch.source_path(source)
         for graph, source in model_test.graphs.items()
     }
-    inputs: dict[str, Path | None] = {}
-    for graph, path in sources.items():
-        if (feed := model_test.inputs.get(graph)) is None:
-            generated = scratch.generate_inputs(path)
-            if (feed := generated.path) is None:
-                advice = generated.advice("name the file under `test: inputs:`")
-                if model_test.must_run:
-                    return [f"{test.where}: {graph} does not run: {advice}."]
-                notes.append(f"{model_test.name}: {graph} was loaded and not run: {advice}")
-        inputs[graph] = feed
+    inputs: dict[str, Feed | None] = {g: read_arrays(p) for g, p in model_test.inputs.items()}
+    for graph in [graph for graph in sources if graph not in inputs]:
+        fix = "name the file under `test: inputs:`"
+        inputs[graph], advice = scratch.generate_inputs(sources[graph], fix)
+        if advice and model_test.must_run:
+            return [f"{test.where}: {graph} does not run: {advice}."]
+        if advice:
+            notes.append(f"{model_test.name}: {graph} was loaded and not run: {advice}")
 
     job = scratch.packaged_job(model_test.name, "auto", inputs)
     packaged = run_once(job)
@@ -178,7 +185,11 @@ def _output_problems(
 ) -> Iterator[str]:
     test, (first, second) = model_test.settings, reference.runs
     for graph, outputs in found.items():
-        unstable = [n for n in outputs if difference(first[graph][n], second[graph][n])]
+        unstable = [
+            name
+            for name in outputs
+            if difference(first[graph][name], second[graph][name], test.tolerance)
+        ]
         if unstable:
             notes.append(
                 f"{model_test.name}: {graph} is not deterministic. Its own runs differ in "

@@ -1,72 +1,51 @@
-"""A temporary folder on disk that is cleaned up however its process ends."""
+"""A temporary folder with models installed in it, and the jobs that open them there."""
 
 from __future__ import annotations
 
+import importlib.util
 import os
-import shutil
 import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
+from .._build.write import loader_files
+from .._content import Content, SourceFile
+from .._convert.externalize import write_files
+from .._convert.structure import ScannedModel
+from ..runtime._shared import cache
 from ..runtime._shared.disk import is_in_memory
 from ..runtime._shared.errors import WeightsError
-from ..runtime._shared.lock import locked
-
-_PREFIX, _CONTENT, _LOCK = "hatch-weights-", "scratch", "scratch.lock"
+from . import workloads
+from .arrays import Feed
+from .worker import Job, run_once
+from .workloads import Feeds
 
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """A temporary folder, removed on exit or SIGTERM. After SIGKILL, the next call removes it."""
-    parent = _temporary_folder_on_disk()
+    """A temporary folder on disk, which is also removed when the process is told to stop."""
+    parent, on_disk = Path(tempfile.gettempdir()), Path("/var/tmp")
+    # Many systems keep /tmp in RAM, where the loader would refuse to fill a cache.
+    if is_in_memory(parent) and os.access(on_disk, os.W_OK) and not is_in_memory(on_disk):
+        parent = on_disk
     try:
-        _remove_abandoned(parent)
-        with ExitStack() as cleanup:
-            cleanup.enter_context(_exiting_on_sigterm())
-            folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
-            cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-            with suppress(OSError):  # Some network file systems have no locks.
-                cleanup.enter_context(locked(folder / _LOCK))
-            (folder / _CONTENT).mkdir()
-            cleanup.callback(shutil.rmtree, folder / _CONTENT, ignore_errors=True)
-            yield folder / _CONTENT
+        with (
+            _exiting_on_sigterm(),
+            tempfile.TemporaryDirectory(
+                prefix="hatch-weights-", dir=parent, ignore_cleanup_errors=True
+            ) as name,
+        ):
+            yield Path(name)
     except OSError as error:
         raise WeightsError(
             f"{error.filename or parent} cannot be written: {error.strerror}. Set TMPDIR to a "
             "folder with room for five times the model."
         ) from None
-
-
-def size_on_disk(folder: Path) -> int:
-    """The bytes of all files below a folder, which need not exist."""
-    total = 0
-    for path in folder.rglob("*"):
-        with suppress(FileNotFoundError):
-            total += path.stat().st_size if path.is_file() else 0
-    return total
-
-
-def _temporary_folder_on_disk() -> Path:
-    """Many systems keep /tmp in RAM, where the loader would refuse to fill a cache."""
-    usual, on_disk = Path(tempfile.gettempdir()), Path("/var/tmp")
-    if is_in_memory(usual) and os.access(on_disk, os.W_OK) and not is_in_memory(on_disk):
-        return on_disk
-    return usual
-
-
-def _remove_abandoned(parent: Path) -> None:
-    for folder in parent.glob(f"{_PREFIX}*"):
-        with suppress(OSError):  # Such as BlockingIOError, while its process lives.
-            is_ours = sys.platform == "win32" or folder.lstat().st_uid == os.geteuid()
-            # The content is made after the lock is taken, so a folder without it may be brand new.
-            if is_ours and (folder / _LOCK).is_file() and (folder / _CONTENT).is_dir():
-                with locked(folder / _LOCK, wait=False):
-                    shutil.rmtree(folder / _CONTENT, ignore_errors=True)
-                folder.rmdir()
 
 
 @contextmanager
@@ -81,3 +60,75 @@ def _exiting_on_sigterm() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def size_on_disk(folder: Path) -> int:
+    """The bytes of all files below a folder, which need not exist."""
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def write_loader(folder: Path) -> None:
+    """Put a copy of this version's loader in a folder."""
+    for name, text in loader_files().items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(text)
+
+
+@dataclass
+class ScratchInstall:
+    """A folder to install models in, with a cache of its own. It makes the jobs that run them."""
+
+    folder: Path
+    loader: str = "app/_weights"  # The loader's folder, relative to `site`.
+
+    def __post_init__(self) -> None:
+        if not importlib.util.find_spec("onnxruntime"):
+            raise WeightsError("Running a model needs onnxruntime. Run `pip install onnxruntime`.")
+        self.site = self.folder / "site"
+        self.cache = self.folder / "cache"
+
+    def source_path(self, graph: ScannedModel) -> Path:
+        """A path that onnxruntime can open. It refuses linked data, so such a model is copied."""
+        assert isinstance(graph.file, SourceFile)
+        path = graph.file.path.absolute()
+        places = {path.parent.resolve() / name: blob for name, blob in graph.data_files.items()}
+        if all(
+            isinstance(blob, SourceFile) and blob.path.resolve() == at and at.stat().st_nlink < 2
+            for at, blob in places.items()
+        ):
+            return path
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        blobs = {"source.onnx": graph.file, **graph.data_files}
+        write_files(folder, {name: Content.of(b) for name, b in blobs.items()}, "", quiet=True)
+        return folder / "source.onnx"
+
+    def generate_inputs(self, graph: Path, fix: str) -> tuple[Feed | None, str]:
+        """Inputs that a graph runs on, or else None and advice. `fix` says where real ones go."""
+        found = run_once(self._job("generating_inputs", path=graph)).runs[0]
+        if found["feed"] is not None:
+            return found["feed"], ""
+        return None, (
+            f"no generated inputs worked ({found['problem']}). Save real ones with numpy.savez, "
+            f"and {fix}. It needs: {found['needs']}"
+        )
+
+    def stock_job(self, paths: Mapping[str, Path], feeds: Feeds) -> Job:
+        """A job that opens these graphs with stock onnxruntime."""
+        return self._job("stock", paths=paths, feeds=feeds)
+
+    def packaged_job(self, model: str, mode: str, feeds: Feeds) -> Job:
+        """A job that opens an installed model with its loader."""
+        where = {"site": str(self.site), "loader": self.loader}
+        return self._job("packaged", **where, model=model, mode=mode, feeds=feeds)
+
+    def preparing_job(self, model: str) -> Job:
+        """A job that prepares every graph of an installed model."""
+        return self._job("preparing", site=str(self.site), loader=self.loader, model=model)
+
+    def _job(self, workload: str, **arguments: object) -> Job:
+        environment = {
+            cache.VARIABLE: str(self.cache),
+            "HATCH_WEIGHTS_OFFLINE": "1",  # Only what was installed here is to be tested.
+            "PYTHONDONTWRITEBYTECODE": "",  # The loader gets bytecode, as after `pip install`.
+        }
+        return Job(f"{workloads.__name__}:{workload}", arguments, environment)

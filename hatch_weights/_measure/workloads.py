@@ -1,43 +1,58 @@
-"""What a worker can open: graphs through stock onnxruntime, or through a packaged loader."""
+"""What runs inside a worker: the workloads, and the code that loads, runs and times one.
+
+A workload is a function that does its imports and returns `start`. Calling `start()` loads the
+model and returns `run`, and `run()` gives the outputs by name. Only those two are measured.
+"""
 
 from __future__ import annotations
 
+import gc
 import importlib.util
+import logging
 import os
 import pickle
+import pkgutil
 import sys
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import onnxruntime
+from ..runtime._shared.memory import private_memory, read_figures
+from .arrays import Feed, guesses
 
-from .arrays import guesses, read_arrays
-from .worker import Outputs, Start
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
 
+Outputs = dict[str, Any]
+Start = Callable[[], Callable[[], Outputs]]
+Feeds = Mapping[str, Feed | None]  # By graph. A graph with None is loaded and not run.
 _CPU = ["CPUExecutionProvider"]
-_Inputs = Mapping[str, str | None]  # By graph: an .npz file, or None if there are no inputs.
 
 
-def stock(paths: Mapping[str, str], inputs: _Inputs) -> Start:
+def stock(paths: Mapping[str, Path], feeds: Feeds) -> Start:
     """Graphs as any program would open them. Outputs are keyed by graph, and then by name."""
-    return _sessions(lambda graph: onnxruntime.InferenceSession(paths[graph], None, _CPU), inputs)
+    import onnxruntime
+
+    return _sessions(lambda graph: onnxruntime.InferenceSession(paths[graph], None, _CPU), feeds)
 
 
-def packaged(site: str, loader: str, model: str, mode: str, inputs: _Inputs) -> Start:
+def packaged(site: str, loader: str, model: str, mode: str, feeds: Feeds) -> Start:
     """The graphs of an installed model, through the loader that came with it."""
+    importlib.import_module("onnxruntime")  # As for `stock`, this import is not measured.
 
     def open_graph(graph: str) -> Any:
         loaded = import_loader(site, loader).load(model)
-        # The loader of hatch-weights 0.1 has no `graph`.
+        # The loader in a wheel from hatch-weights 0.1 has no `graph`.
         return loaded.session(mode, **({"graph": graph} if hasattr(loaded, "graphs") else {}))
 
-    return _sessions(open_graph, inputs)
+    return _sessions(open_graph, feeds)
 
 
 def preparing(site: str, loader: str, model: str) -> Start:
     """The first start on a machine: a prepared session for each graph, one after the other."""
+    importlib.import_module("onnxruntime")
 
     def start() -> Callable[[], Outputs]:
         loaded = import_loader(site, loader).load(model)
@@ -48,24 +63,23 @@ def preparing(site: str, loader: str, model: str) -> Start:
     return start
 
 
-def generating_inputs(path: str, to: str) -> Start:
-    """Find inputs that a graph runs on, and save them. Its output lists the graph's inputs."""
+def generating_inputs(path: Path) -> Start:
+    """Try guesses on a graph. The output has the first that runs, or else what went wrong."""
+    import onnxruntime
 
     def start() -> Callable[[], Outputs]:
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4
-        session = onnxruntime.InferenceSession(path, options, _CPU)
-        described = {value.name: (value.type, value.shape) for value in session.get_inputs()}
+        session = onnxruntime.InferenceSession(path, None, _CPU)
+        inputs = {value.name: (value.type, value.shape) for value in session.get_inputs()}
         problem = None
-        for feed in guesses(described):
+        for feed in guesses(inputs):
             try:
                 session.run(None, feed)
             except Exception as error:  # onnxruntime's errors have no common base.
-                problem = problem or " ".join(str(error).split())[-200:]
+                problem = problem or one_line(error)
             else:
-                Path(to).write_bytes(pickle.dumps(feed))
-                break
-        return lambda: {"inputs": described, "problem": problem}
+                return lambda: {"feed": feed}
+        needs = ", ".join(f"{name} {kind}{list(shape)}" for name, (kind, shape) in inputs.items())
+        return lambda: {"feed": None, "problem": problem, "needs": needs}
 
     return start
 
@@ -84,22 +98,95 @@ def import_loader(site: str, loader: str) -> ModuleType:
     return sys.modules[name]
 
 
-def _sessions(open_graph: Callable[[str], Any], inputs: _Inputs) -> Start:
-    feeds = {graph: _feed(Path(path)) for graph, path in inputs.items() if path}
-
+def _sessions(open_graph: Callable[[str], Any], feeds: Feeds) -> Start:
     def start() -> Callable[[], Outputs]:
-        sessions = {graph: open_graph(graph) for graph in inputs}
+        sessions = {graph: open_graph(graph) for graph in feeds}
         names = {graph: [each.name for each in s.get_outputs()] for graph, s in sessions.items()}
         return lambda: {
             graph: dict(zip(names[graph], sessions[graph].run(None, feed), strict=True))
             for graph, feed in feeds.items()
+            if feed is not None
         }
 
     return start
 
 
-def _feed(path: Path) -> Any:
-    # Generated inputs are pickled, since they can be sequences. A user's file is an .npz.
-    return (
-        pickle.loads(path.read_bytes()) if path.name.endswith(".generated") else read_arrays(path)
-    )
+def one_line(error: object) -> str:
+    """The end of a message, to be quoted within a sentence."""
+    return " ".join(str(error).split())[-400:].rstrip(".")
+
+
+def serve(connection: Connection[Any, Any]) -> None:
+    """Call the methods of `_Runner` that the parent names, until the parent ends this process."""
+    runner = _Runner()
+    connection.send(os.getpid())
+    while True:
+        method, arguments = connection.recv()
+        connection.send(getattr(runner, method)(*arguments))
+
+
+class _Runner:
+    """Loads and runs one workload, and reads this process's memory in between."""
+
+    def start(self, workload: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        try:
+            start: Start = pkgutil.resolve_name(workload)(**arguments)
+            self._warnings = _LoaderWarnings()
+            logging.getLogger().addHandler(self._warnings)
+            self._baseline, started = _own_memory(), time.perf_counter()
+            self._run = start()
+        except Exception as error:
+            return {"error": one_line(error) or repr(error)}
+        return {"seconds": time.perf_counter() - started, "baseline": self._baseline.private}
+
+    def run_twice(self) -> dict[str, Any]:
+        sizes, run_error = [_own_memory()], None
+        try:
+            for number in range(2):
+                outputs = self._run()
+                # Sending the outputs would copy them, and the copy would count as the model's.
+                with open(f"run-{number}", "wb") as file:
+                    pickle.dump(outputs, file, protocol=5)
+                del outputs
+                sizes.append(_own_memory())
+        except Exception as error:
+            run_error = one_line(error)
+        after_one, last = sizes[:2][-1], sizes[-1]
+        return {
+            "private": max(last.private - self._baseline.private, 0),
+            "private_once": max(after_one.private - self._baseline.private, 0),
+            "mapped": max(last.mapped - self._baseline.mapped, 0),
+            "log": self._warnings.messages,
+            "run_error": run_error,
+        }
+
+    def time_one_run(self) -> float:
+        started = time.perf_counter()
+        self._run()
+        return time.perf_counter() - started
+
+
+class _LoaderWarnings(logging.Handler):
+    """Collects the warnings that the loader logs."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name.endswith("_weights"):
+            self.messages.append(record.getMessage())
+
+
+class _Memory(NamedTuple):
+    """A process's private bytes, and the resident bytes of the files that it maps."""
+
+    private: int
+    mapped: int
+
+
+def _own_memory() -> _Memory:
+    gc.collect()
+    figures = read_figures(Path("/proc/self/status"))
+    mapped = figures.get("RssFile", 0) + figures.get("RssShmem", 0)
+    return _Memory(private_memory(os.getpid()), mapped)

@@ -5,8 +5,10 @@ import tempfile
 import numpy as np
 import pytest
 
+from hatch_weights import WeightsError
+from hatch_weights._convert import conversion
 from hatch_weights._measure.arrays import guesses
-from hatch_weights._measure.model import Figures, ModelReport, measure_model, recommend
+from hatch_weights._measure.model import Figures, ModelReport, measure_model
 from hatch_weights._measure.worker import Job, run_once
 from tests.support import models, needs
 from tests.support.apps import snapshot
@@ -20,6 +22,8 @@ def _quick(monkeypatch):
     monkeypatch.setitem(measure_model.__kwdefaults__, "seconds", 0.01)
 
 
+@pytest.mark.windows
+@pytest.mark.prepares
 def test_every_graph_is_measured_in_every_mode_and_nothing_is_left(cli, tmp_path, monkeypatch):
     models.save(models.mlp(1500, 1500, 1501), tmp_path / "export/a.onnx")
     models.save_external(models.mlp(64, 64), tmp_path / "export/onnx/b.onnx")
@@ -60,7 +64,29 @@ def test_the_peak_counts_memory_that_a_run_has_given_back():
 def test_a_mode_that_takes_more_memory_is_never_recommended(private, wanted):
     modes = zip(("source", "plain", "mapped", "prepared"), private, strict=True)
     rows = {mode: Figures(size, size, size, 0, 1, 1, True, [], None) for mode, size in modes}
-    assert recommend(ModelReport(1, {"m.onnx": rows})).mode == wanted
+    assert ModelReport(1, {"m.onnx": rows}).recommendation()[0] == wanted
+
+
+def test_a_mode_that_gives_other_answers_is_named_and_not_recommended(cli, tmp_path, monkeypatch):
+    models.save(models.mlp(1501, 1499, 1500), tmp_path / "m.onnx")
+    monkeypatch.setattr(conversion, "Zeros", lambda size: bytes(size + 4))  # Shifts every tensor.
+    found = cli("measure", "m.onnx", "--json")
+    assert [row["identical"] for row in found.rows[:3]] == [True, False, False]
+    assert "m.onnx: in plain mode it has an output that differs by up to" in " ".join(found.notes)
+    assert found.recommended == "source"
+
+
+@pytest.mark.windows
+@pytest.mark.parametrize(
+    ("code", "wanted"),
+    [
+        ("import os; os.write(2, b'Out of luck.'); os._exit(7)", "with status 7. .*Out of luck"),
+        ("print('noise'); raise ValueError('No such kernel.')", "does not load: No such kernel"),
+    ],
+)
+def test_a_worker_that_fails_says_how(code, wanted):
+    with pytest.raises(WeightsError, match=wanted):
+        run_once(Job("timeit:timeit", {"stmt": code}))
 
 
 def test_without_usable_inputs_it_reports_the_rest_and_asks_for_them(cli, tmp_path):

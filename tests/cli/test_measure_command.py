@@ -1,11 +1,13 @@
 """`hatch-weights measure -- COMMAND`."""
 
+import contextlib
 import subprocess
 import sys
 import sysconfig
 import textwrap
 import venv
 
+import psutil
 import pytest
 
 from hatch_weights._measure.processes import MemorySampler
@@ -23,6 +25,7 @@ def small_model(tmp_path):
     models.save(models.mlp(8, 8), tmp_path / "m.onnx")
 
 
+@pytest.mark.windows
 @pytest.mark.prepares
 def test_an_unchanged_app_is_measured_in_each_mode_with_its_children(cli, tmp_path, cache):
     models.save(models.mlp(2500, 2500, 2500), tmp_path / "m.onnx")
@@ -67,7 +70,8 @@ def test_it_may_be_another_venvs_python_with_a_sitecustomize_of_its_own(cli, tmp
     assert all(f"\n{start}" in output for start in starts)
 
 
-def test_a_command_that_cannot_be_measured_is_reported_as_that(cli, small_model, monkeypatch):
+@pytest.mark.windows
+def test_a_command_that_cannot_be_measured_is_reported_as_that(cli, small_model):
     output = measure(cli, "import sys; print('No such voice'); sys.exit(3)", status=1)
     assert "failed with status 3 when run as it is" in output
     assert output.endswith("Its output ends with:\nNo such voice\n")
@@ -76,8 +80,22 @@ def test_a_command_that_cannot_be_measured_is_reported_as_that(cli, small_model,
     assert "no-such-program cannot be started" in cli("measure", "--", "no-such-program", status=1)
     only_once = f"{OPEN}open('made', 'x')"
     assert "when run with share(" in measure(cli, only_once, "--json", status=1).error
-    monkeypatch.setenv("HATCH_WEIGHTS_RUN_TIMEOUT", "0.3")
-    assert "did not end within 0.3 s" in measure(cli, "import time; time.sleep(99)", status=1)
+
+
+@pytest.mark.windows
+def test_a_command_that_hangs_is_stopped_with_its_children(cli, tmp_path, monkeypatch):
+    code = """
+        import pathlib, subprocess, sys
+        sleep = [sys.executable, "-c", "import time; time.sleep(99)"]
+        child = subprocess.Popen(sleep, start_new_session=True)
+        pathlib.Path("child").write_text(str(child.pid))
+        child.wait()
+    """
+    monkeypatch.setenv("HATCH_WEIGHTS_RUN_TIMEOUT", "3")
+    assert "did not end within 3 s" in measure(cli, code, status=1)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        child = psutil.Process(int((tmp_path / "child").read_text()))
+        assert not psutil.wait_procs([child], timeout=1)[1] or child.status() == "zombie"
 
 
 @needs.signals

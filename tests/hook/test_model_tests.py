@@ -1,7 +1,6 @@
 """`test:` in models.yaml, and `check --run`."""
 
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -11,6 +10,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
+from hatch_weights._convert import conversion
 from hatch_weights._measure.scratch import scratch_folder
 from hatch_weights.runtime._shared.disk import is_in_memory
 from tests.support import graphs, models, needs
@@ -37,6 +37,7 @@ def unloadable():
     return proto
 
 
+@pytest.mark.windows
 def test_a_sound_model_passes_and_the_sdist_carries_its_arrays(app, cache, tmp_path):
     save_arrays(app)
     app.write("my_app/__init__.py", "import absent_dependency")
@@ -47,11 +48,12 @@ def test_a_sound_model_passes_and_the_sdist_carries_its_arrays(app, cache, tmp_p
     assert "big: test passed" in app.from_sdist(tmp_path / "again").build("-t", "wheel").output
 
 
-def test_a_model_that_does_not_load_fails_unless_the_test_is_skipped(app, cli):
+def test_a_model_that_does_not_load_fails_unless_the_test_is_skipped(app, cli, monkeypatch):
     with_test(app, "true", unloadable())
     assert "models.yaml:6: models.big.test: the model does not load" in app.failure()
     app.build("-t", "wheel:editable", "-d", "editable")
-    assert "skipped" in app.build("-t", "wheel", env={"HATCH_WEIGHTS_SKIP_TEST": 1}).output
+    monkeypatch.setenv("HATCH_WEIGHTS_SKIP_TEST", "1")
+    assert "skipped" in app.build("-t", "wheel").output
     cli("check", app.artifact("*.whl"))
     assert "does not load" in cli("check", "--run", app.artifact("*.whl"), status=1)
 
@@ -95,24 +97,16 @@ def test_check_runs_a_model_wheel_that_is_alone(app, cli):
 
 
 @needs.signals
-@pytest.mark.parametrize("ending", ["SIGTERM", "SIGKILL"])
-def test_a_stopped_build_leaves_no_model_in_the_temporary_folder(ending, tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    code = "from hatch_weights._measure.scratch_install import scratch_install\n"
-    code += "with scratch_install() as made: print(made.folder, flush=True), input()"
+def test_a_stopped_build_leaves_no_model_in_the_temporary_folder():
+    code = "from hatch_weights._measure.scratch import scratch_folder\n"
+    code += "with scratch_folder() as folder: print(folder, flush=True), input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    environment = {**os.environ, "TMPDIR": str(tmp_path)}
-    with subprocess.Popen([sys.executable, "-c", code], env=environment, **pipes) as build:
+    with subprocess.Popen([sys.executable, "-c", code], **pipes) as build:
         folder = Path(build.stdout.readline().strip())
         (folder / "model.onnx").touch()
-        with scratch_folder():
-            assert (folder / "model.onnx").exists()
-        build.send_signal(getattr(signal, ending))
+        build.terminate()
         build.wait()
-    if ending == "SIGKILL":
-        with scratch_folder():  # The next build's.
-            pass
-    assert not folder.parent.exists()
+    assert not folder.exists()
 
 
 @pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="there is no tmpfs here")
@@ -122,23 +116,26 @@ def test_the_scratch_cache_does_not_lie_in_ram(monkeypatch):
         assert is_in_memory(folder) == is_in_memory(Path("/var/tmp"))
 
 
-def test_a_packaged_model_that_differs_from_its_source_fails(app):
+def test_a_packaged_model_that_differs_from_its_source_fails(app, monkeypatch):
     with_test(app, "true")
-    code = """
-        import hatchling.build as backend
-        from hatch_weights._convert import conversion
-        conversion.Zeros = lambda size: bytes(size + 4)  # Every tensor is shifted.
-        backend.build_wheel("dist")
-    """
-    assert "against the source's" in python(code, cwd=app.root, ok=False).output
+    monkeypatch.setattr(conversion, "Zeros", lambda size: bytes(size + 4))  # Shifts every tensor.
+    assert "against the source's" in app.failure()
+
+
+def test_an_output_that_varies_within_the_tolerance_is_still_compared(app):
+    noise = node("RandomUniformLike", ["x"], ["r"], high=1e-6)
+    with_test(app, "{outputs: out.npz}", models.model([noise, node("Abs", ["r"], ["y"])], x=[2, 4]))
+    np.savez(app.root / "out.npz", y=np.ones((2, 4)))
+    assert "against out.npz, the output 'y' of big.onnx differs" in app.failure()
 
 
 @needs.proc
-def test_the_memory_budget_holds_in_the_build_and_on_a_device(app, cli):
+def test_the_memory_budget_holds_in_the_build_and_on_a_device(app, cli, monkeypatch):
     with_test(app, "{max-private-memory: 10kB}")
     assert "test.max-private-memory: the model adds" in app.failure()
     app.edit("models.yaml", "    files:", "    wheel: my-app-big\n    files:")
-    app.build("-t", "wheel", env={"HATCH_WEIGHTS_SKIP_TEST": 1})
+    monkeypatch.setenv("HATCH_WEIGHTS_SKIP_TEST", "1")
+    app.build("-t", "wheel")
     output = cli("check", "--run", app.root / "dist/*", status=1)
     assert "over its max-private-memory" in output
     assert "small: test passed" in output
@@ -150,13 +147,15 @@ def test_a_model_whose_own_runs_differ_is_reported_and_passes(app):
     assert "is not deterministic" in app.build("-t", "wheel").output
 
 
-def test_a_hung_model_ends_in_a_timeout(app):
+@pytest.mark.windows
+def test_a_hung_model_ends_in_a_timeout(app, monkeypatch):
     values = [models.info("i", [], 7), models.info("go", [], 9), models.info("v", [2, 4])]
     steps = [node("Identity", ["go"], ["on"]), node("Neg", ["v"], ["u"])]
     body = models.graph(steps, [], values, [models.info("on", [], 9), "u"])
     loop = node("Loop", ["n", "", "x"], ["y"], body=body)
     with_test(app, "true", models.model([loop], [tensor("n", 1 << 60)]))
-    assert "did not finish in 3 s" in app.failure(env={"HATCH_WEIGHTS_RUN_TIMEOUT": 3})
+    monkeypatch.setenv("HATCH_WEIGHTS_RUN_TIMEOUT", "1")
+    assert "did not finish in 1 s" in app.failure()
 
 
 def test_a_folder_takes_arrays_by_graph(app, cli):
