@@ -8,6 +8,7 @@ hard links. The search reads the code and never runs it, so it can miss a use or
 from __future__ import annotations
 
 import hashlib
+import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from .._convert import formats
 from .model_reads import find_reads
 
 _LARGEST_TEXT = 4 << 20
-_HEX_DIGITS = re.compile(rb"[0-9a-fA-F]{32,}")
+_HEX_DIGITS = re.compile(r"[0-9a-fA-F]{32,}")
 _USUAL_HASHES = ("md5", "sha1", "sha256", "sha384", "sha512")
 _RARE_HASHES = ("sha224", "sha3_256", "sha3_512", "blake2b", "blake2s")
 _ADVICE = {
@@ -90,17 +91,21 @@ def _texts(members: Mapping[str, Blob]) -> Iterator[tuple[str, bytes]]:
     for name, blob in members.items():
         if ".dist-info/" in name or name.endswith((".md", ".rst")) or blob.size > _LARGEST_TEXT:
             continue
-        if b"\0" not in formats.head_of(blob):
+        if "\0" not in _decoded(formats.head_of(blob)):
             yield name, read_all(blob)
+
+
+def _decoded(raw: bytes) -> str:
+    return raw.decode(json.detect_encoding(raw), "replace")
 
 
 def _stored_hashes(texts: Mapping[str, bytes]) -> dict[str, list[str]]:
     """Each run of hexadecimal digits outside comment lines, with the places where it stands."""
     found: dict[str, list[str]] = {}
     for name, text in texts.items():
-        for number, line in enumerate(text.splitlines(), 1):
-            for digits in () if line.lstrip().startswith(b"#") else _HEX_DIGITS.findall(line):
-                found.setdefault(digits.decode().lower(), []).append(f"{name}:{number}")
+        for number, line in enumerate(_decoded(text).split("\n"), 1):
+            for digits in () if line.lstrip().startswith("#") else _HEX_DIGITS.findall(line):
+                found.setdefault(digits.lower(), []).append(f"{name}:{number}")
     return found
 
 

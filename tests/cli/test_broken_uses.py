@@ -199,6 +199,12 @@ def test_a_stored_hash_is_named_with_a_replacement_that_works(algorithm, cli, tm
     assert "use.py:4: this reads" in cli("repair", wheel, "--threshold", "10kB", status=1)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+def test_a_hash_is_found_however_its_file_was_saved(encoding, cli, tmp_path):
+    text = f"modèle\r\n{hashlib.sha256(MODEL).hexdigest()}\r\n"
+    assert refusal(cli, tmp_path, {"sums.txt": text.encode(encoding)})[0] == ["sums.txt:2"]
+
+
 def test_the_hash_of_a_data_file_that_goes_is_named_too(cli, tmp_path):
     graph = models.save_external(models.mlp(60, 60), tmp_path / "m.onnx").read_bytes()
     data = (tmp_path / "weights.bin").read_bytes()
