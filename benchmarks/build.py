@@ -88,6 +88,8 @@ def main() -> None:
             return run(_COPY_AND_HASH, kokoro["kokoro"], scratch / "copy", scratch=scratch)
 
         floor = _median(copy, 5)
+        # In alternation, since the speed of writing drifts from one minute to the next.
+        ratios = [build(apps["auto"], "wheel", scratch).seconds / copy().seconds for _ in range(9)]
         repaired = _repair(scratch)
         large = make_app(scratch / "large", {})
         write_model(models.empty(), models.arrays(194, 16 * MIB), large / "large.onnx")
@@ -112,6 +114,7 @@ def main() -> None:
     ]
     rows.append(["copy and hash", f"{floor.seconds:.2f} s", "", f"{floor.peak_mib:.0f} MiB", ""])
     table(["build", "wheel", "sdist + wheel", "peak RSS", "wheel size"], rows)
+    target("a wheel's time over copying and hashing", statistics.median(ratios), at_most=2)
     for name, least in (("auto", 10), ("deflate", 5)):
         for kinds in (("wheel",), ("sdist", "wheel")):
             speedup = seconds("hand-written hook", *kinds) / seconds(name, *kinds)
