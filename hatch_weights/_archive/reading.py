@@ -41,7 +41,7 @@ class WheelFile:
         self.name = name
         self._file = file
         self._closing = ExitStack()
-        self._unpacked: dict[str, _UnpackedMember] = {}
+        self._unpacked: dict[str, tuple[IO[bytes], IO[bytes]]] = {}
         self._digests: dict[tuple[str, str], bytes] = {}
         with self._reading():
             self._zip = zipfile.ZipFile(file)
@@ -84,20 +84,15 @@ class WheelFile:
 
     def record_rows(self) -> list[list[str]]:
         with self._reading():
-            text = self.read(self.record.filename).decode()
+            text = b"".join(self._blocks(self.record.filename)).decode()
             return [row for row in csv.reader(io.StringIO(text)) if row]
-
-    def read(self, member: str) -> bytes:
-        with self._reading(member), self._zip.open(member) as stream:
-            return stream.read(self.members[member].size)
 
     def digest(self, member: str, algorithm: str = "sha256") -> bytes:
         """A member's hash, which is computed only once."""
         if (member, algorithm) not in self._digests:
             hasher = hashlib.new(algorithm)
-            with self._reading(member), self._zip.open(member) as stream:
-                while block := stream.read(BLOCK):
-                    hasher.update(block)
+            for block in self._blocks(member):
+                hasher.update(block)
             self._digests[member, algorithm] = hasher.digest()
         return self._digests[member, algorithm]
 
@@ -118,12 +113,8 @@ class WheelFile:
         for name in self.members:
             if place := installed_path(name):
                 (site / place).parent.mkdir(parents=True, exist_ok=True)
-                with (
-                    self._reading(name),
-                    self._zip.open(name) as stream,
-                    (site / place).open("wb") as copy,
-                ):
-                    shutil.copyfileobj(stream, copy, BLOCK)
+                with (site / place).open("wb") as copy:
+                    copy.writelines(self._blocks(name))
 
     def read_range(self, info: zipfile.ZipInfo, offset: int, size: int) -> bytes:
         size = max(min(size, info.file_size - offset), 0)
@@ -134,10 +125,22 @@ class WheelFile:
             if offset + size <= BLOCK and info.filename not in self._unpacked:
                 with self._zip.open(info) as stream:  # Most reads need only a file's start.
                     return stream.read(offset + size)[offset:]
+            # A scan seeks, and each seek backwards would inflate the member again from its start.
+            # So it is unpacked to a temporary file, as far as it has been read.
             if info.filename not in self._unpacked:
-                copy = self._closing.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-                self._unpacked[info.filename] = _UnpackedMember(self._zip.open(info), copy)
-            return self._unpacked[info.filename].read(offset, size)
+                scratch = self._closing.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+                self._unpacked[info.filename] = self._zip.open(info), scratch
+            source, copy = self._unpacked[info.filename]
+            while copy.seek(0, io.SEEK_END) < offset + size:
+                if not copy.write(source.read(BLOCK)):
+                    raise EOFError("it is shorter than the directory says")
+            copy.seek(offset)
+            return copy.read(size)
+
+    def _blocks(self, member: str) -> Iterator[bytes]:
+        with self._reading(member), self._zip.open(member) as stream:
+            while block := stream.read(BLOCK):
+                yield block
 
     def _refuse_oversized_metadata(self) -> None:
         """These members are read into memory whole, and a small wheel can unpack to any size."""
@@ -241,24 +244,6 @@ def _sha256(blob: Blob) -> str:
     if isinstance(blob, Member):  # The wheel remembers it from checking its RECORD.
         return blob.wheel.digest(blob.name).hex()
     return Content.of(blob).sha256()
-
-
-class _UnpackedMember:
-    """A deflated member, unpacked to a temporary file as far as it has been read.
-
-    A scan seeks, and every seek backwards in a zip member would read it again from its start.
-    """
-
-    def __init__(self, stream: IO[bytes], copy: IO[bytes]) -> None:
-        self._stream = stream
-        self._copy = copy
-
-    def read(self, offset: int, size: int) -> bytes:
-        while self._copy.seek(0, io.SEEK_END) < offset + size:
-            if not self._copy.write(self._stream.read(BLOCK)):
-                raise EOFError("it is shorter than the directory says")
-        self._copy.seek(offset)
-        return self._copy.read(size)
 
 
 class _MemberStream(io.RawIOBase):

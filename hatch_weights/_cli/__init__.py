@@ -9,15 +9,18 @@ import json
 import os
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from .._config import values
 from ..runtime._shared.errors import WeightsError
 from .printing import Outcome
 
 _EXIT_CODES = "Exit codes: 0 success, 1 a bad model, config or release, 2 wrong usage."
+_Reader = Callable[[str], object]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -50,13 +53,11 @@ def _parse(words: list[str]) -> argparse.Namespace:
     argparse does not see that part, since some versions of it drop a second `--`.
     """
     parser = _parser()
-    command_line: list[str] = []
-    if words[:1] == ["measure"] and "--" in words:
-        end = words.index("--")
-        words, command_line = words[:end], words[end + 1 :]
     if words[:1] != ["measure"]:
         return parser.parse_args(words)
-    arguments, unknown = parser.parse_known_args(words)
+    end = words.index("--") if "--" in words else len(words)
+    arguments, unknown = parser.parse_known_args(words[:end])
+    command_line = words[end + 1 :]
     if unknown or (arguments.model is None) == (not command_line):
         found = f"unrecognized arguments: {' '.join(unknown)}. " if unknown else ""
         parser.error(f"{found}measure takes either a model, or `--` and then a command to run")
@@ -78,152 +79,93 @@ def _positive_integer(text: str) -> int:
     return int(text)
 
 
-def _argument_type(read: Callable[[str], int]) -> Callable[[str], int]:
-    """Wrap a parsing function, so that argparse shows that function's own error message."""
+class _Command:
+    """Declares one subcommand and its arguments."""
 
-    def convert(text: str) -> int:
-        try:
-            return read(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
+    def __init__(self, commands: Any, name: str, summary: str) -> None:
+        self.parser = commands.add_parser(
+            name, help=summary, description=summary, epilog=_EXIT_CODES
+        )
+        self.flag("--json", "report as JSON")
 
-    return convert
+    def flag(self, name: str, summary: str) -> None:
+        self.parser.add_argument(name, action="store_true", help=summary)
+
+    def path(self, names: str, metavar: str, summary: str, **more: Any) -> None:
+        self.parser.add_argument(*names.split(), type=Path, metavar=metavar, help=summary, **more)
+
+    def value(
+        self, name: str, metavar: str, read: _Reader, summary: str, default: str = ""
+    ) -> None:
+        def convert(text: str) -> object:
+            try:
+                return read(text)
+            except ValueError as error:  # argparse would replace the message with its own.
+                raise argparse.ArgumentTypeError(str(error)) from None
+
+        summary += f" (default: {default})" if default else ""
+        self.parser.add_argument(
+            name, type=convert, default=default or None, metavar=metavar, help=summary
+        )
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="hatch-weights",
-        description="Ship ONNX models page-aligned, with an mmap loader.",
-        epilog=_EXIT_CODES,
-    )
-    parser.add_argument(
-        "--version", action="version", version=f"%(prog)s {version('hatch-weights')}"
-    )
+    about = "Ship ONNX models page-aligned, with an mmap loader."
+    parser = argparse.ArgumentParser(prog="hatch-weights", description=about, epilog=_EXIT_CODES)
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version(parser.prog)}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=summary, description=summary, epilog=_EXIT_CODES)
-        sub.add_argument("--json", action="store_true", help="report as JSON")
-        return sub
-
-    def size(
-        sub: argparse.ArgumentParser,
-        flag: str,
-        read: Callable[[str], int],
-        default: str | None,
-        summary: str,
-    ) -> None:
-        summary += f" (default: {default})" if default else ""
-        sub.add_argument(
-            flag, type=_argument_type(read), default=default, metavar="SIZE", help=summary
-        )
+    command = partial(_Command, commands)
+    threshold = "models of this size or more need external data (default: the project's, or 100MB)"
+    wheel_dir = "the folder to write the wheels to (default: {})"
 
     init = command("init", "write models.yaml and add the hook to pyproject.toml")
-    init.add_argument(
-        "--requirement",
-        metavar="SPEC",
-        help="how to require hatch-weights (default: the path or commit it was installed from)",
-    )
+    summary = "how to require hatch-weights (default: the path or commit it was installed from)"
+    init.value("--requirement", "SPEC", str, summary)
     plan = command("plan", "show what a build would do, without building")
     wheels = command("wheels", "build and test only the model wheels")
+    wheels.path("-w --wheel-dir", "DIR", wheel_dir.format("the app's dist"))
     pin = command("pin", "write down the commits, hashes and model wheel versions of a release")
-    pin.add_argument(
-        "--upgrade", action="store_true", help="move hf:// sources to their newest commit"
-    )
-    pin.add_argument(
-        "--check",
-        action="store_true",
-        help="change nothing, and exit with 1 if a pin is missing or out of date",
-    )
-    for sub in (init, plan, wheels, pin):
+    pin.flag("--upgrade", "move hf:// sources to their newest commit")
+    pin.flag("--check", "change nothing, and exit with 1 if a pin is missing or out of date")
+    for each in (init, plan, wheels, pin):
         summary = "the app's folder (default: the current one)"
-        sub.add_argument(
-            "project", nargs="?", type=Path, default=".", metavar="PROJECT", help=summary
-        )
+        each.path("project", "PROJECT", summary, nargs="?", default=".")
 
     inspect = command("inspect", "show where a model's bytes are, or list a wheel's models")
-    inspect.add_argument(
-        "model", type=Path, metavar="PATH", help="a model, a folder of models or a wheel"
-    )
+    inspect.path("model", "PATH", "a model, a folder of models or a wheel")
 
     check = command("check", "fail if a wheel or model breaks the release policy")
-    check.add_argument(
-        "paths",
-        nargs="+",
-        type=Path,
-        metavar="WHEEL_OR_MODEL",
-        help="a wheel, a model or a folder of models",
-    )
-    threshold = "models of this size or more need external data (default: the project's, or 100MB)"
-    size(check, "--threshold", values.size, None, threshold)
-    check.add_argument(
-        "--run", action="store_true", help="also run each model through the wheel's loader"
-    )
-    check.add_argument(
-        "--online",
-        action="store_true",
-        help="also check that each `download` address serves the model that the wheel expects",
-    )
+    check.path("paths", "WHEEL_OR_MODEL", "a wheel, an sdist, a model or a folder", nargs="+")
+    check.value("--threshold", "SIZE", values.size, threshold)
+    check.flag("--run", "also run each model through the wheel's loader")
+    check.flag("--online", "also verify the model that each `download` address serves")
 
     repair = command("repair", "add the models and the loader to wheels from any build backend")
-    repair.add_argument(
-        "paths", nargs="+", type=Path, metavar="WHEEL", help="a wheel to make a repaired copy of"
-    )
-    size(repair, "--threshold", values.size, None, threshold)
-    repair.add_argument(
-        "--ignore-uses",
-        action="store_true",
-        help="convert a model although the package seems to depend on the original file",
-    )
-    for sub, folder, shown in (
-        (repair, "wheelhouse", "wheelhouse"),
-        (wheels, None, "the app's dist"),
-    ):
-        summary = f"the folder to write the wheels to (default: {shown})"
-        sub.add_argument(
-            "-w", "--wheel-dir", type=Path, default=folder, metavar="DIR", help=summary
-        )
+    repair.path("paths", "WHEEL", "a wheel to make a repaired copy of", nargs="+")
+    repair.path("-w --wheel-dir", "DIR", wheel_dir.format("wheelhouse"), default="wheelhouse")
+    repair.value("--threshold", "SIZE", values.size, threshold)
+    repair.flag("--ignore-uses", "convert a model although the package seems to need the original")
 
     measure = command("measure", "show the memory and speed of a model or a whole program")
-    measure.usage = (
+    measure.parser.usage = (
         "%(prog)s [-h] [--json] [--inputs NPZ] [--workers N] MODEL_OR_FOLDER\n"
         "       %(prog)s [-h] [--json] -- COMMAND [ARG ...]"
     )
-    measure.add_argument(
-        "model",
-        nargs="?",
-        type=Path,
-        metavar="MODEL_OR_FOLDER",
-        help="the model to measure; to measure a whole program, give `-- COMMAND` instead",
-    )
-    measure.add_argument(
-        "--inputs",
-        type=Path,
-        metavar="NPZ",
-        help="an .npz file with an array for each of the model's inputs (default: generated)",
-    )
+    summary = "the model to measure; to measure a whole program, give `-- COMMAND` instead"
+    measure.path("model", "MODEL_OR_FOLDER", summary, nargs="?")
+    summary = "an .npz file with an array for each of the model's inputs (default: generated)"
+    measure.path("--inputs", "NPZ", summary)
     summary = "also show the total memory of this many processes (default: 8)"
-    measure.add_argument(
-        "--workers", type=_argument_type(_positive_integer), metavar="N", help=summary
-    )
+    measure.value("--workers", "N", _positive_integer, summary)
 
     convert = command("convert", "convert one model to page-aligned external data")
-    convert.add_argument(
-        "source", type=Path, metavar="SOURCE", help="a model or a folder of models"
-    )
-    convert.add_argument(
-        "destination", type=Path, metavar="DESTINATION", help="the new model or folder"
-    )
-    for sub in (convert, inspect):
-        size(sub, "--min-tensor-size", values.size, "1KiB", "keep smaller tensors in the graph")
-    size(
-        convert, "--alignment", values.alignment, "4KiB", "start each tensor at a multiple of this"
-    )
-    size(
-        convert,
-        "--shard-size",
-        values.positive_size,
-        None,
-        "split the data into files of at most this size",
-    )
+    convert.path("source", "SOURCE", "a model or a folder of models")
+    convert.path("destination", "DESTINATION", "the new model or folder")
+    summary = "keep smaller tensors in the graph"
+    for each in (convert, inspect):
+        each.value("--min-tensor-size", "SIZE", values.size, summary, "1KiB")
+    summary = "start each tensor at a multiple of this"
+    convert.value("--alignment", "SIZE", values.alignment, summary, "4KiB")
+    summary = "split the data into files of at most this size"
+    convert.value("--shard-size", "SIZE", values.positive_size, summary)
     return parser
