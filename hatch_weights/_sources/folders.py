@@ -36,7 +36,6 @@ class Folder:
     excluded: list[str]  # Matched by `exclude`.
     others: list[str]  # Not matched by `include`.
     holds_project: bool  # Whether the project's own root is inside the folder.
-    warnings: tuple[str, ...] = ()  # TEMPORARY
 
 
 def open_folder(
