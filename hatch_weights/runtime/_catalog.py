@@ -23,6 +23,10 @@ class MissingExtraError(WeightsError):
     """The model is in an optional wheel, which is not installed."""
 
 
+class NotDownloadedError(WeightsError):
+    """The model would have to be downloaded, and the caller did not want that."""
+
+
 class _Catalog(NamedTuple):
     """A manifest, read once for all its models."""
 
@@ -52,15 +56,16 @@ def entry_of(name: str) -> manifest.ModelEntry:
     return models[name]
 
 
-def find(name: str) -> ModelFiles:
-    """The installed model of this name, wherever its files are."""
+def find(name: str, *, may_download: bool = True) -> ModelFiles:
+    """The model of this name, wherever its files are."""
     store = store_at(_ROOT)
-    catalog, entry, package = _read(store), entry_of(name), LOADER
+    catalog, entry, remedy = _read(store), entry_of(name), _reinstall(LOADER)
     if sources := entry.get("sources"):
         return open_files(name, Folder(_ROOT), sources, entry["graphs"])
     if pin := entry["wheel"]:
-        store, catalog = _model_wheel(name, pin)
-        entry, package = catalog.manifest["models"][name], manifest.package_of(pin["name"])
+        store, remedy = _model_wheel(name, pin, may_download)
+        catalog = _read(store)
+        entry = catalog.manifest["models"][name]
     listing = Listing(
         graphs=entry["graphs"],
         data=entry["data"],
@@ -70,10 +75,9 @@ def find(name: str) -> ModelFiles:
         weight_bytes=catalog.weight_bytes[name],
     )
     hashes = {file: facts["sha256"] for file, facts in entry["files"].items()}
-    remedy = _collect_all(package) if _is_frozen() else REINSTALL
     model = ModelFiles(name, store, listing, hashes, remedy)
     if store.status(manifest.NAME) != catalog.status:  # An upgrade came in between.
-        return find(name)
+        return find(name, may_download=may_download)
     return model
 
 
@@ -82,8 +86,10 @@ def find_by_path(path: Path) -> tuple[ModelFiles, str] | None:
     with suppress(WeightsError):
         for name in names() if has_manifest() else []:
             with suppress(WeightsError):
-                if "sources" not in entry_of(name) and (graph := _graph_at(m := find(name), path)):
-                    return m, graph
+                if "sources" not in entry_of(name):
+                    model = find(name, may_download=False)
+                    if graph := _graph_at(model, path):
+                        return model, graph
     return None
 
 
@@ -113,32 +119,50 @@ def _read(store: Store) -> _Catalog:
     return catalog
 
 
-def _model_wheel(model: str, pin: manifest.WheelPin) -> tuple[Store, _Catalog]:
-    """Look beside the app's own package, and then in the other places that Python imports from."""
-    installed = None
+def _model_wheel(model: str, pin: manifest.WheelPin, may_download: bool) -> tuple[Store, str]:
+    """Where a model wheel's files are, and what to do if one of them is damaged.
+
+    Look beside the app's own package, then wherever else Python imports from, then in the cache.
+    """
+    package, installed = manifest.package_of(pin["name"]), None
     for site in (_ROOT.parents[LOADER.count(".")], *map(Path, sys.path)):
         try:
-            store = store_at(site.absolute() / manifest.package_of(pin["name"]))
+            store = store_at(site.absolute() / package)
             if not store.status(manifest.NAME):
                 continue
         except (WeightsError, OSError):  # Python too skips a place that it cannot read.
             continue
-        catalog = _read(store)
-        if catalog.manifest["version"] == pin["version"]:
-            return store, catalog
-        installed = installed or catalog.manifest["version"]
+        if (version := _read(store).manifest["version"]) == pin["version"]:
+            return store, _reinstall(package)
+        installed = installed or version
+    if "download" in pin:
+        remedy = f"Run `python -m {LOADER} clear {model}`, and it will be downloaded again."
+        return Folder(_downloaded(model, pin, may_download)), remedy
     wanted = f"{pin['name']}=={pin['version']}"
     requirement = f"{pin['app']}[{pin['extra']}]" if pin["extra"] else wanted
     problem = f"but version {installed} is installed" if installed else "which is not installed"
     kind = MissingExtraError if pin["extra"] and not installed else WeightsError
     if _is_frozen():
-        fix = _collect_all(manifest.package_of(pin["name"]))
-        raise kind(f"Model {model!r} is in {wanted}, {problem}. {fix}")
+        raise kind(f"Model {model!r} is in {wanted}, {problem}. {_collect_all(package)}")
     raise kind(
         f'Model {model!r} is in {wanted}, {problem}. Run: pip install "{requirement}"\n'
         "uv installs a model wheel only if the app's pyproject.toml pins it. With uv, run "
         "`hatch-weights pin` in the app's project, and then lock and sync again."
     )
+
+
+def _downloaded(model: str, pin: manifest.WheelPin, may_download: bool) -> Path:
+    from . import _download
+
+    if may_download:
+        return _download.fetch(model, pin)
+    if entry := _download.find(pin["download"]):
+        return entry.folder
+    raise NotDownloadedError(f"Model {model!r} is not downloaded yet.")
+
+
+def _reinstall(package: str) -> str:
+    return _collect_all(package) if _is_frozen() else REINSTALL
 
 
 def _is_frozen() -> bool:

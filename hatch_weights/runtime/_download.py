@@ -1,0 +1,124 @@
+"""Keep a model wheel that is not installed in the cache, downloading it at its first use."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO
+
+from . import _entry
+from ._entry import Entry, User
+from ._shared import cache
+from ._shared.disk import below, free_space
+from ._shared.errors import WeightsError
+from ._shared.log import warn_once
+from ._shared.manifest import NAME, Download, FileEntry, WheelPin, fingerprint
+from ._shared.units import format_size
+
+_APP_MANIFEST = str(Path(__file__).absolute().with_name(NAME))
+_OFFLINE = "HATCH_WEIGHTS_OFFLINE"
+
+
+def path_of(download: Download) -> Path:
+    """Where the wheel's entry is or will be. Its address is no part of the key."""
+    return _entry.path_for(download["manifest_sha256"][:32])
+
+
+def find(download: Download) -> Entry | None:
+    """The wheel's entry, if it is whole. Its manifest is the proof of the other files."""
+    try:
+        entry = Entry.find(path_of(download))
+        return entry if entry and _entry.is_intact(entry.path, entry.record, [NAME]) else None
+    except OSError as error:
+        raise cache.unwritable(path_of(download), error) from None
+
+
+def fetch(model: str, pin: WheelPin) -> Path:
+    """A folder that is laid out like the wheel's package. It stays while this process lives."""
+    url, sha256 = pin["download"]["url"], pin["download"]["manifest_sha256"]
+    user = User(fingerprint(_APP_MANIFEST, pin["name"]), sha256, named_in=_APP_MANIFEST)
+    try:
+        entry = find(pin["download"]) or _download(pin, user)
+    except WeightsError as error:
+        from urllib.parse import quote
+
+        # The command names the wheel by its address, since anyone may own its name on an index.
+        command = f'pip install "{quote(url, safe="%/:@[]+,=")}"'
+        raise WeightsError(
+            f"Model {model!r} could not be downloaded from {url}: {error}\n"
+            f"To install it instead, run: {command}"
+        ) from None
+    entry.keep_for_life()
+    _entry.note_use(entry.path, user, on_any_host=True)
+    return entry.folder
+
+
+def _download(pin: WheelPin, user: User) -> Entry:
+    path = path_of(pin["download"])
+    if os.environ.get(_OFFLINE, "").strip() not in ("", "0"):
+        raise WeightsError(f"{_OFFLINE} is set, and {cache.root()} has no copy of it.")
+    try:
+        with _entry.writing(path):
+            # Another worker may have downloaded it while this one waited.
+            if not (entry := find(pin["download"])):
+                # The draft of a process that failed or was killed has the start of the wheel.
+                draft = next(iter(_entry.drafts_of(path)), None) or cache.new_draft(path)
+                _entry.publish(draft, path, "downloaded", _fill(draft, pin, user), user)
+                entry = find(pin["download"])
+                _entry.prune(user)
+    except OSError as error:
+        raise cache.unwritable(path.parent, error) from None
+    assert entry
+    return entry
+
+
+def _fill(draft: Path, pin: WheelPin, user: User) -> dict[str, FileEntry]:
+    """Download the wheel and unpack it. Only a failure of the network leaves bytes behind."""
+    from ._shared.http import download
+    from ._shared.model_wheel import MismatchError, unpack
+
+    url, size = pin["download"]["url"], pin["download"]["size"]
+    wheel, folder = draft / "model.whl", draft / "files"
+    _entry.prune_drafts(draft)
+    resumed = wheel.stat().st_size if wheel.exists() else 0
+    _require_room(draft, 2 * size - resumed, user)
+    warn_once(f"Downloading {pin['name']} ({format_size(size)}) from {url}")
+
+    def create(name: str) -> IO[bytes]:
+        below(folder, name).parent.mkdir(parents=True, exist_ok=True)
+        return below(folder, name).open("wb")
+
+    try:
+        download(url, wheel, _terminal_progress(size), limit=size)
+        files = unpack(wheel, pin, create)
+    except (MismatchError, OSError) as error:
+        wheel.unlink(missing_ok=True)
+        _entry.prune_drafts(draft)
+        if resumed and isinstance(error, MismatchError):  # The earlier bytes may be the wrong ones.
+            return _fill(draft, pin, user)
+        raise
+    wheel.unlink()
+    return files
+
+
+def _require_room(folder: Path, size: int, user: User) -> None:
+    """Or every start would download the whole wheel, only to fail when unpacking it."""
+    if free_space(folder) < size:
+        _entry.prune(user)
+    if 0 < free_space(folder) < size:  # Some network file systems always report 0.
+        raise OSError(f"it needs {format_size(size)} of free space until it is unpacked")
+
+
+def _terminal_progress(size: int) -> Callable[[int, int], None]:
+    shown = None
+
+    def show(done: int, total: int) -> None:
+        nonlocal shown
+        percent = 100 * done // (total or size)
+        if percent != shown and sys.stderr and sys.stderr.isatty():
+            shown = percent
+            print(f"{percent:3}%", end="\r" if percent < 100 else "\n", file=sys.stderr, flush=True)
+
+    return show
