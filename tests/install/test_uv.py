@@ -130,7 +130,7 @@ def test_the_models_load_however_uv_links_their_files(mode, app, venv, tmp_path)
     venv.assert_models_load()
 
 
-FIRST_WEIGHT = "from my_app._weights import load; print(load('{}').tensors['w0'].flat[0])"
+FIRST_WEIGHT = "from my_app._weights import load; print(float(load('{}').tensors['w0'][0, 0]))"
 
 
 def test_the_daily_loop_from_a_fresh_uv_project(guide_app, plugin, tmp_path):
