@@ -127,7 +127,7 @@ def pin_changes(
     versions = {pin["name"]: pin["version"] for pin in pins}
     missing = dict.fromkeys((pin["extra"], pin["name"]) for pin in required)
     needed = _through_extras(declared, required)
-    changes = []
+    changes, moved = [], {}
     for extra, items in declared.items():
         for item in (item for item in items if project_name(item) in versions):
             name = project_name(item)
@@ -137,7 +137,10 @@ def pin_changes(
                     changes.append(PinChange(extra, item, _repinned(item, versions[name])))
             elif pinned_version(item):  # The model has moved. A looser requirement is the user's.
                 changes.append(PinChange(extra, item, None))
-    return changes + [PinChange(extra, None, _repinned(n, versions[n])) for extra, n in missing]
+                moved[name] = item
+    for extra, name in missing:
+        changes.append(PinChange(extra, None, _repinned(moved.get(name, name), versions[name])))
+    return changes
 
 
 def orphaned_pins(declared: Requirements, pins: Sequence[WheelPin], app: str) -> list[PinChange]:

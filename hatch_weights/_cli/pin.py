@@ -252,7 +252,8 @@ class _SourcePinner:
         if old != new:
             where = source.where
             entry = replace(where, key=where.key.removesuffix(".source"))
-            self._new_values.setdefault(entry, {})[key.partition(".")[0]] = written or new
+            value = new if written is None else written
+            self._new_values.setdefault(entry, {})[key.partition(".")[0]] = value
             self._plan.changes.append(Change(where.file, f"{entry.key}.{key}", old, new))
 
 
@@ -270,7 +271,7 @@ def _errors_at(where: Where) -> Iterator[None]:
 
 def _pin_model_wheels(app: Pyproject, project: Project, data: dict[str, Any], plan: _Plan) -> None:
     """Make the data of pyproject.toml pin each model wheel as it would be built now."""
-    if not project.name:
+    if not project.name or "project" not in data:
         raise WeightsError(f"{app.root / pins.FILE} has no [project] name. Add one.")
     models, declared = project.config.models, pins.declared_requirements(data)
     listed = (item for items in declared.values() for item in items)

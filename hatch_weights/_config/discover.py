@@ -109,7 +109,7 @@ def _model_at(path: Path, found: list[Path], rules: FileRules) -> FoundModel:
     # What git ignores may be private, unless git ignores it along with the model. `config.json`
     # is a common name for secrets too, so it passes only in a folder that git ignores whole.
     any_file = path / "any-name" if path.is_dir() else path
-    ignored = rules.ignored_by_git([*wanted, graphs[0], any_file])
+    ignored = rules.ignored_by_git([*nearby, graphs[0], any_file])
     companions = [
         file
         for file in wanted
@@ -117,6 +117,8 @@ def _model_at(path: Path, found: list[Path], rules: FileRules) -> FoundModel:
         if file not in ignored or (any_file if file.name == "config.json" else graphs[0]) in ignored
     ]
     left_out = sorted({*nearby} - {*graphs, *data, *companions})
+    if is_kept:  # The package's other files ship as before.
+        left_out = [file for file in left_out if file in ignored or rules.is_excluded(file)]
     return FoundModel(path, is_kept, graphs, data, companions, left_out)
 
 

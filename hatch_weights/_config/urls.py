@@ -10,7 +10,7 @@ _URL = re.compile(r"(?i)\b[a-z][a-z0-9+.-]{0,15}://[^\s\"]*[^\s\"'.,:;)}\]]")
 _USERINFO = re.compile(r"(?<=://)[^/]*@")
 _BROKEN_USERINFO = re.compile(r"(?<=://)[^/:@\[]*:(?!\d+/).*@")  # A password with a slash in it.
 # A path can have parameters too: `m.onnx;jsessionid=1`, or `/token=1/m.onnx`.
-_PATH_PARAMETER = re.compile(r";[^;/]*|(?<!/)/[^;/]*=[^;/]*(?=/)")
+_PATH_PARAMETER = re.compile(r";[^;/]*|(?<!/)/[^;/=]*=[^;/]*(?=/)")
 # The parameters whose names consist of these words say which file is meant, as `FilePath` does.
 _NAMES_A_FILE = re.compile(
     r"(?i)(?:alt|branch|commit|dir|dl|download|export|file|format|generation|id|inline|model|name"

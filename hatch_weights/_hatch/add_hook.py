@@ -81,7 +81,7 @@ def switch_to_hatchling(pyproject: Pyproject, data: Table, hatch: Table) -> None
 
 def add_hook(pyproject: Pyproject, data: Table, hatch: Table, requirement: str) -> None:
     """Add the hook and its requirement to the data of pyproject.toml and hatch.toml."""
-    if not pyproject.name:
+    if not data.get("project", {}).get("name"):
         raise WeightsError(f"{pyproject.root / 'pyproject.toml'} has no [project] name. Add one.")
     if (pyproject.settings or {}).get("enable-by-default") is False:
         raise WeightsError(

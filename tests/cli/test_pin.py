@@ -251,6 +251,14 @@ def test_an_upgrade_keeps_the_users_licence_while_the_card_stays_the_same(app, h
     assert text_of(app) == text.format(second)
 
 
+def test_an_upgrade_drops_the_hash_of_a_data_file_that_is_gone(app, hub):
+    first, second = hub.commit({"old": b""}), hub.commit({"m.onnx": MODEL})
+    text = "models:\n  m:\n    source: hf://org/repo@{}/m.onnx\n    data-sha256:\n      {}\n"
+    app.write("models.yaml", text.format(first, f"w.bin: {'a' * 64}"))
+    hub.run("pin", app.root, "--upgrade")
+    assert text_of(app) == text.format(second, "{}")
+
+
 def test_a_hub_folder_without_a_commit_names_the_command_that_pins_it(app, cli):
     app.write("models.yaml", "models:\n  m: hf://me/m@main/")
     assert "`hatch-weights pin`" in cli("plan", app.root, status=1)
@@ -324,6 +332,9 @@ def test_a_pin_keeps_its_marker_in_every_file(split, cli, tmp_path):
     assert declared(split.from_sdist(tmp_path / "sdist")) == ([pin], {})
     cli("pin", split.root)
     assert declared(split) == ([pin], {})
+    split.edit("models.yaml", "    files:", "    extra: voice\n    files:")
+    cli("pin", split.root)
+    assert declared(split) == ([], {"voice": [pin]})
 
 
 def test_pins_that_are_not_this_projects_stay(split, cli):

@@ -150,7 +150,7 @@ def test_the_daily_loop_from_a_fresh_uv_project(guide_app, plugin, tmp_path):
     second = app.train(1)
     assert run().stdout == second
     shutil.copy(app.root / "models/voice.onnx", app.root / "models/later.onnx")
-    app.append("models.yaml", "  later: models/later.onnx\n")
+    app.add_line("  later: models/later.onnx")
     assert run("later").stdout == second
 
     # `later` is not among uv's cache keys until `pin` has run.
