@@ -22,10 +22,11 @@ _WILDCARDS = re.compile(r"([*?]|\[[^/]*?\])+")
 def ignored_file_problems(
     project: Project, models: Sequence[ResolvedModel]
 ) -> Iterator[tuple[Where, str]]:
-    """Find the companions that git ignores, and that a folder or a glob took along.
+    """Find the files that git ignores, and that a folder or a glob took along.
 
     Such a file is meant if git ignores whatever that folder or glob could match. To find that
-    out, git is asked about a made-up name that matches it too.
+    out, git is asked about a made-up name that matches it too. A folder's graphs are also meant
+    if git ignores them all, as it often does for their size, and data goes with its graph.
     """
     if project.folder.is_sdist:  # It holds only what an earlier build has passed.
         return
@@ -35,8 +36,13 @@ def ignored_file_problems(
             for file, globs in model.chosen_by.items()
             if file not in globs
         }
-        asked = {path for file, made_up in samples.items() for path in (file, *made_up)}
-        ignored = ignored_paths(project.folder.root, asked) if asked else set()
+        if not samples:
+            continue
+        graphs = {each.file.path for each in model.local(g.file for g in model.graphs.values())}
+        asked = graphs.union(samples, *samples.values())
+        ignored = ignored_paths(project.folder.root, asked)
+        if graphs <= ignored:
+            ignored -= graphs
         for file, made_up in samples.items():
             if file in ignored and not ignored.intersection(made_up):
                 yield (
@@ -47,7 +53,6 @@ def ignored_file_problems(
                 )
 
 
-@cache
 def _sample_of(pattern: Path) -> Path:
     """A path that a glob would match, and that no rule of git's would single out."""
     folder = next(parent for parent in pattern.parents if os.path.isdir(parent))

@@ -52,7 +52,7 @@ class ResolvedModel:
     from_folder: Sequence[str] = ()  # The names that were chosen from the source, if a folder.
     fetched: Mapping[Blob, Fetched] = field(default_factory=dict)  # Where each file came from.
     roles: Mapping[Path, Role] = field(default_factory=dict)
-    # For each local companion that is no graph, the paths and globs in models.yaml that chose it.
+    # For a folder's local files and each local companion, the paths and globs that chose it.
     chosen_by: Mapping[Path, Sequence[Path]] = field(default_factory=dict)
     patterns: Mapping[str, list[str]] = field(default_factory=dict)  # Each glob's matches.
 
@@ -171,10 +171,11 @@ class _Resolver:
         weights = {*self._graphs, *self._data_names}
         unused_data = _data_of_unchosen_graphs(folder, weights)
         for name in sorted(set(folder.chosen) - weights - unused_data):
-            globs = [join(folder.path, each) for each in self._globs_for(name) if folder.path]
-            self._add_companion(name, folder.fetch(name), globs, is_shared=folder.holds_project)
+            self._add_companion(name, folder.fetch(name), is_shared=folder.holds_project)
         if folder.path is not None:
             self._note_files_left_out(folder, folder.path, unused_data)
+            for name in {*self._graphs, *self._companions} - self._data_names:
+                self._note_chosen(join(folder.path, name), folder.path, self._globs_for(name))
 
     def _note_files_left_out(self, folder: folders.Folder, top: str, unused_data: set[str]) -> None:
         """Give a role to the files of a local folder that no archive should carry in vain."""
@@ -194,8 +195,12 @@ class _Resolver:
     def _globs_for(self, name: str) -> list[str]:
         """The globs, relative to the model's folder, that choose one of its files."""
         include = self._config.include
-        globs = ["*", *include, *(posixpath.join(pattern, "*") for pattern in include)]
+        globs = ["*", "*.onnx", *include, *(posixpath.join(pattern, "*") for pattern in include)]
         return [each for each in globs if each == name or fnmatchcase(name, each)]
+
+    def _note_chosen(self, file: str, folder: str, globs: Iterable[str]) -> None:
+        locate = self._root.locate
+        self._chosen_by[locate(file)] += (locate(join(folder, each)) for each in globs)
 
     def _add_graph(self, name: str, fetched: Fetched) -> None:
         with self._fetcher.scanning():
@@ -214,30 +219,24 @@ class _Resolver:
 
     def _add_files(self, source: Source) -> None:
         """Add an item of `files`, but not the model's own weights, which a glob can match."""
-        globs, is_wide = [], False
-        if source.kind == "path":
-            path = self._fetcher.path_of(source.address)
-            globs = [join(path, "*") if self._root.locate(path).is_dir() else path]
-            is_wide = folders.searches_whole_project(self._root, path)
+        path = self._fetcher.path_of(source.address)
+        is_wide = source.kind == "path" and folders.searches_whole_project(self._root, path)
         for name, fetched in self._fetcher.companions(source):
             is_build_file = is_wide and folders.is_build_file(self._root, fetched.file.path)
             if not is_build_file and fetched.file.identity not in self._weights:
-                self._add_companion(name, fetched, globs, is_shared=is_wide)
+                self._add_companion(name, fetched, is_shared=is_wide)
+                if fetched.local is not None and name not in self._data_names:
+                    glob = "*" if self._root.locate(path).is_dir() else "."
+                    self._note_chosen(fetched.local, path, [glob])
 
-    def _add_companion(
-        self, name: str, fetched: Fetched, globs: Sequence[str], *, is_shared: bool
-    ) -> None:
+    def _add_companion(self, name: str, fetched: Fetched, *, is_shared: bool) -> None:
         """Add a file that ships as it is. If it is a graph, its data comes along."""
         self._add_file(name, fetched, is_shared=is_shared)
         with self._fetcher.scanning():
             graph = scan_if_model(fetched.file, lambda at: self._data_file(name, fetched, at))
-        if graph is None and fetched.local is not None:
-            self._chosen_by[fetched.file.path] += map(self._root.locate, globs)
         for location, blob in graph.data_files.items() if graph else ():
             self._companion_data[name].append(location)
-            data = self._fetched[blob]
-            self._add_file(next_to(name, location), data, is_shared=is_shared)
-            self._chosen_by[data.file.path].append(data.file.path)  # Its graph names it.
+            self._add_file(next_to(name, location), self._fetched[blob], is_shared=is_shared)
 
     def _add_file(self, name: str, fetched: Fetched, *, is_shared: bool) -> None:
         file = fetched.file

@@ -34,7 +34,6 @@ def has_the_key(app):
     return b"secret" in members(app.wheel()).values()
 
 
-@pytest.mark.windows
 @pytest.mark.parametrize("in_repository", [False, pytest.param(True, marks=needs_git)])
 @pytest.mark.parametrize(
     ("keys", "ignored", "outcome"),
@@ -72,6 +71,18 @@ def test_a_file_that_git_ignores_ships_only_if_it_was_chosen(
         assert has_the_key(app) == (outcome == "ships")
 
 
+def test_an_ignored_graph_ships_if_git_ignores_all_of_the_folders_graphs(app):
+    models.save(MODEL, app.root / "d/private.onnx")
+    app.write(".gitignore", "private.onnx")
+    listing(app, "source: d")
+    assert "d/private.onnx would ship with this model" in app.failure()
+    for keys, ignored in {"include: [m.onnx, private.onnx]": "", "": "m.onnx"}.items():
+        app.append(".gitignore", f"\n{ignored}")
+        listing(app, f"source: d, {keys}")
+        assert "my_app/_weights/m/private.onnx" in members(app.wheel())
+
+
+@pytest.mark.windows
 @pytest.mark.parametrize("rules", ["d/sub/.gitignore", "../.gitignore", "../.git/info/exclude"])
 def test_each_of_gits_files_counts(rules, app):
     app.write(rules, "\ufeffkey.json\r\n")

@@ -131,6 +131,7 @@ def test_a_fault_in_writing_a_member_stops_the_release(fault, app, monkeypatch):
     assert "my_app/a.txt would differ from the backend's wheel" in failure(app)
 
 
+@pytest.mark.windows
 def test_a_failed_build_sets_the_earlier_wheel_aside(app):
     listing(app, "source: m.onnx", **{"m.onnx": SMALL})
     wheel, _ = build(app.root)
@@ -197,6 +198,7 @@ def test_a_model_in_the_shared_data_stays_there_unless_it_is_large(app):
 
 
 @pytest.mark.parametrize("keys", ["keep-path: true", "keep-path: false"])
+@pytest.mark.windows
 def test_the_sdists_own_files_stay_out_of_the_wheel(keys, app):
     files = {"my_app/m.onnx": LARGE, "n.onnx": SMALL, "../a.json": b"{}", "../b.py": b""}
     listing(app, f"source: my_app/m.onnx, {keys}, files: [../a.json, ../b.py]", **files)
@@ -281,6 +283,7 @@ def test_an_sdist_that_could_not_build_a_wheel_is_refused(forced, app):
 
 
 @pytest.mark.parametrize("link", [pytest.param(os.symlink, marks=needs.symlinks), os.link])
+@pytest.mark.windows
 def test_a_second_name_for_a_model_stays_or_fails_the_build(link, app, cli):
     models.save(SMALL, app.root / "my_app/v5.onnx")
     link(app.root / "my_app/v5.onnx", app.root / "my_app/latest.onnx")
@@ -296,6 +299,7 @@ def test_a_second_name_for_a_model_stays_or_fails_the_build(link, app, cli):
 
 
 @pytest.mark.parametrize("keys", ["source: .", "source: m.onnx, files: '**/*'"])
+@pytest.mark.windows
 def test_the_whole_project_as_a_model_takes_no_build_output_and_moves_nothing(keys, app):
     others = ("my_app/table.txt", "env/pyvenv.cfg", "env/lib/a.txt", "out/a-1-py3-none-any.whl")
     listing(app, keys, **{"m.onnx": LARGE, **dict.fromkeys(others, b"x")})

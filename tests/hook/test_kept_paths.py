@@ -25,6 +25,7 @@ def app(tmp_path):
 
 
 @pytest.mark.parametrize("ignored", ["", "*.onnx\n"])
+@pytest.mark.windows
 def test_it_is_converted_in_place_once_and_the_loader_serves_it(ignored, app, tmp_path, cli):
     app.write(".gitignore", ignored)
     app.build()

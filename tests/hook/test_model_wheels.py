@@ -35,6 +35,7 @@ def optional(app):
 
 
 @pytest.mark.parametrize("has_extra", [False, True])
+@pytest.mark.windows
 def test_the_app_pins_it_and_its_sdist_builds_the_same_wheel(has_extra, app, tmp_path, cli):
     if has_extra:
         optional(app)

@@ -56,6 +56,7 @@ def test_their_files_and_metadata_survive(first, app):
     assert os.access(next((app.root / "to").rglob("tool")), os.X_OK)
 
 
+@pytest.mark.windows
 def test_a_wheel_that_an_earlier_hook_rewrote_is_aligned_again(app):
     add_hook(app, RECOMPRESS)
     starts = check_strictly(app.wheel())
@@ -80,6 +81,7 @@ def test_their_failure_leaves_no_artifact_without_weights(event, app):
         pytest.param("full()", marks=needs.rlimits),
     ],
 )
+@pytest.mark.windows
 def test_an_interrupted_build_leaves_nothing(event, target, app):
     code = f"""
         import os, signal, hatchling.build as backend
@@ -103,6 +105,7 @@ def test_hooks_only_checks_the_models_and_writes_nothing(app):
     assert (snapshot(app.root), os.listdir(app.root / "dist")) == (before, [])
 
 
+@pytest.mark.windows
 def test_two_builds_at_once_both_succeed(app):
     add_hook(app, "import time; time.sleep(0.2)")
     with ThreadPoolExecutor(2) as pool:
@@ -114,6 +117,7 @@ def test_two_builds_at_once_both_succeed(app):
 
 
 @pytest.mark.skipif(sys.platform != "win32", reason="only Windows cannot replace an open file")
+@pytest.mark.windows
 def test_a_rebuild_while_the_old_wheel_is_open_says_so(app):
     with app.wheel().open("rb"):
         output = app.build("-t", "wheel", ok=False).output

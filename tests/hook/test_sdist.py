@@ -31,6 +31,7 @@ def test_the_sdist_is_one_gzip_stream_that_builds_the_same_wheel(compression, ap
 
 
 @needs.symlinks
+@pytest.mark.windows
 def test_sources_may_be_links_or_lie_outside_the_project(tmp_path):
     app = App.bare(tmp_path / "空 間/app")
     store = tmp_path / "空 間/モデル s"

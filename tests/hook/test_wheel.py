@@ -17,6 +17,7 @@ def shipped(wheel, model):
     return sorted(name.removeprefix(prefix) for name in members(wheel) if name.startswith(prefix))
 
 
+@pytest.mark.windows
 def test_a_build_ships_each_model_by_the_policy_and_leaves_the_tree_clean(app, tmp_path):
     before = snapshot(app.root)
     output = app.build().output
@@ -47,6 +48,7 @@ def test_a_small_model_with_external_data_ships_with_it(app, tmp_path):
     assert models.run(folder / "small/small.onnx") == models.run(source)
 
 
+@pytest.mark.windows
 def test_files_may_be_globs_and_folders(app):
     for name in ("voices/en/a.bin", "voices/b.bin", "voices/.DS_Store", "odd[1].txt", "x/y/z.txt"):
         app.write(name, name)
@@ -61,6 +63,7 @@ def test_files_may_be_globs_and_folders(app):
 
 
 @pytest.mark.parametrize("layout", ["", "src/"])
+@pytest.mark.windows
 def test_each_weight_ships_once_wherever_its_source_is(layout, tmp_path):
     app = App.bare(tmp_path, layout=layout)
     package = f"{layout}my_app"
