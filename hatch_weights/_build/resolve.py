@@ -16,7 +16,7 @@ from .._config.edit import yaml_lines
 from .._config.load import config_error
 from .._config.model import ModelConfig, Source, Where
 from .._config.names import path_problem
-from .._config.paths import ProjectFolder, join
+from .._config.paths import join
 from .._content import Blob, SourceFile
 from .._convert import formats
 from .._convert.external import beside
@@ -101,14 +101,6 @@ def resolve(
     if problems := [problem for resolver in resolvers for problem in resolver.problems]:
         raise config_error(problems)
     return found
-
-
-def resolve_in(  # TEMPORARY
-    root: ProjectFolder, folder: str, models: Sequence[ModelConfig]
-) -> list[ResolvedModel]:
-    from .._config.model import Policy
-
-    return resolve(Project.in_memory(models, Policy(), ""))
 
 
 class _Resolver:

@@ -1,1 +1,0 @@
-from .write import loader_files as loader_files  # TEMPORARY
