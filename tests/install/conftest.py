@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import tomlkit
 from onnx import numpy_helper
 
-from tests.support import manual, models
+from tests.support import manual, models, pins
 from tests.support.apps import BASE_SCRIPTS, REPOSITORY, SCRIPTS, App, call
 
 USE_MODELS = """
@@ -58,8 +59,30 @@ class Venv:
         assert self.use_models().output == LOADED
 
 
+@pytest.fixture(scope="session")
+def pinned_versions(tmp_path_factory):
+    """Variables that keep pip and uv from taking a release that is newer than requirements/."""
+    if os.environ.get("NEWEST_TOOLS"):
+        return {}
+    # `uv lock` and `uv sync` take constraints only from the project, but a date from any settings.
+    # It is given for each package, since the tests' own index has no dates.
+    settings = tmp_path_factory.mktemp("settings")
+    dates = dict.fromkeys(pins.names("dev"), pins.DATE)
+    models.save(tomlkit.dumps({"exclude-newer-package": dates}).encode(), settings / "uv/uv.toml")
+    listed = pins.path("dev").as_uri()  # pip would split a path at its spaces.
+    return {
+        "XDG_CONFIG_DIRS": os.pathsep.join(
+            [str(settings), os.getenv("XDG_CONFIG_DIRS", "/etc/xdg")]
+        ),
+        "PIP_CONSTRAINT": listed,
+        "PIP_BUILD_CONSTRAINT": listed,
+    }
+
+
 @pytest.fixture(autouse=True)
-def _isolated(monkeypatch, tmp_path):
+def _isolated(monkeypatch, tmp_path, pinned_versions):
+    for name, value in pinned_versions.items():
+        monkeypatch.setenv(name, value)
     monkeypatch.setenv("HATCH_DATA_DIR", str(tmp_path / "hatch"))
     monkeypatch.setenv("PATH", os.pathsep.join([os.environ["PATH"], str(BASE_SCRIPTS)]))
     monkeypatch.setenv("UV_PYTHON_DOWNLOADS", "never")

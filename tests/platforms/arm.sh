@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Run pytest with Debian's arm64 Python under qemu. Needs Debian and uv.
+# With --only-qemu, this unpacks the emulators and stops.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 source tests/platforms/common.sh
@@ -7,10 +8,13 @@ source tests/platforms/common.sh
 home=$PWD/.venv-arm
 python=$home/bin/python
 
-set_up() {
-  rm -rf "$home"
+set_up_qemu() {
   unpack "$home/qemu" "$(dpkg --print-architecture)" /dev/null qemu-user-static
   find "$home/qemu/usr/bin" -name 'qemu-*' ! -name '*-aarch64-*' ! -name '*-x86_64-*' -delete
+  touch "$home/qemu/ready"
+}
+
+set_up_python() {
   unpack "$home/root" arm64 /dev/null python3 libstdc++6
 
   # qemu 7 would show the host's /proc/cpuinfo, which crashes onnxruntime. This is a Neoverse N1's.
@@ -39,7 +43,9 @@ END
   touch "$home/ready"
 }
 
-[ -e "$home/ready" ] || set_up
+[ -e "$home/qemu/ready" ] || set_up_qemu
+[ "${1-}" != --only-qemu ] || exit 0
+[ -e "$home/ready" ] || set_up_python
 name=$(readlink "$home/root/usr/bin/python3")
 install_for "$home/lib/$name/site-packages" "${name#python}" aarch64-manylinux_2_36
 # Emulation is slow, and a wheel is the same on every platform, so the host's Python builds them.

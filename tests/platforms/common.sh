@@ -23,6 +23,7 @@ unpack() {
 # install_for FOLDER PYTHON_VERSION PLATFORM: hatch-weights and what its tests need, for another platform.
 install_for() {
   uv pip install --quiet --target "$1" --python-version "$2" --python-platform "$3" \
+    --constraints requirements/emulated.txt --build-constraints requirements/dev.txt \
     --reinstall-package hatch-weights --link-mode copy . --group emulated
 }
 

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Run pytest with a Windows Python under Wine. Needs Debian on x86-64, micromamba and uv.
+# With --only-set-up, this installs Wine, Python and the packages, and stops.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 source tests/platforms/common.sh
@@ -20,7 +21,8 @@ set_up() {
   printf 'Wine builtin DLL\0' | dd of="$zlib" bs=32 seek=2 conv=notrunc,sync status=none
 
   CONDA_PKGS_DIRS=$home/conda micromamba create --yes --quiet --root-prefix "$home/conda" \
-    --prefix "$home/python" --platform win-64 --channel conda-forge "python=$version"
+    --prefix "$home/python" --platform win-64 --override-channels --channel conda-forge \
+    "python=$version"
   # micromamba also makes a `lib`, which Windows would confuse with `Lib`.
   rm -rf "$home/conda" "$home/python/bin" "$home/python/lib"
   # Wine 8 has too little of WMI, and `platform` would wait for it in every process.
@@ -55,6 +57,7 @@ unset "${!HF_@}"
 [ -e "$home/ready" ] || set_up
 cp tests/platforms/wine_gaps.py "$home/python/Lib/site-packages/sitecustomize.py"
 install_for "$home/python/Lib/site-packages" "$version" x86_64-pc-windows-msvc
+[ "${1-}" != --only-set-up ] || exit 0
 # Error 1359 means that Wine itself failed to start a process. No other failure is tried again.
 wine "$home/python/python.exe" -m pytest -p no:cacheprovider \
   --reruns 2 --only-rerun "WinError 1359" "$@"
