@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import posixpath
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -74,15 +75,21 @@ def external_initializers(graph: Message) -> list[ExternalTensor]:
 
 
 def _as_external(tensor: Message) -> ExternalTensor | None:
-    listed = tensor.all(onnx.EXTERNAL_DATA)
+    listed = tensor.raw(onnx.EXTERNAL_DATA)
     if listed and tensor.number(onnx.DATA_LOCATION) == 1:
-        entries = {entry.text(onnx.ENTRY_KEY): entry.text(onnx.ENTRY_VALUE) for entry in listed}
+        entries = dict(map(_decode_entry, listed))
         size = int(entries.get("length") or 0) or _size_of(tensor)
         offset = int(entries.get("offset") or 0)
         return ExternalTensor(tensor, entries.get("location", ""), offset, size, entries)
     if listed:  # Protobuf could merge these entries into another tensor, where nothing checks them.
         tensor.set(onnx.EXTERNAL_DATA)
     return None
+
+
+@lru_cache(64)  # Most tensors have the same location, and many the same length.
+def _decode_entry(encoded: bytes) -> tuple[str, str]:
+    entry = Message.parse(encoded, "StringStringEntry")
+    return entry.text(onnx.ENTRY_KEY), entry.text(onnx.ENTRY_VALUE)
 
 
 def point_to(

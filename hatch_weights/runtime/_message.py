@@ -11,6 +11,8 @@ from ._shared.wire import BYTES, VARINT, Reader, WireError, decode_varint, delim
 
 # The `type` of an attribute that holds one graph or several, as it is encoded.
 _GRAPH_ATTRIBUTE_TYPES = b"\xa0\x01\x05", b"\xa0\x01\x0a"
+# A tensor's fields all stay bytes, which is quicker for the thousands that a graph can have.
+_KINDS = {**onnx.CHILDREN, "Tensor": {}}
 _FIXED_SIZES = {1: 8, 5: 4}  # By wire type.
 
 
@@ -31,7 +33,7 @@ class Message:
     def _parsed(self) -> dict[int, list[Any]]:
         if self._fields is not None:
             return self._fields
-        buffer, stop, kinds = self._buffer, self._start, onnx.CHILDREN.get(self.kind, {})
+        buffer, stop, kinds = self._buffer, self._start, _KINDS.get(self.kind, {})
         fields: dict[int, list[Any]] = {}
         while (start := stop) < self._end:
             tag, at = decode_varint(buffer, start)
@@ -54,9 +56,13 @@ class Message:
         """The values of a field that holds messages."""
         return self._parsed().get(tag, [])
 
+    def raw(self, tag: int) -> list[bytes]:
+        """The values of any other field, as they are encoded."""
+        return self._parsed().get(tag, [])
+
     def texts(self, tag: int) -> list[str]:
         # ONNX is proto2, whose strings need not be valid UTF-8.
-        return [value.decode("utf-8", "surrogateescape") for value in self._parsed().get(tag, ())]
+        return [value.decode("utf-8", "surrogateescape") for value in self.raw(tag)]
 
     def text(self, tag: int) -> str:
         values = self._parsed().get(tag)
@@ -73,7 +79,7 @@ class Message:
 
     def set(self, tag: int, *values: Message | bytes | str | int) -> None:
         """Replace a field's values. A message may be given as its bytes."""
-        fields, kind = self._parsed(), onnx.CHILDREN.get(self.kind, {}).get(tag)
+        fields, kind = self._parsed(), _KINDS.get(self.kind, {}).get(tag)
         fields.pop(tag | BYTES, None)  # Where a list of integers is if it was packed.
         stored = fields[tag] = []
         for value in values:
@@ -112,7 +118,7 @@ class Message:
 
     def walk(self, kind: str, *containing: bytes) -> Iterator[Message]:
         """The messages of one kind, at any depth. Those with none of these bytes may be skipped."""
-        kinds = onnx.CHILDREN[self.kind]
+        kinds = _KINDS[self.kind]
         for tag, parts in list(self._parsed().items()):
             is_wanted, is_holder = kinds.get(tag) == kind, kinds.get(tag) in onnx.TENSOR_HOLDERS
             for part in parts if is_wanted or is_holder else ():

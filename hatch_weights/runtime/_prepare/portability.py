@@ -74,7 +74,7 @@ def _kernel_rank(node: Message, weights: dict[str, Message]) -> int | None:
     if shape := node.attributes().get("kernel_shape"):
         return len(shape.numbers(onnx.ATTRIBUTE_INTS))
     kernel = weights.get(node.texts(onnx.NODE_INPUT)[1])
-    return kernel and len(kernel.numbers(onnx.DIMS)) - 2
+    return len(kernel.numbers(onnx.DIMS)) - 2 if kernel else None
 
 
 def _inexact_folds(main: Message, original: Message) -> list[Message]:
@@ -112,7 +112,7 @@ def _compute_at_run_time(node: Message, main: Message, original: Message) -> boo
         for uses in (uses_by_name(original)[result], uses_by_name(main)[result])
     )
     is_arithmetic = all(operator in ("Add", "Div", "Mul", "Sub") for operator, *_ in readers)
-    if readers != same_readers or not is_arithmetic or before[inputs[0]].all(onnx.EXTERNAL_DATA):
+    if readers != same_readers or not is_arithmetic or before[inputs[0]].raw(onnx.EXTERNAL_DATA):
         return False
     main.remove(onnx.GRAPH_INITIALIZER, [after[result]])
     main.add(onnx.GRAPH_INITIALIZER, before[inputs[0]])

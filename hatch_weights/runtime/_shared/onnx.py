@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from .wire import VARINT, Reader, decode_varint, delimited, encode_fields, tag
@@ -150,6 +151,7 @@ def read_entry(reader: Reader, start: int, end: int) -> tuple[str, str]:
     return found.get(tag(1), ""), found.get(tag(2), "")
 
 
+@lru_cache(64)
 def entry(pair: tuple[str, str]) -> bytes:
     """An `external_data` entry with this key and value."""
     key, value = pair[0].encode(), pair[1].encode("utf-8", "surrogateescape")
