@@ -12,11 +12,13 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 # Taken now, since an upgrade may replace this file before a child process needs the code.
 CODE = sys._getframe().f_code if hasattr(sys, "_getframe") else None
 PREPARING_VARIABLE = "HATCH_WEIGHTS_PREPARING"  # Is set in these processes.
+SAVE_PACKED = "session.save_external_prepacked_constant_initializers"
 POLL = 0.003  # Seconds between looks at another process.
 
 
@@ -34,14 +36,15 @@ def identify(ort: Any) -> list[Any]:
     return [ort.__version__, ort.get_build_info(), sorted(k for k, has in features.items() if has)]
 
 
-def open_and_describe(memory: Any, create: Callable[[], Any]) -> dict[str, Any]:
+def open_and_describe(memory: Any, create: Callable[[], Any], trims: bool = True) -> dict[str, Any]:
     """A new session's interface and the private memory that it holds, or else its error."""
     before = memory.private_memory(os.getpid())
     try:
         session = create()
     except Exception as error:  # onnxruntime's errors have no common base.
         return {"error": f"{type(error).__name__}: {error}"}
-    memory.release_free_memory()
+    if trims:
+        memory.release_free_memory()
     overridable = session.get_overridable_initializers()
     interface = {  # The shapes of outputs are left out, since they are only inferred.
         "inputs": [[value.name, value.type, value.shape] for value in session.get_inputs()],
@@ -92,9 +95,7 @@ def serve(memory: Any, folder: str) -> None:
         file.write("1000")  # If memory runs out, the kernel ends this process and not the app.
     import onnxruntime  # type: ignore[import-untyped, unused-ignore]
 
-    def create() -> Any:
-        request = read_message(folder, f"{number}.request")
-        assert request
+    def create(request: dict[str, Any]) -> Any:
         options = make_options(onnxruntime, request["settings"])
         configure(options, request["entries"], request["attributes"])
         with open(os.path.join(folder, "graph"), "rb") as graph:
@@ -104,8 +105,14 @@ def serve(memory: Any, folder: str) -> None:
     write_message(folder, "0.reply", {"pid": os.getpid(), "identity": identify(onnxruntime)})
     while sys.stdin.buffer.readline():
         number += 1
-        reply = open_and_describe(memory, create)
-        memory.release_free_memory()
+        request = read_message(folder, f"{number}.request") or {}
+        # A batch is packed faster in the blocks that the last one freed. But the optimizer would
+        # leave a free block beside each weight that it rewrites, which doubles the peak.
+        is_batch = SAVE_PACKED in request["entries"]
+        memory.reuse_freed_blocks(32 << 20 if is_batch else 1 << 20)
+        if not is_batch:
+            memory.release_free_memory()
+        reply = open_and_describe(memory, partial(create, request), trims=not is_batch)
         write_message(folder, f"{number}.reply", reply)
 
 

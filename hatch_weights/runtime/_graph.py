@@ -108,14 +108,13 @@ def bring_inline(tensor: Message, values: Span) -> None:
     tensor.set(onnx.RAW_DATA, b"".join(values.blocks()))
 
 
-def read_graph(file: Span, location: str, *, every_tensor: bool = False) -> Message:
+def read_graph(file: Span, location: str) -> Message:
     """Read an .onnx file, and leave its inline weights on disk.
 
     Each weight becomes an external tensor that names its range of the file, under `location`.
-    With `every_tensor`, so does every other tensor whose values lie flat.
     """
     with open_file(file.path) as stream:
-        reader = _GraphReader(Reader(stream), file, location, every_tensor)
+        reader = _GraphReader(Reader(stream), file, location)
         model = Message.parse(reader.message("Model", file.offset, file.offset + file.size, 0))
     if not model.all(onnx.MODEL_GRAPH):
         raise WireError("it has no graph")
@@ -125,9 +124,8 @@ def read_graph(file: Span, location: str, *, every_tensor: bool = False) -> Mess
 class _GraphReader:
     """Copies the messages of one file, and turns each inline weight into a reference."""
 
-    def __init__(self, reader: Reader, file: Span, location: str, every_tensor: bool) -> None:
+    def __init__(self, reader: Reader, file: Span, location: str) -> None:
         self._reader, self._file, self._location = reader, file, location
-        self._every_tensor = every_tensor
 
     def message(self, kind: str, start: int, end: int, depth: int, operator: bytes = b"") -> bytes:
         """The message between two positions, without the values of the weights in it."""
@@ -147,7 +145,7 @@ class _GraphReader:
         elif kind == "Attribute" and operator == b"Constant":
             ways = (onnx.ATTRIBUTE_TENSOR,)
         for field, at, value, stop in fields:
-            if field in ways and (self._every_tensor or stop - value >= _SMALLEST_WEIGHT):
+            if field in ways and stop - value >= _SMALLEST_WEIGHT:
                 body = self.message(children[field], value, stop, depth + 1, operator)
                 pieces.append(delimited(field, body))
             else:
@@ -161,8 +159,7 @@ class _GraphReader:
             return None
         tensor = Message.parse(b"".join(self._reader.read(f[1], f[3]) for f in others), "Tensor")
         start, size = values[0][2], values[0][3] - values[0][2]
-        is_wanted = self._every_tensor or is_weight(tensor.number(onnx.DATA_TYPE), size)
-        if not is_wanted or size != _size_of(tensor):
+        if not is_weight(tensor.number(onnx.DATA_TYPE), size) or size != _size_of(tensor):
             return None
         point_to(tensor, self._location, start - self._file.offset, size)
         return tensor.encode()

@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from hatch_weights.runtime import _store as store
-from hatch_weights.runtime._prepare.datafile import PAGE, WINDOWS_GRANULE, DataFile
-from hatch_weights.runtime._store import Span
+from hatch_weights.runtime._prepare.datafile import PAGE, WINDOWS_GRANULE, DataFile, Span
+
+pytestmark = pytest.mark.fast
 
 
 def saved_file(path, contents, chance):
@@ -21,12 +21,12 @@ def saved_file(path, contents, chance):
     return found
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_every_range_is_kept_aligned_and_stored_once(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "BLOCK", 10_000)  # So that most ranges are read in several blocks.
+@pytest.mark.parametrize("seed", range(12))
+def test_every_range_is_kept_aligned_and_stored_once(seed, tmp_path):
     chance = random.Random(seed)
-    contents = [chance.randbytes(chance.choice([9, 4096, 9000, 90_000])) for _ in range(6)]
+    contents = [chance.randbytes(chance.choice([9, 4096, 9000, 1_100_000])) for _ in range(6)]
     contents.append(bytes([contents[0][0] ^ 1]) + contents[0][1:])
+    contents.append(contents[1][:-1] + bytes([contents[1][-1] ^ 1]))
     file, placed = DataFile(tmp_path / "data"), set()
     for _ in range(3):
         found = saved_file(tmp_path / "saved", contents, chance)

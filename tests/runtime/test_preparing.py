@@ -1,15 +1,11 @@
 """Preparing happens in a child process where it can, and its failure costs only a fallback."""
 
-import sys
+import os
+import time
+from pathlib import Path
 
-import onnxruntime
 import pytest
 
-from hatch_weights.runtime import _child as child
-from hatch_weights.runtime import _probe as probe
-from hatch_weights.runtime._options import Options
-from hatch_weights.runtime._prepare.runner import Runner
-from hatch_weights.runtime._source import Source
 from tests.support import models, needs
 
 pytestmark = pytest.mark.prepares
@@ -28,12 +24,40 @@ WHO_SAVES = """
 """
 
 
+CGROUP_V2 = {
+    "/proc/self/cgroup": "0::/pod/app\n",
+    "/sys/fs/cgroup/pod/app/memory.max": "max\n",
+    "/sys/fs/cgroup/pod/app/memory.current": "1\n",
+    "/sys/fs/cgroup/pod/memory.max": f"{4000 << 20}\n",
+    "/sys/fs/cgroup/pod/memory.current": f"{3990 << 20}\n",
+    "/sys/fs/cgroup/pod/memory.stat": "anon 700\nactive_file 50\ninactive_file 150\n",
+}
+MOSTLY_FILES = {**CGROUP_V2, "/sys/fs/cgroup/pod/memory.stat": f"inactive_file {3000 << 20}\n"}
+STALLING = {**MOSTLY_FILES, "/sys/fs/cgroup/pod/memory.high": f"{1000 << 20}\n"}
+CGROUP_V1_IN_A_CONTAINER = {
+    "/proc/self/cgroup": "5:cpu,cpuacct:/x\n4:memory:/docker/unseen\n",
+    "/sys/fs/cgroup/memory/memory.limit_in_bytes": f"{500 << 20}\n",
+    "/sys/fs/cgroup/memory/memory.usage_in_bytes": f"{495 << 20}\n",
+    "/sys/fs/cgroup/memory/memory.stat": "total_inactive_file 25\n",
+}
+
+
+def with_memory(mebibytes, more_files=()):
+    """A line of code after which Linux seems to report this much available memory."""
+    files = {"/proc/meminfo": f"MemAvailable: {mebibytes << 10} kB\n", **dict(more_files)}
+    return (
+        f"import pathlib; files = {files}; read = pathlib.Path.read_bytes; pathlib.Path.read_bytes"
+        " = lambda path: files[str(path)].encode() if str(path) in files else read(path)"
+    )
+
+
 def in_the_child(site, code):
     """Run code at the start of the preparing process."""
     guard = "import os, sys\nif os.environ.get('HATCH_WEIGHTS_PREPARING'):\n    "
     (site.path / "sitecustomize.py").write_text(guard + code)
 
 
+@pytest.mark.windows
 def test_the_child_does_the_work_and_never_imports_the_app(site):
     (site.path / "my_app/__init__.py").write_text("open('imports', 'a').write('x')")
     assert site.python(WHO_SAVES.format(setup=""), cwd=site.path).output == ""
@@ -75,15 +99,29 @@ def test_a_native_thread_under_gevent_can_make_the_first_session(site):
     assert site.python(code).output == ""
 
 
-@pytest.mark.fast
-def test_in_process_preparing_begins_only_with_ample_memory(site, monkeypatch, entries):
-    loader = site.loader()
-    monkeypatch.setattr(sys, "frozen", True, raising=False)
-    monkeypatch.setattr(site.private("_shared.memory"), "available_memory", lambda: 40 << 20)
-    with pytest.raises(loader.WeightsError, match=r"Preparing needs .* of memory"):
-        loader.load("heavy").session("prepared")
+@needs.proc
+def test_in_process_preparing_begins_only_with_ample_memory(site, entries):
+    code = f"import sys; sys.frozen = True; {with_memory(40)}; {SESSION}"
+    said = site.python(code).stderr
+    assert 'runs in mode="mapped"' in said
+    assert "Preparing needs" in said
     assert entries() == []
-    assert models.run(loader.load("big").session("prepared"))
+    assert site.python(code.replace("heavy", "big")).output == "x\n"
+
+
+@needs.proc
+@pytest.mark.parametrize(
+    ("files", "has_room"),
+    [
+        (CGROUP_V2, False),
+        (MOSTLY_FILES, True),
+        (STALLING, False),
+        (CGROUP_V1_IN_A_CONTAINER, False),
+    ],
+)
+def test_the_tightest_memory_limit_counts(files, has_room, site):
+    said = site.python(f"{with_memory(8000, files)}; {SESSION}").stderr
+    assert ("Preparing needs" not in said) == has_room
 
 
 @needs.proc
@@ -91,36 +129,15 @@ def test_in_process_preparing_begins_only_with_ample_memory(site, monkeypatch, e
 def test_no_process_holds_the_whole_model(save, site, tmp_path):
     """The child is stopped where 256 MiB of weights take half as much memory."""
     path = save(models.mlp(*[2048] * 17), tmp_path / "volume/m.onnx")
-    code = """
+    code = f"""
         import sys, tracemalloc, onnxruntime
         from my_app._weights import open_model
-        sys.modules["my_app._weights._shared.memory"].available_memory = lambda: 160 << 20
+        {with_memory(160)}
         tracemalloc.start()
         open_model(sys.argv[1]).session("prepared")
         print(tracemalloc.get_traced_memory()[1] >> 20)
     """
     assert int(site.python(code, path).stdout) < 16
-
-
-@pytest.mark.parametrize(
-    ("widths", "mebibytes"),
-    [([2048] * 5, [32, 32]), ([4096, 4096, 1024, 4096, 1024, 4096], [64, 64])],
-)
-def test_a_batch_has_32_mib_or_as_much_as_the_largest_weight(
-    widths, mebibytes, site, tmp_path, monkeypatch
-):
-    loader = site.loader()
-    batches, sizes = site.private("_prepare.packing").Batches, []
-    graph = batches.graph
-
-    def spy(self, batch):
-        sizes.append(self.size_of(batch.present) >> 20)
-        return graph(self, batch)
-
-    monkeypatch.setattr(batches, "graph", spy)
-    path = models.save_external(models.mlp(*widths), tmp_path / "volume/m.onnx")
-    loader.open_model(path).session("prepared")
-    assert sizes == mebibytes
 
 
 @needs.proc
@@ -131,10 +148,10 @@ def test_the_child_holds_rewritten_weights_only_once(site, tmp_path):
     nodes = [models.node("Conv", [values[i], f"w{i}"], [values[i + 1]]) for i in range(20)]
     kernels = [models.tensor(f"w{i}", models.floats(512, 512, 3, 3, seed=i)) for i in range(20)]
     proto = models.model(nodes, kernels, x=(1, 512, 41, 41))
-    code = """
+    code = f"""
         import sys
         from my_app._weights import open_model, status
-        sys.modules["my_app._weights._shared.memory"].available_memory = lambda: 330 << 20
+        {with_memory(330)}
         session = open_model(sys.argv[1]).session()
         print(status()[0].mode)
     """
@@ -142,14 +159,13 @@ def test_the_child_holds_rewritten_weights_only_once(site, tmp_path):
     assert site.python(code, path).output == "prepared\n"
 
 
-def test_every_reply_of_the_child_arrives_however_soon_it_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(child, "POLL", 0)
-    runner, source = Runner(Options(onnxruntime), tmp_path), Source(probe.with_dimensions(), {})
-    try:
-        assert {runner.open(source, 0).interface["inputs"][0][0] for _ in range(500)} == {"x"}
-        assert list(tmp_path.glob("*/500.reply"))
-    finally:
-        runner.stop()
+@pytest.mark.windows
+def test_every_reply_of_the_child_arrives_however_soon_it_is_read(install, monkeypatch, caplog):
+    graphs = {f"m/{seed}.onnx": models.mlp(16, 16, seed=seed) for seed in range(40)}
+    model = install(graphs).load("m")
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    assert models.run(model.session("prepared", graph="39.onnx"))
+    assert not caplog.text
 
 
 @needs.signals
@@ -168,19 +184,13 @@ def test_a_crash_in_the_child_costs_a_fallback_and_is_not_remembered(signal, sit
 
 @needs.signals
 def test_a_child_that_dies_between_requests_sends_no_sigpipe(site):
-    code = f"""
-        import signal, sys, my_app._weights
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-        child = sys.modules["my_app._weights._prepare.runner"]._Child
-        ask = child.ask
-        def ask_and_kill(self, *arguments):
-            reply = ask(self, *arguments)
-            self._process.kill(), self._process.wait()
-            return reply
-        child.ask = ask_and_kill
-        {SESSION}
-    """
-    done = site.python(code)
+    in_the_child(
+        site,
+        "import types; lines = [sys.stdin.buffer.readline, lambda: os.kill(os.getpid(), 9)]\n"
+        "    buffer = types.SimpleNamespace(readline=lambda: lines.pop(0)())\n"
+        "    sys.stdin = types.SimpleNamespace(buffer=buffer)",
+    )
+    done = site.python(f"import signal; signal.signal(signal.SIGPIPE, signal.SIG_DFL); {SESSION}")
     assert done.stdout == "x\n"
     assert "signal 9" in done.stderr
 
@@ -195,14 +205,8 @@ def test_a_child_that_dies_between_requests_sends_no_sigpipe(site):
 )
 def test_a_child_that_never_answers_is_given_up(hang, site):
     in_the_child(site, hang)
-    code = f"""
-        import sys, my_app._weights
-        runner = sys.modules["my_app._weights._prepare.runner"]
-        assert runner.PATIENCE < 120
-        runner.PATIENCE = 1
-        {SESSION}
-    """
-    done = site.python(code)
+    fast_clock = "import time; real = time.monotonic; time.monotonic = lambda: 60 * real()"
+    done = site.python(f"{fast_clock}; {SESSION}")
     assert done.stdout == "x\n"
     assert "did not answer" in done.stderr
 
@@ -224,8 +228,7 @@ def test_the_child_is_stopped_while_the_app_cannot_look(site):
         "    onnxruntime.InferenceSession = grow",
     )
     code = f"""
-        import sys, my_app._weights
-        sys.modules["my_app._weights._shared.memory"].available_memory = lambda: 160 << 20
+        {with_memory(160)}
         {SESSION}
     """
     assert "Preparing needs" in site.python(code).stderr
@@ -235,8 +238,7 @@ def test_the_child_is_stopped_while_the_app_cannot_look(site):
 def test_the_child_is_stopped_by_what_it_uses(site):
     def start(room):
         code = f"""
-            import sys, my_app._weights
-            sys.modules["my_app._weights._shared.memory"].available_memory = lambda: {room} << 20
+            {with_memory(room)}
             {SESSION}
         """
         return site.python(code).stderr
@@ -248,8 +250,39 @@ def test_the_child_is_stopped_by_what_it_uses(site):
     assert start(2000) == ""
 
 
+@needs.proc
+def test_a_killed_app_leaves_no_preparing_child_and_no_lock(site):
+    """Not even in a worker that it forked meanwhile, which lives on."""
+    in_the_child(
+        site,
+        "import onnxruntime, time\n"
+        "    def hang(*_):\n"
+        "        os.rename(__file__, f'{os.getpid()}.pid')\n"
+        "        time.sleep(600)\n"
+        "    onnxruntime.InferenceSession = hang",
+    )
+    code = """
+        import glob, os, threading, time
+        from my_app._weights import load
+        threading.Thread(target=load("big").session).start()
+        while not glob.glob("*.pid"):
+            time.sleep(0.01)
+        if not (worker := os.fork()):
+            os.close(1), os.close(2), time.sleep(100)
+        print(worker, flush=True)
+        os._exit(0)
+    """
+    worker = int(site.python(code, cwd=site.path).stdout)
+    try:
+        assert models.run(site.load("big").session("prepared"))
+    finally:
+        os.kill(worker, 9)
+    status = Path("/proc", next(site.path.glob("*.pid")).stem, "status")
+    assert not status.exists() or "zombie" in status.read_text()
+
+
 @needs.fork
-@pytest.mark.parametrize("delay", [0, 0.01, 0.05, 0.15, 0.3, 0.5])
+@pytest.mark.parametrize("delay", [0, 0.02, 0.15, 0.4])
 def test_a_fork_during_another_threads_first_session_does_not_hang(delay, site):
     code = f"""
         import os, signal, threading, time

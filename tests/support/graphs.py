@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import ml_dtypes
 import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper
@@ -10,16 +11,21 @@ from onnx import TensorProto, helper
 from tests.support.models import floats, graph, info, node, tensor
 
 WIDTH = 32
+# A line of code for a process that measures itself.
+PRIVATE_MEMORY = (
+    "private_memory = lambda: "
+    "int(open('/proc/self/status').read().split('RssAnon:')[1].split()[0]) << 10"
+)
 
 
-def assemble(nodes, weights, width=WIDTH, outputs=("y",), ir=10, x=None):
+def assemble(nodes, weights, width=WIDTH, outputs=("y",), ir=10, x=None, opset=13):
     """A model of `x` and, if it has branches, the conditions `c` and `d`."""
     inputs = [x or info("x", [1, width])]
     if any(each.op_type in ("If", "Loop") for each in nodes):
         inputs += [info(name, [], TensorProto.BOOL) for name in "cd"]
     if ir < 4:
         inputs += [info(each.name, list(each.dims), each.data_type) for each in weights]
-    opsets = [helper.make_opsetid("", 13), helper.make_opsetid("com.microsoft", 1)]
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
     main = graph(nodes, weights, inputs, outputs)
     return helper.make_model(main, ir_version=ir, opset_imports=opsets)
 
@@ -34,7 +40,7 @@ def choice(then, otherwise, weights=(), width=WIDTH, before=()):
 
 
 def square(seed, name="w", width=WIDTH):
-    return tensor(name, floats(width, width, seed=seed) / width**0.5, np.float32)
+    return tensor(name, floats(width, width, seed=seed))
 
 
 def weights_in_branches():
@@ -52,6 +58,20 @@ def twins_in_branches(width):
         branch(n, before=[node("Transpose", ["w"], [f"{n}w"])], weight=f"{n}w") for n in "te"
     )
     return choice(then, otherwise, [square(1, width=width)], width)
+
+
+def nested_product(depth, is_transposed, width=256):
+    """A MatMul two subgraphs down, whose weight belongs to the graph at `depth`."""
+    nodes, weights = [[], [], [node("MatMul", ["x", "w"], ["t2"])]], [[], [], []]
+    weights[depth].append(square(1, "u" if is_transposed else "w", width))
+    if is_transposed:
+        nodes[depth].insert(0, node("Transpose", ["u"], ["w"]))
+    for level, condition in ((2, "d"), (1, "c")):
+        then = graph(nodes[level], weights[level], outputs=[f"t{level}"])
+        otherwise = graph([node("Neg", ["x"], [f"e{level}"])], outputs=[f"e{level}"])
+        branches = {"then_branch": then, "else_branch": otherwise}
+        nodes[level - 1].append(node("If", [condition], [f"t{level - 1}"], **branches))
+    return assemble(nodes[0], weights[0], width, ["t0"])
 
 
 def ir3_with_equal_constants():
@@ -90,6 +110,13 @@ def convolution():
     return assemble([node("Conv", ["x", "w"], ["y"])], weights, x=info("x", [1, 64, 8, 8]))
 
 
+def halves(width=256):
+    """float16 weights, in a model whose input and output are float32."""
+    nodes = [node("Cast", ["x"], ["h"], to=TensorProto.FLOAT16), node("MatMul", ["h", "w"], ["m"])]
+    nodes.append(node("Cast", ["m"], ["y"], to=TensorProto.FLOAT))
+    return assemble(nodes, [tensor("w", floats(width, width), np.float16)], width)
+
+
 def four_bit(width=256):
     return assemble(*_four_bit("x", "y", "w", 0, width), width)
 
@@ -113,6 +140,17 @@ def _int8(source, result, name, seed, width):
     return nodes, [tensor(name, values), tensor(f"{name}s", [0.005], np.float32)]
 
 
+def _dequantized(source, result, name, seed, width, dtype=np.int8):
+    values = np.random.default_rng(seed).integers(-7, 7, (width, width)).astype(dtype)
+    nodes = [node("DequantizeLinear", [name, f"{name}s"], [f"{name}f"])]
+    nodes.append(node("MatMul", [source, f"{name}f"], [result]))
+    return nodes, [tensor(name, values), tensor(f"{name}s", 0.03, np.float32)]
+
+
+def _dequantized_nibbles(*arguments):
+    return _dequantized(*arguments, ml_dtypes.int4)
+
+
 class Generated:
     """A chain of random layers, with nested If and Loop, reused names, twins and quantization."""
 
@@ -120,28 +158,35 @@ class Generated:
         self._random = random.Random(seed)
         self._numbers = itertools.count()
         self._ir = self._random.choice([3, 3, 4, 6, 7, 8, 9, 10])
+        self._width = self._random.choice([WIDTH, 128])  # Only large weights go into batches.
+        self._quantized = [_int8, _four_bit, _dequantized] + [_dequantized_nibbles] * (self._ir > 9)
         nodes, weights, last = self._chain("x", [], depth=0)
-        self.proto = assemble([*nodes, node("Identity", [last], ["y"])], weights, ir=self._ir)
+        nodes.append(node("Identity", [last], ["y"]))
+        opset = 21 if self._ir > 9 else 13
+        self.proto = assemble(nodes, weights, self._width, ir=self._ir, opset=opset)
 
     def _name(self):
         return f"v{next(self._numbers)}"
 
     def _chain(self, value, outer, depth):
         nodes, weights, own = [], [], []
-        kinds = ["matmul", "matmul", "transposed", "scale", "int8", "four bit"]
+        kinds = ["matmul", "matmul", "transposed", "gemm", "scale", "quantized", "quantized"]
         for _ in range(self._random.randint(1, 4 - depth)):
             kind = self._random.choice(kinds + ["if", "if", "loop"] * (depth < 2))
             result, name, seed = self._name(), self._name(), self._random.randrange(3)
             if kind in ("matmul", "transposed"):
-                name = self._matrix(weights, own, outer, depth, nodes)
+                name = self._matrix(weights, own, outer, nodes)
                 if kind == "transposed":
                     nodes.append(node("Transpose", [name], [name := self._name()]))
                 nodes.append(node("MatMul", [value, name], [result]))
+            elif kind == "gemm":
+                inputs = [value, self._matrix(weights, own, outer, nodes)]
+                nodes.append(node("Gemm", inputs, [result], transB=seed % 2))
             elif kind == "scale":
                 weights.append(tensor(name, [self._random.choice([1, 2, 2])], np.float32))
                 nodes.append(node(self._random.choice(["Mul", "Add"]), [value, name], [result]))
-            elif kind in ("int8", "four bit"):
-                layer = (_int8 if kind == "int8" else _four_bit)(value, result, name, seed, WIDTH)
+            elif kind == "quantized":
+                layer = self._random.choice(self._quantized)(value, result, name, seed, self._width)
                 nodes += layer[0]
                 weights += layer[1]
             elif kind == "if":
@@ -157,7 +202,7 @@ class Generated:
             nodes.append(node("Tanh", [result], [value := self._name()]))
         return nodes, weights, value
 
-    def _matrix(self, weights, own, outer, depth, nodes):
+    def _matrix(self, weights, own, outer, nodes):
         """The name of a weight: one in scope, or a new one that may share its name or values."""
         if own + outer and self._random.random() < 0.4:
             return self._random.choice(own + outer)
@@ -165,7 +210,7 @@ class Generated:
         if name in own or any(name in each.input for each in nodes):
             name = self._name()
         own.append(name)
-        weights.append(square(self._random.randrange(3), name))
+        weights.append(square(self._random.randrange(3), name, self._width))
         return name
 
     def _body(self, value, outer, depth, is_loop=False):
@@ -173,12 +218,12 @@ class Generated:
         if self._ir < 4 or self._random.random() < 0.3:  # IR 3 has no initializers in a branch.
             nodes[:0] = [node("Constant", [], [each.name], value=each) for each in weights]
             weights = []
-        inputs, outputs = [], [info(last, [1, WIDTH])]
+        inputs, outputs = [], [info(last, [1, self._width])]
         if is_loop:
             count, going, still = self._name(), self._name(), self._name()
             nodes.append(node("Identity", [going], [still]))
             inputs = [info(count, [], TensorProto.INT64), info(going, [], TensorProto.BOOL)]
-            inputs.append(info(value, [1, WIDTH]))
+            inputs.append(info(value, [1, self._width]))
             outputs.insert(0, info(still, [], TensorProto.BOOL))
         return graph(nodes, weights, inputs, outputs)
 
@@ -202,8 +247,9 @@ def behaviour(session):
     return interface, np.concatenate([answer.ravel() for answer in answers])
 
 
-def assert_same(session, source, label=""):
+def assert_same(session, source, label="", *, is_exact=False):
+    """Unless `is_exact`, the answers may differ by float32 rounding."""
     (interface, answers), (wanted_interface, wanted) = behaviour(session), behaviour(source)
     assert interface == wanted_interface, label
-    # The fallback uses other kernels, and a quantized layer magnifies their last digits.
-    np.testing.assert_allclose(answers, wanted, rtol=1e-2, atol=2e-2, err_msg=label)
+    tolerance = 0 if is_exact else 1e-4 * np.abs(wanted).max()
+    np.testing.assert_allclose(answers, wanted, rtol=0, atol=tolerance, err_msg=label)

@@ -20,6 +20,8 @@ def fix_saved_graph(model: Message, source: Message, inputs: set[str]) -> None:
         latest = {t.text(onnx.TENSOR_NAME): t for t in graph.all(onnx.GRAPH_INITIALIZER)}
         graph.set(onnx.GRAPH_INITIALIZER, *latest.values())
     _drop_stale_inputs(main, inputs)
+    if model.number(onnx.MODEL_IR_VERSION) < 4:
+        _upgrade_from_ir3(model)
     if fault := naming_fault(main):
         raise UnsoundError(fault)
     for number, (graph, depth) in enumerate(list(graphs.items())[1:]):
@@ -43,6 +45,17 @@ def _drop_stale_inputs(graph: Message, inputs: set[str]) -> None:
     """IR 3 lists initializers as inputs too, and one that was optimized away stays listed."""
     wanted, listed = inputs | initializer_names(graph), graph.all(onnx.GRAPH_INPUT)
     graph.set(onnx.GRAPH_INPUT, *(v for v in listed if v.text(onnx.VALUE_NAME) in wanted))
+
+
+def _upgrade_from_ir3(model: Message) -> None:
+    """IR 3 allows no initializers in a subgraph, yet that is how its Constants are saved.
+
+    From IR 4 on, an initializer that is also an input is no constant, so those inputs must go.
+    """
+    model.set(onnx.MODEL_IR_VERSION, 4)
+    for graph in model.main_graph().graphs():
+        constants, listed = initializer_names(graph), graph.all(onnx.GRAPH_INPUT)
+        graph.remove(onnx.GRAPH_INPUT, (v for v in listed if v.text(onnx.VALUE_NAME) in constants))
 
 
 def _move_weights_out(graph: Message, depth: int, main: Message, suffix: str) -> None:

@@ -35,10 +35,6 @@ _CHILD_VARIABLES = {
     child.PREPARING_VARIABLE: "1",
     "ORT_DISABLE_TELEMETRY": "1",
     "OPENBLAS_NUM_THREADS": "1",
-    # By default, glibc keeps a freed block beside each weight that the optimizer rewrites, which
-    # can double the peak. With these, it unmaps large blocks and still reuses small ones.
-    "MALLOC_MMAP_THRESHOLD_": str(1 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(8 << 20),
 }
 # Another version of Python would crash on the code that it is handed.
 _BOOTSTRAP = f"""import marshal, sys

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from .. import _probe as probe
+from .._child import SAVE_PACKED
 from .._files import ModelFiles
 from .._graph import bring_inline, external_tensors, is_weight, point_to, read_graph
 from .._message import Message
@@ -38,7 +39,6 @@ from .transposes import Transposes
 
 RECIPE = 4  # Raise this when entries are made differently, and the old ones are not used again.
 _SAVE_DATA_AS = "session.optimized_model_external_initializers_file_name"
-_SAVE_PACKED = "session.save_external_prepacked_constant_initializers"
 _LEAST_WORTH_A_WARNING = 4 << 20
 _LARGEST_PROTOBUF = 2 << 30
 
@@ -71,10 +71,11 @@ def prepare_graphs(
     is_coarse = sys.platform == "win32" and not is_at_least(options.ort, 1, 23)
     alignment = WINDOWS_GRANULE if is_coarse else PAGE
     data = {name: DataFile(below(folder, name), alignment) for name in names.values()}
+    packed: set[Span] = set()  # Graphs may share weights, whose forms are then stored once.
     with closing(Runner(options, scratch)) as runner:
         model.check_before_preparing()  # Meanwhile the child imports onnxruntime.
         for graph, name in names.items():
-            preparer = _GraphPreparer(model, graph, options, runner, data[name])
+            preparer = _GraphPreparer(model, graph, options, runner, data[name], packed)
             try:
                 encoded, outcomes[graph] = preparer.prepare()
             except (OutOfMemoryError, OrtError, UnsoundError, WireError) as error:
@@ -94,13 +95,20 @@ class _GraphPreparer:
     """Prepares one graph, and adds its new weights to `data`."""
 
     def __init__(
-        self, model: ModelFiles, graph: str, options: Options, runner: Runner, data: DataFile
+        self,
+        model: ModelFiles,
+        graph: str,
+        options: Options,
+        runner: Runner,
+        data: DataFile,
+        packed: set[Span],
     ) -> None:
         self._name = posixpath.basename(graph)
         self._options = options
         self._runner = runner
         self._scratch = runner.scratch
         self._data = data
+        self._packed = packed
         # For the weights that the optimizer needs in another form than they are installed in.
         self._temporary = DataFile(self._scratch / f"{data.path.name}.tmp")
         self._locator = Locator(model, graph, [data.path, self._temporary.path])
@@ -214,12 +222,16 @@ class _GraphPreparer:
             batches.store_forms(batch, read_graph(Span.whole(saved), saved.name), data)
             data.unlink(missing_ok=True)
 
+        weights = (batches.weights[name] for batch in batches.all for name in batch.packed)
+        new = set(map(self._locator.span, weights)) - self._packed
+        largest = max((batches.size_of(batch.present) for batch in batches.all), default=0)
+        self._require_disk(sum(span.size for span in new) + 2 * largest)
+        self._packed |= new
         store_last: Callable[[], None] | None = None
         for number, batch in enumerate(batches.all):
             size, saved = batches.size_of(batch.present), self._scratch / f"saved.{number % 2}.onnx"
-            self._require_disk(2 * size)
             opened = with_real_locations(batches.graph(batch), self._locator.span)
-            needed, entries = _working_memory(opened, size), {_SAVE_PACKED: "1"}
+            needed, entries = _working_memory(opened, size), {SAVE_PACKED: "1"}
             self._save(saved, opened, needed, entries, True, store_last, graph_optimization_level=0)
             store_last = partial(store, batch, saved)
         if store_last:

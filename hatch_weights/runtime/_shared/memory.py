@@ -15,6 +15,7 @@ from pathlib import Path, PurePosixPath
 # Taken now, since an upgrade may replace this file before a child process needs the code.
 CODE = sys._getframe().f_code if hasattr(sys, "_getframe") else None
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _CGROUP_FILES = [
     # The controller (none in cgroup v2), a limit, the use, and the prefix of memory.stat's keys.
     ("", "memory.max", "memory.current", ""),
@@ -47,7 +48,7 @@ def private_memory(pid: int) -> int:
         return 0
 
 
-def available_memory(root: Path = Path("/")) -> int | None:
+def available_memory() -> int | None:
     """Bytes that this process and its children can still take without a kill, if that is known."""
     if sys.platform == "win32":
         import ctypes
@@ -58,8 +59,8 @@ def available_memory(root: Path = Path("/")) -> int | None:
         # macOS swaps on demand and has no cheap figure for free memory.
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     else:
-        system = read_figures(root / "proc/meminfo").get("MemAvailable")
-        return min([*_cgroup_room(root), *([] if system is None else [system])], default=None)
+        system = read_figures(Path("/proc/meminfo")).get("MemAvailable")
+        return min([*_cgroup_room(), *([] if system is None else [system])], default=None)
 
 
 def room_under_rlimits() -> int | None:
@@ -77,12 +78,19 @@ def room_under_rlimits() -> int | None:
 
 def release_free_memory() -> None:
     """Return freed memory to the system. glibc keeps it otherwise, and other C libraries do not."""
-    if trim := glibc_function("malloc_trim"):
+    if trim := _glibc_function("malloc_trim"):
         trim(0)
 
 
+def reuse_freed_blocks(size: int) -> None:
+    """Have glibc keep freed blocks below this size for reuse, and unmap larger ones at once."""
+    if mallopt := _glibc_function("mallopt"):
+        mallopt(_M_MMAP_THRESHOLD, size)
+        mallopt(_M_TRIM_THRESHOLD, 4 * size)
+
+
 @cache
-def glibc_function(name: str) -> Callable[..., int] | None:
+def _glibc_function(name: str) -> Callable[..., int] | None:
     """A function of glibc's allocator, or None if this system has another C library."""
     if sys.platform == "linux":
         with suppress(ImportError, OSError):
@@ -103,9 +111,9 @@ def read_figures(path: Path) -> dict[str, int]:
     return figures
 
 
-def _cgroup_room(root: Path) -> Iterator[int]:
+def _cgroup_room() -> Iterator[int]:
     try:
-        memberships = os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines()
+        memberships = os.fsdecode(Path("/proc/self/cgroup").read_bytes()).splitlines()
     except OSError:
         return
     for line in memberships:
@@ -114,7 +122,7 @@ def _cgroup_room(root: Path) -> Iterator[int]:
             # Every ancestor's limit applies, and in a container only the top may be visible.
             own = PurePosixPath(group.lstrip("/"))
             for level in (own, *own.parents) if controller in controllers.split(",") else ():
-                folder = root / "sys/fs/cgroup" / controller / level
+                folder = Path("/sys/fs/cgroup", controller, level)
                 with suppress(OSError, ValueError):  # No such level, or its limit is "max".
                     limit = int((folder / limit_file).read_bytes())
                     used = int((folder / use_file).read_bytes())
