@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 
-from .._archive.publish import Draft
+from .._archive.atomic import Draft
 from .._archive.reading import WheelFile, installed_path
 from .._build.models import ModelPlan
 from .._build.project import Project

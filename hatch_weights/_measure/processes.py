@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from .._config.values import seconds_from
+from ..runtime._shared.http import seconds_from
 from ..runtime._shared.memory import private_memory, read_figures
 
 TIMEOUT_VARIABLE = "HATCH_WEIGHTS_RUN_TIMEOUT"

@@ -3,6 +3,7 @@ import os
 import shutil
 import sys
 
+import onnx
 import pytest
 
 from hatch_weights import WeightsError, externalize, write_model
@@ -56,7 +57,7 @@ def test_no_interruption_pairs_a_graph_with_other_data(event, step, earlier):
     assert meaning(result) == before if "kill" not in event or not step else not result.exists()
     externalize(source, result)
     assert meaning(result) == meaning(source)
-    assert not list(result.parent.glob(".*"))
+    assert sorted(os.listdir(result.parent)) == ["model.onnx", "model.onnx.data"]
 
 
 @pytest.mark.parametrize(
@@ -129,11 +130,45 @@ def test_a_file_that_only_has_the_name_of_an_output_is_kept(write, name, tmp_pat
     refused(write, source, tmp_path / "m.onnx", f"{name} exists and is not", shard_size=20_000)
 
 
-@pytest.mark.parametrize("data", [None, "weights.bin", "original.onnx.data"])
-def test_a_model_that_another_tool_saved_is_kept(data, earlier, tmp_path):
-    original, proto = tmp_path / "original.onnx", mlp(33, 35, 37)
-    save_external(proto, original, data) if data else save(proto, original)
+@pytest.mark.parametrize(
+    ("widths", "data"),
+    [
+        ((64, 64), None),
+        ((64, 64), "weights.bin"),
+        ((33, 35, 37), "original.onnx.data"),
+        ((64, 1040, 256), "original.onnx.data"),
+    ],
+    ids=["inline", "other name", "unaligned", "large tensor unaligned"],
+)
+def test_a_model_that_another_tool_saved_is_kept(widths, data, earlier, tmp_path):
+    original = tmp_path / "original.onnx"
+    if data:
+        placing = {"location": data, "size_threshold": 0}
+        onnx.save_model(mlp(*widths), original, save_as_external_data=True, **placing)
+    else:
+        (tmp_path / "original.onnx.data").write_text("Notes.")
+        save(mlp(*widths), original)
     refused(externalize, earlier[0], original, "original.onnx exists and is not")
+
+
+def test_a_refusal_comes_before_any_array_is_asked_for(tmp_path):
+    (tmp_path / "m.onnx").write_text("Notes.")
+    with pytest.raises(WeightsError, match="exists and is not"):
+        write_model(model(), iter(pytest.fail, None), tmp_path / "m.onnx")
+
+
+@pytest.mark.windows
+def test_a_folder_is_converted_only_into_a_new_or_empty_folder(cli, tmp_path):
+    source = save(mlp(64, 64), tmp_path / "export/m.onnx")
+    save(b"Notes.", tmp_path / "full/notes.txt")
+    before = snapshot(tmp_path)
+    for destination in ("full", "full/notes.txt", "export"):
+        assert "already exists" in cli("convert", "export", destination, status=1)
+    assert "inside the source" in cli("convert", "export", "export/out", status=1)
+    assert snapshot(tmp_path) == before
+    (tmp_path / "empty").mkdir()
+    assert cli("convert", "export", "empty", "--json").files == ["m.onnx", "m.onnx.data"]
+    assert meaning(tmp_path / "empty/m.onnx") == meaning(source)
 
 
 def test_a_file_after_the_last_shard_is_not_taken_for_a_stale_one(tmp_path):

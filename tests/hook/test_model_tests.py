@@ -87,6 +87,12 @@ def test_it_runs_wherever_a_model_wheel_is_made_and_a_skip_is_said(app, cli, tmp
     assert "big: test passed" in cli("wheels", app.root)
 
 
+def test_a_model_that_apps_will_download_is_tested_from_its_wheel(app, server):
+    with_test(app, f"true\n    wheel: my-app-big\n    download: {server.url}/")
+    assert "big: test passed" in app.build("-t", "wheel").output
+    assert not server.requests
+
+
 def test_check_runs_a_model_wheel_that_is_alone(app, cli):
     app.edit("models.yaml", "    files:", "    wheel: my-app-big\n    files:")
     cli("wheels", app.root, "-w", "sound")
