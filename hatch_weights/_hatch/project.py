@@ -91,7 +91,7 @@ class Pyproject:
             raise WeightsError(f"{root} has no pyproject.toml. Run this in the app's folder.")
         has_file = (root / "pyproject.toml").is_file()  # Hatchling would look further up.
         builder: Any = WheelBuilder(str(root), config=None if has_file else {})
-        with _reporting_errors(root):
+        with reporting_errors(root):
             table = builder.metadata.config if has_file else {}
             poetry = table.get("tool", {}).get("poetry", {})
             name = table.get("project", {}).get("name") or poetry.get("name")
@@ -106,14 +106,14 @@ class Pyproject:
         """The files that Hatchling would put in the wheel, by their names in the wheel."""
         from . import selection
 
-        with _reporting_errors(self.root):
+        with reporting_errors(self.root):
             return selection.selected_files(self.builder)
 
     def base_wheel(self) -> BaseWheel:
         """The wheel that Hatchling would make, without running any hook."""
         from . import selection
 
-        with _reporting_errors(self.root):
+        with reporting_errors(self.root):
             return selection.base_wheel(self.builder)
 
 
@@ -149,7 +149,8 @@ def _backend_of(root: Path, table: Mapping[str, Any]) -> str:
 
 
 @contextmanager
-def _reporting_errors(root: Path) -> Iterator[None]:
+def reporting_errors(root: Path) -> Iterator[None]:
+    """Turn what Hatchling raises for a wrong pyproject.toml into a WeightsError."""
     try:
         yield
     except (ValueError, TypeError, AttributeError, OSError) as error:  # Hatchling raises all four.

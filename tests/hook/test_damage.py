@@ -182,6 +182,36 @@ def test_an_executable_that_moves_stays_executable_except_in_a_model_wheel(app):
     assert app.artifact("my_app_m-*").read_bytes() == first
 
 
+def test_what_exclude_names_stays_in_the_package_unless_it_is_a_graph(app):
+    files = {"my_app/d/m.onnx": SMALL, "my_app/d/old.onnx": SMALL, "my_app/d/a.txt": b"mine"}
+    listing(app, "source: my_app/d, exclude: [a.txt, old.onnx]", **files)
+    shipped = assert_sdist_builds_the_same(app)
+    assert [name for name in shipped if name.startswith("my_app/d/")] == ["my_app/d/a.txt"]
+
+
+@pytest.mark.parametrize(("source", "own"), [("f", "f/export.py"), (".", "manual/a.md")])
+def test_the_sdist_keeps_the_projects_own_files_that_a_model_wheel_ships(source, own, app):
+    listing(app, f"source: {source}, wheel: my-app-m", **{"f/m.onnx": SMALL, own: b"mine"})
+    assert (unpacked_sdist(app) / own).read_bytes() == b"mine"
+
+
+def test_two_kept_models_never_give_one_file_two_contents(app):
+    files = {"my_app/m.onnx": SMALL, "my_app/n.onnx": SMALL, "a/v.txt": b"a", "b/v.txt": b"b"}
+    listing(app, "source: my_app/m.onnx, keep-path: true, files: a/v.txt", **files)
+    app.add_line("  n: {source: my_app/n.onnx, keep-path: true, files: b/v.txt}")
+    assert "my_app/v.txt would have two different contents" in failure(app)
+    app.write("b/v.txt", "a")
+    assert members(build(app.root)[0])["my_app/v.txt"] == b"a"
+
+
+def test_a_second_repair_leaves_a_graph_that_is_no_longer_a_kept_model(app, cli):
+    listing(app, "source: my_app/m.onnx, keep-path: true", **{"my_app/m.onnx": SMALL})
+    wheel, _ = build(app.root)
+    listing(app, "source: m.onnx", **{"m.onnx": SMALL})
+    cli("repair", wheel, cwd=app.root)
+    assert members(app.root / "wheelhouse" / wheel.name)["my_app/m.onnx"] == SMALL
+
+
 def test_a_native_library_in_a_models_folder_stays_in_the_package(app):
     listing(app, "source: my_app/d", **{"my_app/d/m.onnx": LARGE, "my_app/d/libops.so.1.2": b"x"})
     assert "my_app/d/libops.so.1.2" in assert_sdist_builds_the_same(app)
