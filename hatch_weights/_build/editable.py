@@ -1,34 +1,39 @@
-"""Build an editable wheel. It is not a release, so its size is not checked and no test runs.
+"""Build an editable wheel, which points at the models as it does at the code.
 
 The source tree shadows anything installed inside the app's package, and output written into the
-tree would leak into builds. So the models go in a top-level package of their own, which an import
+tree would leak into builds. So the loader goes in a top-level package of its own, which an import
 hook presents as `<package>._weights`, and which a stub package presents to type checkers.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+from .. import _editable
 from .._archive.atomic import Draft, explain_write_errors
-from .._archive.metadata import Metadata, with_pins
+from .._archive.metadata import Metadata
 from .._archive.reading import BaseWheel, WheelFile
 from .._archive.wheel import WheelWriter
 from .._checks import rules
-from .._content import SourceFile
+from .._config.model import DOCUMENT
 from .._progress import Progress
-from .._sources import staleness
-from .._sources.fetcher import Fetched
 from ..runtime._shared import manifest
 from . import placing, write
 from .credentials import public_copies
-from .fates import earlier_output, leaving, wheel_fates
-from .models import plan_models
+from .fates import leaving, wheel_fates
+from .models import source_entry
+from .pins import with_pins
 from .project import Project
 from .release import BuildResult
 from .resolve import ResolvedModel
+
+# The keys of models.yaml that say which files a model has. The others matter only to a release.
+_FILE_KEYS = {"package", "models", "source", "sha256", "data-sha256"}
+_FILE_KEYS |= {"files", "name", "include", "exclude", "keep-path"}
 
 
 def build_editable_wheel(
@@ -38,58 +43,89 @@ def build_editable_wheel(
     origins: Mapping[str, Path],
     target: Path,
 ) -> BuildResult:
-    """Write `target` as the editable wheel `base` plus every model, the loader and its hook."""
+    """Write `target` as the editable wheel `base` plus the loader and its import hook."""
     config, metadata = project.config, Metadata.from_members(base.members)
     backend, folder = BaseWheel(base.members, origins), manifest.package_of(metadata.name)
-    fates = wheel_fates(project, models, backend, {}) | earlier_output(backend, folder, {})
+    fates = wheel_fates(project, models, backend, {})
     dropped = leaving(fates)
     package, home = placing.find_package(config, fates, ())
     placing.require_room_for_loader(package, f"{home}/_weights", fates.keys() - dropped)
-    planned = plan_models(models, replace(config.policy, compression="store"))
-    placed = [placing.place(model, folder) for model in planned]
+
+    entries = {**project.pinned, **{model.config.name: source_entry(model) for model in models}}
+    added = _import_hook(folder, package, _install_record(project, models, package))
+    # A wheel that another hook has rewritten comes here a second time, with our files in it.
+    dropped |= {name for name in base.members if name in added or name.startswith(f"{folder}/")}
+    replaced = public_copies(config, backend.without(dropped).members)
+    if any(model.wheel for model in config.models):
+        # A model wheel is required only when building from an sdist, which lacks its models.
+        # The extras are declared either way.
+        pins = [pin for entry in project.pinned.values() if (pin := entry["wheel"])]
+        replaced[metadata.member] = with_pins(project, metadata.text, pins)
+
     with explain_write_errors(target), Draft(target.parent) as draft:
-        with Progress(target.name, write.total_size(placed)) as progress:
-            writer = WheelWriter(draft.file, progress, base)
-            entries = {**project.pinned, **write.add_models(writer, placed)}
+        writer = WheelWriter(draft.file, Progress(target.name, 0), base)
+        for member, text in added.items():
+            writer.add_text(member, text)
         write.add_loader(writer, folder, config, entries)
-        _add_import_hook(writer, project, models, folder, package)
-        replaced = public_copies(config, backend.without(dropped).members)
-        if any(model.wheel for model in config.models):
-            # The models are installed here, so a model wheel is required only when building
-            # from an sdist, which lacks them. The extras are declared either way.
-            pins = [pin for entry in project.pinned.values() if (pin := entry["wheel"])]
-            replaced[metadata.member] = with_pins(metadata.text, pins, config.extras)
         writer.finish_with_base(dropped, replaced)
         base.close()  # It may be the target itself, and Windows cannot replace an open file.
         warnings = list(rules.loader_requirement_warnings(metadata))
         return BuildResult([draft.publish(target.name)], warnings)
 
 
-def _add_import_hook(
-    wheel: WheelWriter, project: Project, models: Sequence[ResolvedModel], folder: str, package: str
-) -> None:
-    config = project.config.file
-    local = [Fetched(SourceFile.at(project.folder.locate(config)), None, config)]
-    local += [fetched for model in models for fetched in model.local(model.fetched)]
-    install = staleness.Editable(
+def _import_hook(folder: str, package: str, record: _editable.InstallRecord) -> dict[str, bytes]:
+    """The members that make `<package>._weights` importable, and lead it to the models."""
+    code = Path(_editable.__file__).parent
+    top, *inner = package.split(".")
+    stub = "/".join([f"{top}-stubs", *inner, "_weights", "__init__.pyi"])
+    return {
+        f"{folder}/_editable/__init__.py": (code / "__init__.py").read_bytes(),
+        f"{folder}/_editable/matching.py": (code / "matching.py").read_bytes(),
+        f"{folder}/_editable/{_editable.RECORD}": json.dumps(record, indent=1).encode(),
+        f"{folder}_finder.py": (code / "finder.py").read_bytes(),
+        f"{folder}.pth": f"import {folder}_finder; {folder}_finder.install()\n".encode(),
+        stub: f"from {folder} import *\n".encode(),
+        f"{top}-stubs/py.typed": b"partial\n",
+    }
+
+
+def _install_record(
+    project: Project, models: Sequence[ResolvedModel], package: str
+) -> _editable.InstallRecord:
+    config = project.config
+    # A model may have the name of a key, such as `test`, and then that line counts.
+    counted = _FILE_KEYS | {model.name for model in config.models}
+    release_keys = sorted(set(_keys_in(DOCUMENT.schema())) - counted)
+    return _editable.InstallRecord(
         package=package,
         project=str(project.name),
-        root=str(project.folder.root),
-        files={str(fetched.file.path): _watched(fetched) for fetched in local},
-        patterns={pattern: found for m in models for pattern, found in m.patterns.items()},
+        root=os.path.abspath(project.folder.root),
+        config=os.path.abspath(project.folder.locate(config.file)),
+        release_keys=release_keys,
+        words=_editable.significant_words(config.raw, release_keys),
+        models={model.config.name: _model_record(project, model) for model in models},
     )
-    wheel.add_text(f"{folder}/{staleness.NAME}", json.dumps(install, indent=1).encode())
-    wheel.add_text(f"{folder}/_editable.py", Path(staleness.__file__).read_bytes())
-    wheel.add_text(f"{folder}_finder.py", Path(__file__).with_name("finder.py").read_bytes())
-    wheel.add_text(f"{folder}.pth", f"import {folder}_finder; {folder}_finder.install()\n".encode())
-
-    top, *inner = package.split(".")
-    stub = f"from {folder} import *\n"
-    wheel.add_text("/".join([f"{top}-stubs", *inner, "_weights", "__init__.pyi"]), stub.encode())
-    wheel.add_text(f"{top}-stubs/py.typed", b"partial\n")
 
 
-def _watched(fetched: Fetched) -> staleness.Watched:
-    file = fetched.file
-    digest = fetched.sha256 or file.sha256()  # A hash in models.yaml is already verified.
-    return staleness.Watched(size=file.size, modified=file.modified, sha256=digest)
+def _model_record(project: Project, model: ResolvedModel) -> _editable.ModelRecord:
+    paths = {blob: os.path.abspath(fetched.file.path) for blob, fetched in model.fetched.items()}
+    root = Path(os.path.abspath(project.folder.root))
+    # A search of the whole project would be slow at each `load`, and would find build output.
+    searches = [s for s in model.searches if not root.is_relative_to(os.path.abspath(s.folder))]
+    return _editable.ModelRecord(
+        searches=[(search, search.run()) for search in searches],
+        include=list(model.config.include),
+        exclude=list(model.config.exclude),
+        data={name: paths[blob] for name, blob in model.data.items()},
+        downloads=[paths[blob] for blob, each in model.fetched.items() if each.local is None],
+    )
+
+
+def _keys_in(schema: Any) -> Iterator[str]:
+    """Every key that a JSON Schema declares, at any depth."""
+    if isinstance(schema, dict):
+        yield from schema.get("properties", ())
+        schema = list(schema.values())
+    if isinstance(schema, list):
+        for part in schema:
+            yield from _keys_in(part)

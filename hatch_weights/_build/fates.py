@@ -130,7 +130,7 @@ def earlier_output(base: BaseWheel, folder: str, kept: KeptMembers) -> dict[str,
     if (earlier := earlier_manifest(base, folder)) is None:
         return {}
     ours = [n for n in base.members if n.startswith(f"{folder}/") and n not in base.origins]
-    output = {name for name in ours if name.endswith((".py", "/py.typed", "/editable.json"))}
+    output = {name for name in ours if name.endswith((".py", "/py.typed"))}
     output.add(f"{folder}/{manifest.NAME}")
     still_kept = {member for members in kept.values() for member in members.values()}
     for name, entry in earlier["models"].items():

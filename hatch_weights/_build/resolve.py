@@ -22,6 +22,7 @@ from .._convert import formats
 from .._convert.external import beside
 from .._convert.scan import scan, scan_if_model
 from .._convert.structure import ScannedModel
+from .._editable.matching import Search
 from .._sources import folders
 from .._sources.fetcher import Fetched, Fetcher, file_name_of
 from ..runtime._shared.errors import WeightsError, suggestion
@@ -54,7 +55,7 @@ class ResolvedModel:
     roles: Mapping[Path, Role] = field(default_factory=dict)
     # For a folder's local files and each local companion, the paths and globs that chose it.
     chosen_by: Mapping[Path, Sequence[Path]] = field(default_factory=dict)
-    patterns: Mapping[str, list[str]] = field(default_factory=dict)  # Each glob's matches.
+    searches: Sequence[Search] = ()  # Of local folders and globs.
 
     @property
     def is_folder(self) -> bool:
@@ -145,7 +146,7 @@ class _Resolver:
             fetched=self._fetched,
             roles=self._roles,
             chosen_by=dict(self._chosen_by),
-            patterns=self._fetcher.patterns,
+            searches=self._fetcher.searches,
         )
 
     @contextmanager

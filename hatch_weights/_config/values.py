@@ -27,7 +27,7 @@ UNPINNED_FOLDER = (
     "Run `hatch-weights pin` to write the commit."
 )
 SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_RESERVED_NAMES = {manifest.NAME, "editable.json", "py.typed"}
+_RESERVED_NAMES = {manifest.NAME, "py.typed"}
 
 
 def size(text: str, *, always_binary: bool = False) -> int:

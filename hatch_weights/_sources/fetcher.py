@@ -7,7 +7,6 @@ import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
 from .._config import paths, values
@@ -15,9 +14,9 @@ from .._config.model import ModelConfig, Source
 from .._content import SourceFile
 from .._convert import formats
 from .._convert.external import beside
+from .._editable.matching import Search
 from ..runtime._shared.errors import WeightsError
 from . import downloads, hub
-from .staleness import files_matching
 from .validation import validate_download
 
 
@@ -40,7 +39,7 @@ class Fetcher:
         self._model = model
         self._mismatches: list[tuple[Fetched, str]] = []
         self.unpinned: dict[str, str] = {}  # The hashes of remote data files that have no pin.
-        self.patterns: dict[str, list[str]] = {}  # What each glob matched.
+        self.searches: list[Search] = []  # An editable install repeats these.
 
     def path_of(self, address: str) -> str:
         """A local address as a path from the project's root."""
@@ -121,19 +120,18 @@ class Fetcher:
             return [(source.name or posixpath.basename(path), self.single_file(source))]
         if source.sha256:
             raise WeightsError(f"{path} is not one file, so it cannot have a sha256. Remove it.")
-        if not (names := self.match(base, pattern)):
+        if not (names := self.match(base, pattern, prefix)):
             raise WeightsError(f"{path} matches no files. Correct the path, or remove it.")
         return [
             (posixpath.normpath(posixpath.join(prefix, name)), self.local(paths.join(base, name)))
             for name in names
         ]
 
-    def match(self, base: str, pattern: str) -> list[str]:
+    def match(self, base: str, pattern: str, prefix: str | None = None) -> list[str]:
         """The names below a local folder that a glob matches."""
-        folder = self._project.locate(base)
-        whole = f"{glob.escape(str(folder))}/{pattern}"
-        self.patterns[whole] = files_matching(whole)
-        return sorted(Path(found).relative_to(folder).as_posix() for found in self.patterns[whole])
+        search = Search(str(self._project.locate(base).absolute()), pattern, prefix)
+        self.searches.append(search)
+        return search.run()
 
     def _split_glob(self, path: str) -> tuple[str, str]:
         base = posixpath.dirname(path)

@@ -6,14 +6,14 @@ import glob
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from .._config import paths, values
 from .._config.model import ModelConfig
 from .._convert.formats import has_onnx_name
+from .._editable.matching import is_hidden, is_included, matches
 from ..runtime._shared.errors import WeightsError
 from . import hub
 from .fetcher import Fetched, Fetcher
@@ -47,7 +47,7 @@ def open_folder(
     holds_project = path is not None and project.lies_in(path)
     if path is not None and project.locate(path).is_dir():
         names = fetcher.match(path, "**")
-        for pattern in filter(_is_hidden, model.include):
+        for pattern in filter(is_hidden, model.include):
             names += fetcher.match(path, pattern) + fetcher.match(path, f"{pattern}/**")
         if holds_project:
             # Leave out build files, unless an `include` names their folder, such as build/.
@@ -80,8 +80,8 @@ def open_folder(
     # An sdist carries only the chosen files, so there a pattern may have nothing left to match.
     if not project.is_sdist:
         _require_matches(model, names)
-    included = [name for name in names if _is_included(name, model.include)]
-    excluded = [name for name in included if any(_matches(name, p) for p in model.exclude)]
+    included = [name for name in names if is_included(name, model.include)]
+    excluded = [name for name in included if any(matches(name, p) for p in model.exclude)]
     chosen = sorted(set(included) - set(excluded))
     if not any(map(has_onnx_name, chosen)):
         among = " among the files that `include` and `exclude` leave" if has_patterns else ""
@@ -123,27 +123,11 @@ def _is_hub_folder(place: values.HubAddress, has_patterns: bool) -> bool:
 def _require_matches(model: ModelConfig, names: list[str]) -> None:
     for key, patterns in (("include", model.include), ("exclude", model.exclude)):
         for pattern in patterns:
-            if not any(_matches(name, pattern) for name in names):
+            if not any(matches(name, pattern) for name in names):
                 raise WeightsError(
                     f"The `{key}` pattern {pattern!r} matches nothing in {model.source.public}, "
                     f"which has: {_listing(names)}. Correct it, or remove it."
                 )
-
-
-def _is_included(name: str, patterns: Sequence[str]) -> bool:
-    if _is_hidden(name):
-        return any(_matches(name, pattern) for pattern in filter(_is_hidden, patterns))
-    return not patterns or any(_matches(name, pattern) for pattern in patterns)
-
-
-def _is_hidden(name: str) -> bool:
-    return any(part.startswith(".") for part in name.split("/"))
-
-
-def _matches(name: str, pattern: str) -> bool:
-    """As in Hugging Face's own patterns, `*` crosses folders. A folder matches its files."""
-    forms = {pattern, pattern.replace("**/", ""), posixpath.join(pattern, "*")}
-    return name == pattern or any(fnmatchcase(name, form) for form in forms)
 
 
 def _listing(names: list[str]) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -59,9 +60,13 @@ def entry_of(name: str) -> manifest.ModelEntry:
 def find(name: str, *, may_download: bool = True) -> ModelFiles:
     """The model of this name, wherever its files are."""
     store = store_at(_ROOT)
+    editable = store.status("_editable/install.json") and import_module(f"{LOADER}._editable")
+    if editable and (reason := editable.reason_to_reinstall(name)):
+        raise WeightsError(reason)
     catalog, entry, remedy = _read(store), entry_of(name), _reinstall(LOADER)
-    if sources := entry.get("sources"):
-        return open_files(name, Folder(_ROOT), sources, entry["graphs"])
+    if editable and "sources" in entry:
+        files, graphs = editable.current_files(name, entry["sources"], entry["graphs"])
+        return open_files(name, Folder(_ROOT), files, graphs)
     if pin := entry["wheel"]:
         store, remedy = _model_wheel(name, pin, may_download)
         catalog = _read(store)

@@ -1,9 +1,7 @@
-import os
 import sys
 
 import pytest
 
-from tests.support import models
 from tests.support.apps import SCRIPTS, call, snapshot
 
 SHOW = "from my_app._weights import load; print(load('big').tensors['w0'].shape)"
@@ -23,27 +21,17 @@ def test_pip_leaves_the_tree_clean_and_keeps_force_includes(make_app, venv):
     assert "big: ok" in call(venv.python, "-m", "my_app._weights", "verify", cwd=app.root).stdout
 
 
-def test_uv_sync_notices_changes_and_its_advice_works(make_app, venv_at):
+def test_the_advice_after_a_change_to_the_list_of_models_works(make_app, venv_at):
     app = make_app()
-    app.edit("models.yaml", "models/big.json", "models/*.json")
     venv = venv_at(app.root / ".venv")
     call(SCRIPTS / "uv", "sync", "--python", sys.executable, cwd=app.root)
-    os.utime(app.root / "models/big.onnx", (0, 0))
+    app.append("models.yaml", "# A comment.\n")
     venv.assert_models_load()
-    changes = {
-        "models.yaml": lambda: app.policy("compression: store"),
-        "new.json": lambda: app.write("models/new.json", "{}"),
-        "big.onnx": lambda: models.save(
-            models.mlp(257, 129, 300, seed=1), app.root / "models/big.onnx"
-        ),
-    }
-    for name, change in changes.items():
-        change()
-        output = venv.use_models(ok=False).output
-        assert f"{name} has changed" in output
-        advice = next(line for line in output.splitlines() if "uv sync" in line).split()
-        call(SCRIPTS / "uv", *advice[1:], cwd=app.root)
-    venv.assert_models_load()
+    app.append("models.yaml", "#\n  copy: models/big.onnx\n")
+    output = venv.use_models(ok=False).output
+    advice = next(line for line in output.splitlines() if "uv sync" in line).split()
+    call(SCRIPTS / "uv", *advice[1:], cwd=app.root)
+    assert venv.use_models().output.endswith("copy 257\n")
 
 
 def test_hatch_run(make_app):

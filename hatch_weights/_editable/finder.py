@@ -1,6 +1,6 @@
 """Makes `<package>._weights` importable in an editable install.
 
-hatch-weights copies this file beside the models' folder. It runs at every start of Python, so it
+hatch-weights copies this file beside the loader's folder. It runs at every start of Python, so it
 imports nothing more until that module is asked for.
 """
 
@@ -26,9 +26,10 @@ class WeightsFinder:
 
         folder = Path(__file__.removesuffix("_finder.py"))
         try:
-            if json.loads((folder / "editable.json").read_bytes())["package"] != package:
-                return None
+            record = json.loads((folder / "_editable/install.json").read_bytes())
         except FileNotFoundError:  # The app was uninstalled while this process ran.
+            return None
+        if record["package"] != package:
             return None
         return importlib.util.spec_from_file_location(name, folder / "__init__.py")
 
