@@ -19,14 +19,14 @@ from ._entry import Entry
 from ._files import ModelFiles
 from ._graph import file_of
 from ._key import RECIPE, cpu_key, runtime_key, settings_key
-from ._message import Message
-from ._options import DATA_FOLDER, Constructor, Options
+from ._options import Constructor, Options
 from ._shared import cache, manifest, memory
 from ._shared.disk import below, is_in_memory
 from ._shared.errors import CacheUnavailableError, WeightsError, short_cause
 from ._shared.log import warn_once
 from ._shared.manifest import fingerprint
-from ._source import Locator, Source, is_at_least, sample_of, with_real_locations
+from ._source import Locator, Patch, is_at_least, patched, sample_of
+from ._store import Span
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession  # type: ignore[import-untyped, unused-ignore]
@@ -67,7 +67,9 @@ class Outcome(TypedDict, total=False):
     is_shared: bool  # False if a session on it is mostly private even so.
     shared_bytes: int
     rewritten: list[str]  # The source's initializers that the optimizer merged or renamed.
-    sample: str | None  # From `sample_of`, for the weights that stay in the installed files.
+    installed: dict[str, list[tuple[int, int]]]  # The weights that stay in the model's data files.
+    sample: str  # As `sample_of` gave it for those.
+    patches: list[Patch]
     # If it was refused:
     reason: str
     memory: int | None  # If memory was the cause: how much must be available to try again.
@@ -281,19 +283,24 @@ class Preparation:
         if self._watches_files and model.is_built:
             _check_files_written_since(entry, model)
         data = below(entry.folder, file_of(found.name, entry.record["details"]["data_name"]))
-        encoded = below(entry.folder, found.name).read_bytes()
-        source = Source(encoded, {DATA_FOLDER: str(data.parent.resolve())})
-        if sample := found.outcome["sample"]:  # Some of the weights are in the installed files.
-            source = with_real_locations(Message.parse(encoded), Locator(model, graph, [data]).span)
-            own = data.resolve()
-            if sample_of(span for span in source.spans if span.path != own) != sample:
-                model.check_hashes(model.data)
-                raise ValueError("its weights are not those that were prepared")
+        locator, outcome = Locator(model, graph, [data]), found.outcome
+        files = {
+            location: locator.file(location) for location in (data.name, *outcome["installed"])
+        }
+        installed = (
+            Span(files[location].path, files[location].offset + offset, size)
+            for location, places in outcome["installed"].items()
+            for offset, size in places
+        )
+        if sample_of(installed) != outcome["sample"]:
+            model.check_hashes(model.data)
+            raise ValueError("its weights are not those that were prepared")
+        source = patched(below(entry.folder, found.name).read_bytes(), outcome["patches"], files)
         attributes = {**attributes, "graph_optimization_level": 0}
         session = self.options.create(source.model, construct, source.entries, attributes)
         if sys.platform == "win32":  # Windows cannot remove a file that is mapped.
             session._weights_lease = entry.lease
-        return session, found.outcome["shared_bytes"], data
+        return session, outcome["shared_bytes"], data
 
 
 def _builder() -> Callable[..., None]:

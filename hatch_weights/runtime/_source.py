@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ._copies import copy_to_cache, span_of
 from ._files import ModelFiles
@@ -19,9 +19,15 @@ from ._options import DATA_FOLDER
 from ._shared import onnx
 from ._shared.disk import below
 from ._shared.errors import CacheUnavailableError
+from ._shared.wire import delimited
 from ._store import Archive, Span
 
 _SAMPLE = 256
+
+# A field of a prepared graph that changes with the place of the files: its tag, its start, the
+# start of its value, its end, and the patches inside it. An `external_data` entry has none of
+# those, but a location, and an offset if it is the entry for that.
+Patch = tuple[int, int, int, int, list[Any], str, int | None]
 
 
 class Source(NamedTuple):
@@ -90,13 +96,39 @@ def with_real_locations(
     That reaches data in several folders, inside an archive, and behind symbolic links.
     """
     found = [(tensor, span_of(tensor)) for tensor in external_tensors(model)]
-    paths = {span.path for _, span in found}
-    root = os.path.commonpath([path.parent for path in paths]) if paths and not are_absolute else ""
-    locations = {path: (path.relative_to(root) if root else path).as_posix() for path in paths}
+    locations, entries = _from_one_folder({span.path for _, span in found}, are_absolute)
     for tensor, (path, offset, size) in found:
         point_to(tensor.message, locations[path], offset, size, tensor.entries)
-    spans = frozenset(span for _, span in found)
-    return Source(model.encode(), {DATA_FOLDER: root} if root else {}, spans)
+    return Source(model.encode(), entries, frozenset(span for _, span in found))
+
+
+def patched(graph: bytes, patches: list[Patch], files: dict[str, Span]) -> Source:
+    """Do what `with_real_locations` does, without parsing the graph. `files` is by location."""
+    locations, entries = _from_one_folder({file.path for file in files.values()}, False)
+
+    def message(position: int, end: int, patches: list[Patch]) -> bytes:
+        pieces = []
+        for tag, start, value, stop, inner, location, offset in patches:
+            if inner:
+                body = message(value, stop, inner)
+            elif offset is None:
+                body = onnx.entry(("location", locations[files[location].path]))
+            else:
+                body = onnx.entry(("offset", str(files[location].offset + offset)))
+            pieces += graph[position:start], delimited(tag, body)
+            position = stop
+        return b"".join([*pieces, graph[position:end]])
+
+    return Source(message(0, len(graph), patches), entries)
+
+
+def _from_one_folder(
+    paths: set[Path], are_absolute: bool
+) -> tuple[dict[Path, str], dict[str, str]]:
+    """The location of each of these files, and the config entry that says where they start."""
+    root = os.path.commonpath([path.parent for path in paths]) if paths and not are_absolute else ""
+    locations = {path: (path.relative_to(root) if root else path).as_posix() for path in paths}
+    return locations, {DATA_FOLDER: root} if root else {}
 
 
 def sample_of(spans: Iterable[Span]) -> str:

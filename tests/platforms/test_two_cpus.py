@@ -1,5 +1,6 @@
-"""One cache, seen by this CPU and by an emulated older one. Run by `make test-arm`."""
+"""One cache, seen by this CPU and by an emulated older one."""
 
+import json
 import platform
 import sys
 
@@ -7,27 +8,67 @@ import numpy as np
 import pytest
 
 from tests.support import graphs, models
-from tests.support.apps import REPOSITORY, App, call, unpack
+from tests.support.apps import REPOSITORY, App, call, snapshot, unpack
 
-QEMU = REPOSITORY / ".venv-arm/qemu/usr/bin/qemu-x86_64-static"
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 host")
+HASWELL = [REPOSITORY / ".venv-arm/qemu/usr/bin/qemu-x86_64-static", "-cpu", "Haswell"]
+# For each model: its mode, and whether its outputs are those of stock onnxruntime on this CPU.
 COMPARE = """
-import sys, numpy, onnxruntime
-sys.path.insert(0, sys.argv[1])
-from my_app._weights import load
-feed = {"x": numpy.random.default_rng(0).standard_normal((1, 64, 8, 8), "f")}
-wanted = onnxruntime.InferenceSession(sys.argv[2]).run(None, feed)[0]
-print(numpy.array_equal(load("m").session("prepared").run(None, feed)[0], wanted))
+import errno, os, sys, numpy, onnxruntime
+from my_app._weights import load, names, status
+
+def refuse_writes(event, arguments):
+    writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+    if writes or event in ("os.mkdir", "os.utime", "os.rename", "os.remove"):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+if sys.argv[2] == "read-only":
+    sys.addaudithook(refuse_writes)
+for name in names():
+    stock = onnxruntime.InferenceSession(f"{sys.argv[1]}/{name}.onnx")
+    shape = [size if isinstance(size, int) else 3 for size in stock.get_inputs()[0].shape]
+    shape = [1, 64, 8, 8] if name == "convolution" else shape or [3, 256]
+    feed = {"x": numpy.random.default_rng(0).standard_normal(shape, "f")}
+    session = load(name).session()
+    same = numpy.array_equal(session.run(None, feed)[0], stock.run(None, feed)[0])
+    print(name, status()[-1].mode, same)
 """
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the host's Python is not for x86-64")
-def test_each_cpu_gets_an_entry_of_its_own(tmp_path, cache):
+def test_portable_entries_serve_both_cpus_and_the_others_lie_side_by_side(tmp_path, cache):
+    if not np._core._multiarray_umath.__cpu_features__["AVX512F"]:
+        pytest.skip("this CPU is not newer than the emulated one")
     app = App.bare(tmp_path / "project")
-    source = models.save(graphs.convolution(), app.root / "m.onnx")
-    app.write("models.yaml", "policy: {threshold: 0}\nmodels: {m: m.onnx}")
-    native = [sys.executable, "-c", COMPARE, unpack(app.wheel(), tmp_path / "site"), source]
+    protos = {
+        "dense": models.mlp(257, 129, 300),
+        "convolution": graphs.convolution(),
+        "int8": graphs.int8(),
+    }
+    for name, proto in protos.items():
+        models.save(proto, app.root / f"{name}.onnx")
+    listed = "".join(f"  {name}: {name}.onnx\n" for name in protos)
+    app.write("models.yaml", f"policy: {{threshold: 0}}\nmodels:\n{listed}")
+    site = unpack(app.wheel(), tmp_path / "site")
+
+    def run(cpu, *arguments):
+        return call(*cpu, sys.executable, *arguments, cwd=site).stdout
+
+    def outcomes(cpu, access):
+        lines = run(cpu, "-c", COMPARE, app.root, access).splitlines()
+        return {name: outcome for name, _, outcome in (line.partition(" ") for line in lines)}
+
+    run([], "-m", "my_app._weights", "prepare")
+    first = outcomes(HASWELL, "read-only")
+    assert first["dense"] == "prepared True"
+    assert first["convolution"].startswith("mapped")
+    assert first["int8"] == "plain True"
+
     # A child process of the emulated one is native again, and must not prepare for it.
-    for command in (native, [QEMU, "-cpu", "Haswell", *native]) * 2:
-        assert call(*command).stdout == "True\n"
-    is_newer = np._core._multiarray_umath.__cpu_features__["AVX512F"]
-    assert len(list(cache.glob("prepared-2/*"))) == 2 or not is_newer
+    run(HASWELL, "-m", "my_app._weights", "prepare")
+    image = snapshot(cache)
+    for cpu in ([], HASWELL):
+        assert set(outcomes(cpu, "read-only").values()) == {"prepared True"}
+    assert snapshot(cache) == image
+    facts = json.loads(run([], "-m", "my_app._weights", "info", "--json"))["models"]
+    kinds = [[entry["portable"] for entry in model["cache"]] for model in facts]
+    assert kinds == [[True], [False, False], [False, False]]

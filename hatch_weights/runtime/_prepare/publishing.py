@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import posixpath
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,8 @@ from .._shared.disk import below, free_space, is_in_memory
 from .._shared.errors import CacheUnavailableError, WeightsError
 from .._shared.log import LOADER
 from .._shared.manifest import FileEntry, fingerprint
-from .._source import Locator, sample_of
+from .._shared.wire import Reader
+from .._source import Locator, Patch, sample_of
 from .._tensors import tensor_index
 from .steps import prepare_graphs
 
@@ -112,11 +114,35 @@ def _outcome(
         outcome["limits"] = resource_limits()
         return outcome
     locator = Locator(model, graph, [below(folder, file_of(graph, data_name))])
-    tensors = list(external_tensors(Message.parse(below(folder, graph).read_bytes())))
-    installed = {locator.span(tensor) for tensor in tensors if tensor.location != data_name}
-    outcome["sample"] = sample_of(installed) if installed else None
-    outcome["shared_bytes"] = sum(span.size for span in set(map(locator.span, tensors)))
+    encoded = below(folder, graph).read_bytes()
+    tensors = {locator.span(each): each for each in external_tensors(Message.parse(encoded))}
+    installed = {span: each for span, each in tensors.items() if each.location != data_name}
+    outcome["installed"] = {}
+    for each in installed.values():
+        outcome["installed"].setdefault(each.location, []).append((each.offset, each.size))
+    outcome["sample"] = sample_of(installed)
+    outcome["shared_bytes"] = sum(span.size for span in tensors)
+    # Where all the weights are in the entry, the graph's own location for them will do.
+    outcome["patches"] = _patches(encoded, "Model", 0, len(encoded)) if installed else []
     return outcome
+
+
+def _patches(graph: bytes, kind: str, start: int, end: int) -> list[Patch]:
+    """Find once, for every later start, the fields in a message that say where tensors lie."""
+    reader = Reader(io.BytesIO(graph))
+    fields, patches = list(reader.fields(start, end)), list[Patch]()
+    listed = (field for field in fields if (kind, field[0]) == ("Tensor", onnx.EXTERNAL_DATA))
+    entries = {field: onnx.read_entry(reader, *field[2:]) for field in listed}
+    for field in fields:
+        child, (key, value) = onnx.CHILDREN[kind].get(field[0], ""), entries.get(field, ("", ""))
+        if key in ("location", "offset"):
+            location = dict(entries.values())["location"]
+            patches.append((*field, [], location, int(value) if key == "offset" else None))
+        elif child in ("Tensor", *onnx.TENSOR_HOLDERS):
+            may_have_any = graph.find(b"location", *field[2:]) >= 0
+            if may_have_any and (inner := _patches(graph, child, *field[2:])):
+                patches.append((*field, inner, "", None))
+    return patches
 
 
 def _data_files_of(model: ModelFiles, graph: str) -> list[str]:
