@@ -104,10 +104,10 @@ def with_real_locations(
 
 def patched(graph: bytes, patches: list[Patch], files: dict[str, Span]) -> Source:
     """Do what `with_real_locations` does, without parsing the graph. `files` is by location."""
-    locations, entries = _from_one_folder({file.path for file in files.values()}, False)
+    locations, entries = _from_one_folder({file.path for file in files.values()})
 
     def message(position: int, end: int, patches: list[Patch]) -> bytes:
-        pieces = []
+        pieces: list[bytes] = []
         for tag, start, value, stop, inner, location, offset in patches:
             if inner:
                 body = message(value, stop, inner)
@@ -123,7 +123,7 @@ def patched(graph: bytes, patches: list[Patch], files: dict[str, Span]) -> Sourc
 
 
 def _from_one_folder(
-    paths: set[Path], are_absolute: bool
+    paths: set[Path], are_absolute: bool = False
 ) -> tuple[dict[Path, str], dict[str, str]]:
     """The location of each of these files, and the config entry that says where they start."""
     root = os.path.commonpath([path.parent for path in paths]) if paths and not are_absolute else ""
