@@ -7,8 +7,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .._archive.listing import ListedModel, Listing
-from .._archive.listing import find_manifests as find_manifests  # TEMPORARY
-from .._archive.listing import members_of as members_of  # TEMPORARY
 from .._archive.metadata import Metadata
 from .._archive.reading import REBUILD, WheelFile
 from .._config.model import Config, Policy
@@ -28,14 +26,6 @@ class CheckResult(rules.Findings):
     listing: Listing = field(default_factory=Listing)
     metadata: Metadata | None = None  # Only of a wheel that has a manifest.
     manifest_sha256: str | None = None  # Only of a model wheel.
-
-    @property
-    def manifests(self) -> Mapping[str, manifest.Manifest]:  # TEMPORARY
-        return self.listing.manifests
-
-    @property
-    def entries(self) -> dict[str, manifest.ModelEntry]:  # TEMPORARY
-        return {model.name: model.entry for model in self.listing.models}
 
 
 def check_model(graphs: Sequence[ScannedModel], threshold: int) -> CheckResult:

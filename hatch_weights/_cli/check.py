@@ -42,7 +42,7 @@ def run(arguments: Namespace) -> Outcome:
         pins = [pin for found in checked.values() for pin in found.listing.pins]
         run_with_an_app = {gate.wheel_for(pin, checked) for pin in pins}
         for path, project in owners.items():
-            if path not in run_with_an_app:
+            if path not in run_with_an_app and not _is_sdist(path):
                 _run_models(path, checked, project)
 
     lines, results = [], []
@@ -60,7 +60,7 @@ def _check(path: Path, threshold: int | None, project: Project | None) -> CheckR
     if threshold is None and config:
         threshold = config.policy.threshold
     try:
-        if path.name.endswith(".tar.gz") and path.is_file():
+        if _is_sdist(path):
             return _check_sdist(path)
         if _is_wheel(path):
             with WheelFile.at(path) as wheel:
@@ -95,6 +95,10 @@ def _check_sdist(path: Path) -> CheckResult:
             return CheckResult(models=[model.name for model in plan_project(project, local)])
         except WeightsError as error:
             return CheckResult([f"It cannot build its wheel. Build it with the hook on.\n{error}"])
+
+
+def _is_sdist(path: Path) -> bool:
+    return path.name.endswith(".tar.gz") and path.is_file()
 
 
 def _is_wheel(path: Path) -> bool:

@@ -1,3 +1,4 @@
+import hashlib
 import io
 import json
 import tarfile
@@ -83,7 +84,7 @@ def test_what_fails_a_build_fails_in_a_finished_wheel(name, problem, command, cl
 
 def test_an_sdist_must_be_able_to_build_its_wheel(cli, app):
     app.write(".gitignore", "models/big.*")
-    assert cli("check", app.sdist(), "--json").results[0]["models"] == ["big", "small"]
+    assert cli("check", "--run", app.sdist(), "--json").results[0]["models"] == ["big", "small"]
     app.build("-t", "sdist", "--no-hooks")
     sdist = app.artifact("*.tar.gz")
     assert "models/big.onnx does not exist" in cli("check", sdist, status=1)
@@ -151,6 +152,40 @@ def test_a_model_wheel_that_the_loader_would_refuse_fails(downloaded, cli):
         for name, data in files.items():
             archive.writestr(name, data)
     assert "differs from the model wheel" in cli("check", wheel, model, status=1)
+
+
+def repacked(wheel):
+    """The wheel with a bare METADATA, and a RECORD that fits."""
+    files = {name: data for name, data in members(wheel).items() if not name.endswith("/RECORD")}
+    return write_wheel(wheel, files)
+
+
+def test_a_listed_model_is_held_to_the_threshold_that_check_is_given(cli, app):
+    app.edit("models.yaml", "100kB", "1MB")
+    output = cli("check", app.wheel(), "--threshold", "100kB", status=1)
+    assert "at or over the threshold of 100.0 kB" in output
+
+
+def test_a_wheel_is_held_to_its_projects_hashes_and_size_limit(cli, app):
+    def pin():
+        digest = hashlib.sha256((app.root / "models/small.onnx").read_bytes()).hexdigest()
+        app.write("models.yaml", f"models: {{m: {{source: models/small.onnx, sha256: {digest}}}}}")
+
+    pin()
+    wheel = app.wheel()
+    app.add_line("policy: {max-wheel-size: 1kB}")
+    assert "max-wheel-size" in cli("check", wheel, cwd=app.root, status=1)
+    models.save(models.mlp(4, 4), app.root / "models/small.onnx")
+    pin()
+    assert "had another sha256" in cli("check", wheel, cwd=app.root, status=1)
+
+
+@pytest.mark.parametrize("keys", ["", ", extra: big, download: 'https://example.org/'"])
+def test_a_wheel_that_lost_its_pin_fails(keys, cli, app):
+    app.write("models.yaml", f"models: {{big: {{source: models/big.onnx, wheel: big{keys}}}}}")
+    app.build("-t", "wheel")
+    cli("check", wheel := app.artifact("my_app-*.whl"))
+    assert "which its METADATA lacks" in cli("check", repacked(wheel), status=1)
 
 
 def test_what_cannot_be_read_fails(cli, tmp_path):

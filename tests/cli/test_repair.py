@@ -25,6 +25,12 @@ def repair(cli, wheel, folder="wheelhouse", **more):
     return cli("repair", wheel, "-w", folder, "--threshold", "100kB", **more)
 
 
+def raw_member(name, mode=0o100644):
+    info = zipfile.ZipInfo()
+    info.filename, info.external_attr = name, mode << 16  # The constructor would clean the name.
+    return info
+
+
 def test_a_large_model_is_converted_where_it_lies_and_all_else_is_kept(cli, tmp_path):
     wheel = write_wheel(tmp_path / NAME, FILES)
     before = wheel.read_bytes()
@@ -109,6 +115,8 @@ def test_with_models_yaml_it_gives_what_the_hook_gives(cli, app, tmp_path):
         ("C:/x.py", "is an absolute path"),
         ("my_app/../../x.py", "climbs out"),
         ("my_app/native.so", "twice"),
+        (raw_member("my_app\\..\\..\\x.py"), "climbs out"),
+        (raw_member("my_app/link", mode=0o120777), "is a symbolic link"),
         ("my_app/new.py", "no hash in RECORD"),
         (lambda data: data[: len(data) // 2], "is damaged or is not a wheel"),
         (lambda data: data[:5000] + bytes(9) + data[5009:], "is damaged or is not a wheel"),
@@ -147,6 +155,7 @@ EMPTY_ROW = b"sha256=47DEQpj8HBSa-_TImW-5JCeuQeRkm5NMpJWZG3hSuFU,0"
         (b"sha1=2jmj7l5rSw0yVb_vlWAYkK_YBwk,0", "weak or unknown hash in RECORD, 'sha1'"),
         (EMPTY_ROW + b"1", "has 0 bytes, and its size in RECORD is '01'"),
         (EMPTY_ROW[:-1] + b"many", "its size in RECORD is 'many'"),
+        (EMPTY_ROW + b"\nmy_app/gone.py," + EMPTY_ROW, "gone.py is in RECORD but is missing"),
         (b"sha256=wrong,0\nmy_app/__init__.py," + EMPTY_ROW, "does not match its hash"),
     ],
 )

@@ -68,6 +68,30 @@ def test_a_staged_folder_replaces_only_an_empty_one(tmp_path):
     assert os.listdir(tmp_path) == ["out"]
 
 
+@needs.modes
+def test_a_new_file_gets_the_usual_mode(tmp_path):
+    (tmp_path / "usual").touch()
+    write_together({tmp_path / "new": b""})
+    assert (tmp_path / "new").stat().st_mode == (tmp_path / "usual").stat().st_mode
+
+
+@pytest.mark.skipif(not hasattr(os, "geteuid") or os.geteuid(), reason="it needs root")
+def test_root_leaves_a_file_to_its_owner(tmp_path):
+    (path := tmp_path / "models.yaml").touch()
+    os.chown(path, 1234, 5678)
+    write_together({path: b"new"})
+    assert (path.stat().st_uid, path.stat().st_gid) == (1234, 5678)
+
+
+def test_a_folder_is_never_taken_for_earlier_output(tmp_path):
+    (folder := tmp_path / "m.onnx.data").mkdir()
+    (folder / "notes").write_bytes(b"mine")
+    refusal = pytest.raises(WeightsError, match="is a folder")
+    with refusal, staged(tmp_path / "m.onnx", lambda: [folder]) as work:
+        (work / "m.onnx").touch()
+    assert contents(folder) == {"notes": b"mine"}
+
+
 def test_setting_aside_loses_no_artifact(tmp_path):
     for content in (b"first", b"second"):
         (tmp_path / "app.whl").write_bytes(content)

@@ -108,6 +108,19 @@ def test_a_remote_origin_is_recorded_without_its_credentials(app, server, cli):
         assert public in cli("inspect", wheel)
 
 
+def test_a_large_sources_hash_is_that_of_the_file_as_it_is_now(app):
+    app.write("models.yaml", "policy: {threshold: 1MB}\nmodels: {a: a.onnx, b: b}")
+    for seed in (1, 2):
+        sources = {
+            name: models.save(models.mlp(1500, size, seed=seed), app.root / path)
+            for name, path, size in (("a", "a.onnx", 1500), ("b", "b/b.onnx", 1501))
+        }
+        found = components_of(app.wheel())
+        for name, path in sources.items():
+            wanted = {path.name: sha256(path.read_bytes())}
+            assert hashes_of(found[name]["pedigree"]["ancestors"]) == wanted
+
+
 def test_each_sbom_has_a_serial_number_of_its_own(app):
     def serial_number():
         return json.loads(member(app.wheel(), ".cdx.json"))["serialNumber"]
