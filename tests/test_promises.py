@@ -77,3 +77,17 @@ def test_the_public_surface_of_0_3():
 
     assert set(runtime.__all__) >= {"open_model", "share", "status"}
     assert default(runtime.share, "memory") == default(runtime.Model.session, "memory") == "default"
+
+
+def test_the_public_surface_of_0_4():
+    assert set(hatch_weights.__all__) >= {"open_model", "share", "status"}
+    parameter = inspect.signature(runtime.Model.session).parameters["provider_options"]
+    assert (parameter.kind, parameter.default) == (parameter.KEYWORD_ONLY, None)
+
+
+def test_a_manifest_with_a_download_address_opens_whole():
+    download = {"url": "https://example.org/m-1-py3-none-any.whl", "size": 9, "manifest_sha256": ""}
+    pin = {"name": "m", "version": "1", "extra": None, "app": "app", "download": download}
+    stored = json.loads(MANIFEST_FORMAT_2)
+    stored["models"]["old"].update(wheel=pin, graphs=[], data=[], files={}, tensors=[])
+    assert manifest.decode(json.dumps(stored).encode(), "manifest.json", "") == stored

@@ -82,6 +82,7 @@ def test_what_fails_a_build_fails_in_a_finished_wheel(name, problem, command, cl
     assert problem in app.failure()
 
 
+@pytest.mark.windows
 def test_an_sdist_must_be_able_to_build_its_wheel(cli, app):
     app.write(".gitignore", "models/big.*")
     assert cli("check", "--run", app.sdist(), "--json").results[0]["models"] == ["big", "small"]
@@ -96,6 +97,7 @@ def test_an_sdist_must_be_able_to_build_its_wheel(cli, app):
     assert "is damaged or is not an sdist" in cli("check", sdist, status=1)
 
 
+@pytest.mark.windows
 def test_checking_an_sdist_writes_nothing_outside_its_scratch_folder(cli, tmp_path, monkeypatch):
     (scratch := tmp_path / "a/b").mkdir(parents=True)
     monkeypatch.setattr("tempfile.tempdir", str(scratch))
@@ -104,6 +106,11 @@ def test_checking_an_sdist_writes_nothing_outside_its_scratch_folder(cli, tmp_pa
             sdist.addfile(tarfile.TarInfo(name), io.BytesIO())
     assert "does not use the hook" in cli("check", "other-1.tar.gz")
     assert not list(tmp_path.rglob("escaped"))
+
+
+def test_an_editable_wheel_is_no_release(cli, app):
+    app.build("-t", "wheel:editable")
+    assert "editable wheel" in cli("check", app.artifact("*.whl"), status=1)
 
 
 @pytest.fixture
@@ -133,6 +140,7 @@ def test_a_downloaded_model_needs_no_pin_no_wheel_and_no_network(downloaded, cli
     assert package["components"][0]["licenses"] == [{"expression": "MIT"}]
 
 
+@pytest.mark.windows
 def test_online_passes_only_when_the_address_serves_that_model(downloaded, cli, server):
     wheel, model = downloaded
     place, whole = f"/models/{model.name}", model.read_bytes()

@@ -55,12 +55,14 @@ def test_a_large_model_is_converted_where_it_lies_and_all_else_is_kept(cli, tmp_
     assert "would change the input" in repair(cli, result, status=1)
 
 
+@pytest.mark.windows
 def test_a_wheel_with_no_large_model_is_copied(cli, tmp_path):
     wheel = write_wheel(tmp_path / NAME, FILES)
     cli("repair", "*.whl")
     assert (tmp_path / "wheelhouse" / NAME).read_bytes() == wheel.read_bytes()
 
 
+@pytest.mark.windows
 def test_a_failed_repair_sets_the_earlier_result_aside(cli, tmp_path):
     repair(cli, write_wheel(tmp_path / NAME, FILES))
     earlier = (tmp_path / "wheelhouse" / NAME).read_bytes()
@@ -87,6 +89,7 @@ def test_graphs_that_share_data_still_do_also_below_purelib(cli, tmp_path):
     assert "a: test passed" in cli("check", "--run", result)
 
 
+@pytest.mark.windows
 def test_with_models_yaml_it_gives_what_the_hook_gives(cli, app, tmp_path):
     models.save(LARGE, app.root / "my_app/data/kept.onnx")
     models.save(models.mlp(200, 201), app.root / "my_app/moved.onnx")
