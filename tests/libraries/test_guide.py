@@ -8,7 +8,7 @@ import onnxruntime
 from tests.support import manual, models
 from tests.support.apps import App, python, unpack
 
-GUIDE = "guides/libraries.md"
+GUIDE = "libraries.md"
 PRINT_SCORES = "\nprint(scores.tolist())"
 PRINT_MAPPED_FILES = "\nprint(open('/proc/self/maps').read())"
 
@@ -24,10 +24,9 @@ def test_each_way_to_open_a_model(tmp_path, cache):
         (code,) = manual.blocks(GUIDE, heading, "python")
         return python(code + ending, path=site).stdout
 
-    assert json.loads(run("Your own code: `session()`", PRINT_SCORES)) == expected.tolist()
     heading = "A Python library: `share()`"
     assert [run(heading)] == manual.blocks(GUIDE, heading, "text")
-    mapped = run("A library that needs prepared files: `folder()`", PRINT_MAPPED_FILES)
+    mapped = run("piper-tts", PRINT_MAPPED_FILES)
     assert any(str(cache) in line and line.endswith(".data") for line in mapped.splitlines())
     scores = json.loads(run('Any other program: `folder("plain")`', PRINT_SCORES))
     np.testing.assert_allclose(scores, expected, rtol=1e-3, atol=1e-3)

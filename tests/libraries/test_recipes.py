@@ -1,4 +1,7 @@
-"""The manual's recipes, with real libraries on installed wheels. Run by `make test-libraries`."""
+"""The manual's recipes, with real libraries on installed wheels.
+
+Run by `make test-libraries` and `make test-torch`.
+"""
 
 import shutil
 
@@ -6,11 +9,17 @@ import pytest
 
 from benchmarks.recipes import IN_THE_MANUAL, RECIPES
 from benchmarks.whole_app import measure_app
-from hatch_weights._measure.outputs import difference
+from hatch_weights._measure.arrays import difference
 from hatch_weights._measure.worker import run_once
 
+WITHOUT_TORCH = ("fastembed", "piper-tts")  # The others import it, or need a model that it exports.
+TITLES = [
+    pytest.param(title, marks=() if title.startswith(WITHOUT_TORCH) else pytest.mark.torch)
+    for title in IN_THE_MANUAL
+]
 
-@pytest.mark.parametrize("title", IN_THE_MANUAL)
+
+@pytest.mark.parametrize("title", TITLES)
 def test_a_stock_library_gives_the_same_result_from_shared_weights(title, tmp_path, cache):
     source, site = RECIPES[title].install(tmp_path)
     recipe = RECIPES[title]
@@ -24,7 +33,7 @@ def test_a_stock_library_gives_the_same_result_from_shared_weights(title, tmp_pa
 
     found = run_and_compare()
     # The entry has the packed weights in one file, and the original weights in another.
-    largest = max(path.stat().st_size for path in cache.glob("prepared-2/**/*.data"))
+    largest = max(path.stat().st_size for path in cache.rglob("*.data"))
     assert found.mapped > largest / 8
     assert found.private < wanted.private
 
@@ -39,6 +48,7 @@ def test_a_stock_library_gives_the_same_result_from_shared_weights(title, tmp_pa
     shutil.rmtree(tmp_path)
 
 
+@pytest.mark.torch
 def test_an_app_with_piper_onnx_asr_and_rapidocr_gives_the_same_outputs_under_share(tmp_path):
     found, is_identical = measure_app(tmp_path, pages=1)
     assert is_identical

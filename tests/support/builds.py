@@ -10,7 +10,7 @@ from unittest import mock
 from hatchling.builders.sdist import SdistBuilder
 from hatchling.builders.wheel import WheelBuilder
 
-from tests.support.apps import App, built
+from tests.support.apps import built
 
 
 class Refusal(Exception):
@@ -32,9 +32,6 @@ def build(root, target="wheel", *, hooks=True, folder="dist"):
             assert built(root / folder) <= before
             raise Refusal(printed.getvalue()) from None
     return root / artifact, printed.getvalue()
-
-
-InProcessApp = App  # TEMPORARY
 
 
 def wheel_from_sdist(root, folder):
