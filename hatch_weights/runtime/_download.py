@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -27,7 +28,7 @@ def path_of(download: Download) -> Path:
 
 
 def find(download: Download) -> Entry | None:
-    """The wheel's entry, if it is whole. Its manifest is the proof of the other files."""
+    """The wheel's entry, if it has all its files and an undamaged manifest."""
     try:
         entry = Entry.find(path_of(download))
         return entry if entry and _entry.is_intact(entry.path, entry.record, [NAME]) else None
@@ -104,7 +105,7 @@ def _fill(draft: Path, pin: WheelPin, user: User) -> dict[str, FileEntry]:
 
 
 def _require_room(folder: Path, size: int, user: User) -> None:
-    """Or every start would download the whole wheel, only to fail when unpacking it."""
+    """Fail early, so that a small disk does not cost a whole download at every start."""
     if free_space(folder) < size:
         _entry.prune(user)
     if 0 < free_space(folder) < size:  # Some network file systems always report 0.
@@ -117,8 +118,10 @@ def _terminal_progress(size: int) -> Callable[[int, int], None]:
     def show(done: int, total: int) -> None:
         nonlocal shown
         percent = 100 * done // (total or size)
-        if percent != shown and sys.stderr and sys.stderr.isatty():
-            shown = percent
-            print(f"{percent:3}%", end="\r" if percent < 100 else "\n", file=sys.stderr, flush=True)
+        with suppress(AttributeError, OSError, ValueError):  # stderr may be None or closed.
+            if percent != shown and sys.stderr.isatty():
+                end = "\r" if percent < 100 else "\n"
+                print(f"Downloading: {percent}%", end=end, file=sys.stderr, flush=True)
+        shown = percent
 
     return show

@@ -64,6 +64,13 @@ def test_a_server_that_cannot_resume_starts_again(url, server):
     assert fetch(url, DIGEST)[1] == DIGEST
 
 
+@pytest.mark.parametrize("headers", [{}, {"Content-Range": "bytes 2000-49999/50000"}])
+def test_a_resume_that_goes_wrong_starts_again(headers, url, server):
+    server.faults["/a file"] = [("cut", 1000), ("reply", 206 if headers else 416, headers)]
+    assert fetch(url, DIGEST)[1] == DIGEST
+    assert ranges(server) == [None, "bytes=1000-", None]
+
+
 @pytest.mark.parametrize("has_changed", [False, True])
 def test_the_next_build_resumes_what_one_gave_up_on(has_changed, url, server):
     server.files["/a file"] = bytes(len(BODY)) if has_changed else BODY
@@ -128,7 +135,7 @@ def test_a_proxy_is_used(url, server, monkeypatch):
     assert (len(server.requests), proxy.requests[0][0]) == (0, url.replace(" ", "%20"))
 
 
-def test_https_checks_the_certificate(url, tmp_path, monkeypatch):
+def test_https_checks_the_certificate_also_through_a_proxy(url, server, tmp_path, monkeypatch):
     reason = "Wine 8 cannot load the cryptography package"
     trustme = pytest.importorskip("trustme", reason=reason, exc_type=ImportError)
     authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
@@ -137,6 +144,7 @@ def test_https_checks_the_certificate(url, tmp_path, monkeypatch):
     monkeypatch.setattr(ssl, "_create_default_https_context", ssl._create_unverified_context)
     with Server(context) as secure:
         secure.files["/x"] = BODY
+        monkeypatch.setenv("HTTPS_PROXY", server.url)
         with pytest.raises(WeightsError, match="SSL_CERT_FILE"):
             fetch(f"{secure.url}/x", DIGEST)
         authority.cert_pem.write_to_path(tmp_path / "ca.pem")
@@ -145,6 +153,7 @@ def test_https_checks_the_certificate(url, tmp_path, monkeypatch):
         with pytest.raises(WeightsError, match="not https"):
             fetch(f"{secure.url}/x", DIGEST)
         assert fetch(f"{secure.url}/x", DIGEST)[1] == DIGEST
+    assert [path for path, _ in server.requests] == [secure.url.removeprefix("https://")] * 3
 
 
 @pytest.mark.parametrize(

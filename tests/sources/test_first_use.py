@@ -220,6 +220,21 @@ def test_the_next_start_resumes_what_a_killed_one_left(was_wrong, release, serve
     assert copies_in(cache) == 1
 
 
+def test_a_start_that_was_killed_while_unpacking_is_not_downloaded_again(release, server, cache):
+    kill = """if True:
+        import os, sys
+        def die(event, arguments):
+            if event == "open" and str(arguments[0]).endswith("voice.json"):
+                os._exit(1)
+        sys.addaudithook(die)
+    """.rstrip()
+    release.load(kill, ok=False)
+    size = len(server.files[release.path])
+    assert release.load().stdout == "voice 1\n"
+    assert [headers["Range"] for _, headers in server.requests] == [None, f"bytes={size}-"]
+    assert copies_in(cache) == 1
+
+
 def member(files, ending):
     return next(name for name in files if name.endswith(ending))
 
@@ -434,6 +449,19 @@ def test_age_removes_a_download_only_once_its_app_is_gone(is_zipped, publish, ca
     age(cache, 400)
     publish(3).load()
     assert copies_in(cache) == 1
+
+
+def test_a_running_process_keeps_its_model(release):
+    clear = """
+import subprocess
+done = subprocess.run([sys.executable, "-m", "my_app._weights", "clear"], capture_output=True)
+print(b"is in use" in done.stderr)
+"""
+    assert python(LOAD + clear, path=release.site).stdout == "voice 1\nTrue\n"
+
+
+def test_an_app_with_no_stderr_downloads(release):
+    assert release.load("import sys; sys.stderr = None").output == "voice 1\n"
 
 
 @needs.terminals

@@ -2,6 +2,8 @@
 
 import hashlib
 import re
+import select
+import socket
 import threading
 from collections import defaultdict
 from contextlib import suppress
@@ -86,6 +88,16 @@ class _Handler(BaseHTTPRequestHandler):
         return None
 
     do_HEAD = do_GET
+
+    def do_CONNECT(self):
+        """As a proxy, open a tunnel to another server on this machine."""
+        self.server.owner.requests.append((self.path, self.headers))
+        with socket.create_connection(("127.0.0.1", int(self.path.rpartition(":")[2]))) as far:
+            self._start(200, 0, {})
+            other = {self.connection: far, far: self.connection}
+            with suppress(OSError):
+                while data := (ready := select.select(list(other), [], [])[0][0]).recv(65536):
+                    other[ready].sendall(data)
 
     def do_POST(self):
         """Take an upload. As real indexes do, refuse a file that is there already."""
