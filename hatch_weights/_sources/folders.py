@@ -59,7 +59,10 @@ def open_folder(
             ]
     elif source.kind == "hf" and _is_hub_folder(values.hub_address(source.address), has_patterns):
         if not values.hub_address(source.address).is_pinned:
-            raise WeightsError(values.UNPINNED_FOLDER)
+            raise WeightsError(
+                "this is a folder, which only a full commit can pin: hf://OWNER/REPO@COMMIT/. "
+                "Run `hatch-weights pin` to write the commit."
+            )
         names = hub.list_folder(source.address)
     elif has_patterns and (path is None or project.locate(path).exists()):
         raise WeightsError(

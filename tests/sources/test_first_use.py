@@ -59,6 +59,10 @@ class Release:
         env = {"PYTHONPATH": self.site, **(env or {})}
         return call(sys.executable, "-m", "my_app._weights", *arguments, env=env, **more).output
 
+    def pin(self):
+        listing = json.loads((self.site / "my_app/_weights/manifest.json").read_bytes())
+        return listing["models"]["voice"]["wheel"]
+
     def info(self):
         return json.loads(self.command("info", "--json"))["models"][0]
 
@@ -288,8 +292,7 @@ def test_a_compression_that_could_exhaust_memory_is_refused(release, server):
 
 
 def test_any_wrong_byte_is_refused_or_harmless(release, server):
-    listing = json.loads((release.site / "my_app/_weights/manifest.json").read_bytes())
-    pin, body = listing["models"]["voice"]["wheel"], server.files[release.path]
+    pin, body = release.pin(), server.files[release.path]
     check_served(pin)
     generator, middle = random.Random(0), len(body) // 2
     directory = body.index(b"PK\1\2", len(body) - 2000)
@@ -320,6 +323,21 @@ def test_a_failed_download_names_the_way_out_and_a_later_one_works(
     assert release.load().stdout == "voice 1\n"
 
 
+def test_a_reply_that_announces_a_longer_file_is_cut_off_at_once(release, server):
+    server.files[release.path] = bytes(release.pin()["download"]["size"] + 1)
+    server.faults[release.path] = [("cut", 1000)]
+    assert "longer than" in release.failure()
+    assert len(server.requests) == 1
+    with pytest.raises(WeightsError, match="longer than"):
+        check_served(release.pin())
+
+
+def test_the_offered_command_has_nothing_that_a_shell_expands(publish):
+    publish.app.edit("models.yaml", "/models/", "/$HOME/`id`/")
+    error = publish().load(env={"HATCH_WEIGHTS_OFFLINE": 1}, ok=False).stderr
+    assert "/%24HOME/%60id%60/" in error.partition("pip install")[2]
+
+
 def test_no_network_is_reported(release):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -343,6 +361,16 @@ def test_a_disk_that_is_too_small_is_reported_before_any_request(release, server
     )
     assert "free" in release.failure(small)
     assert server.requests == []
+
+
+def test_the_earlier_model_makes_room_on_a_small_disk(publish, cache):
+    publish(1).load()
+    small = f"""if True:
+        import pathlib, shutil, types
+        used = lambda: sum(p.stat().st_size for p in pathlib.Path({str(cache)!r}).rglob("*.data"))
+        shutil.disk_usage = lambda _: types.SimpleNamespace(free=2_700_000 - used())
+    """.rstrip()
+    assert publish(2).load(small).stdout == "voice 2\n"
 
 
 @pytest.mark.windows
