@@ -1,12 +1,15 @@
 """What a release has offered or stored, every later one keeps. Add to these; never edit them."""
 
+import hashlib
+import importlib.util
 import inspect
 import json
+import sys
 
 import pytest
+from onnx import TensorProto, helper
 
 import hatch_weights
-from hatch_weights import runtime
 from hatch_weights.runtime._shared import manifest
 from tests.support.apps import python, unpack
 
@@ -39,12 +42,35 @@ MANIFEST_FORMAT_2 = """{
 }"""
 
 
+@pytest.fixture
+def runtime(app, tmp_path):
+    """The loader, as an app has it."""
+    folder = unpack(app.wheel(), tmp_path / "site") / "my_app/_weights"
+    spec = importlib.util.spec_from_file_location("promised_loader", folder / "__init__.py")
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    yield module
+    for name in [name for name in sys.modules if name.startswith(spec.name)]:
+        del sys.modules[name]
+
+
+def old_graph():
+    """The graph whose one tensor the manifests above describe."""
+    tensor = TensorProto(name="w", data_type=2, dims=[1, 2], data_location=TensorProto.EXTERNAL)
+    for key, value in {"location": "old.onnx.data", "offset": "1", "length": "2"}.items():
+        tensor.external_data.add(key=key, value=value)
+    return helper.make_model(helper.make_graph([], "old", [], [], [tensor])).SerializeToString()
+
+
 @pytest.mark.parametrize("text", [MANIFEST_FORMAT_1, MANIFEST_FORMAT_2], ids=["1", "2"])
 def test_a_manifest_of_every_format_opens_whole(text, app, tmp_path):
     folder = unpack(app.wheel(), tmp_path / "site") / "my_app/_weights"
-    (folder / "manifest.json").write_text(text)
+    stored, graph = json.loads(text), old_graph()
+    identity = {"size": len(graph), "sha256": hashlib.sha256(graph).hexdigest()}
+    stored["models"]["old"]["files"]["old.onnx"] = identity
+    (folder / "manifest.json").write_text(json.dumps(stored))
     (folder / "old").mkdir()
-    (folder / "old/old.onnx").touch()
+    (folder / "old/old.onnx").write_bytes(graph)
     (folder / "old/old.onnx.data").write_bytes(b"abc")
     code = "from my_app._weights import load; m = load('old'); m.verify(); print(m.tensors['w'])"
     assert python(code, path=tmp_path / "site").stdout == "[[98 99]]\n"
@@ -56,7 +82,7 @@ def test_a_manifest_from_a_later_release_asks_for_an_upgrade():
         manifest.decode(later, "manifest.json", "")
 
 
-def test_the_public_surface():
+def test_the_public_surface(runtime):
     def parameters(function):
         return {p.name: p.default for p in inspect.signature(function).parameters.values()}.items()
 
@@ -71,7 +97,7 @@ def test_the_public_surface():
     assert parameters(runtime.Model.session) >= defaults.items()
 
 
-def test_the_public_surface_of_0_3():
+def test_the_public_surface_of_0_3(runtime):
     def default(function, name):
         return inspect.signature(function).parameters[name].default
 
@@ -79,7 +105,7 @@ def test_the_public_surface_of_0_3():
     assert default(runtime.share, "memory") == default(runtime.Model.session, "memory") == "default"
 
 
-def test_the_public_surface_of_0_4():
+def test_the_public_surface_of_0_4(runtime):
     assert set(hatch_weights.__all__) >= {"open_model", "share", "status"}
     parameter = inspect.signature(runtime.Model.session).parameters["provider_options"]
     assert (parameter.kind, parameter.default) == (parameter.KEYWORD_ONLY, None)
