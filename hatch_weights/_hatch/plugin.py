@@ -70,5 +70,9 @@ class WeightsBuildHook(BuildHookInterface):  # type: ignore[type-arg]
             yield
         except WeightsError as error:
             pattern = f"{self.build_config.builder.artifact_project_id}-py*-none-any.whl"
-            earlier = Path(self.directory).glob(pattern) if self.target_name == "wheel" else ()
-            self.app.abort("\n".join([*set_aside(earlier), str(error)]))
+            earlier = Path(self.directory).glob(pattern)
+            if self.target_name == "wheel":
+                lines = set_aside(earlier)
+            else:  # Whether a wheel was to follow is not known, so it stays.
+                lines = [f"{path} is from an earlier build." for path in earlier]
+            self.app.abort("\n".join([*lines, str(error)]))

@@ -65,7 +65,7 @@ def test_an_sdist_that_ends_in_a_zip_is_not_taken_for_one(app, tmp_path):
 def test_a_failed_sdist_leaves_the_wheel(app):
     wheel = app.wheel()
     (app.root / "models/big.onnx").unlink()
-    app.build("-t", "sdist", ok=False)
+    assert f"{wheel.name} is from an earlier build" in app.build("-t", "sdist", ok=False).output
     assert wheel.exists()
 
 
