@@ -145,7 +145,7 @@ class Message:
 
     def own_graphs(self) -> list[Message]:
         """The graphs in this node's attributes."""
-        holders = [each for each in self.all(onnx.NODE_ATTRIBUTE) if each.may_have_subgraphs]
+        holders = (each for each in self.all(onnx.NODE_ATTRIBUTE) if each.may_have_subgraphs)
         return [graph for each in holders for tag in onnx.GRAPH_VALUES for graph in each.all(tag)]
 
     def graphs(self, depth: int = 0) -> dict[Message, int]:

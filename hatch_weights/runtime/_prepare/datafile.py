@@ -40,8 +40,6 @@ class ContentIndex(Generic[_Value]):
     def find(self, span: Span) -> _Value | None:
         if span in self._values:
             return self._values[span]
-        if not self._values:
-            return None
         # More than a few comparisons would take long on tensors that are mostly zeros.
         for other in self._similar[_sample(span)][-8:]:
             if all(ours == theirs for ours, theirs in zip_longest(span.blocks(), other.blocks())):

@@ -19,9 +19,8 @@ def fix_saved_graph(model: Message, source: Message, inputs: set[str]) -> None:
     for graph in graphs:  # Some versions save each initializer of a subgraph twice.
         latest = {t.text(onnx.TENSOR_NAME): t for t in graph.all(onnx.GRAPH_INITIALIZER)}
         graph.set(onnx.GRAPH_INITIALIZER, *latest.values())
-    _drop_stale_inputs(main, inputs)
     if model.number(onnx.MODEL_IR_VERSION) < 4:
-        _upgrade_from_ir3(model)
+        _upgrade_from_ir3(model, inputs)
     if fault := naming_fault(main):
         raise UnsoundError(fault)
     for number, (graph, depth) in enumerate(list(graphs.items())[1:]):
@@ -41,21 +40,17 @@ def inner_weights(subgraph: Message) -> list[ExternalTensor]:
     return [tensor for tensor in external_initializers(subgraph) if tensor.name not in ends]
 
 
-def _drop_stale_inputs(graph: Message, inputs: set[str]) -> None:
-    """IR 3 lists initializers as inputs too, and one that was optimized away stays listed."""
-    wanted, listed = inputs | initializer_names(graph), graph.all(onnx.GRAPH_INPUT)
-    graph.set(onnx.GRAPH_INPUT, *(v for v in listed if v.text(onnx.VALUE_NAME) in wanted))
-
-
-def _upgrade_from_ir3(model: Message) -> None:
+def _upgrade_from_ir3(model: Message, inputs: set[str]) -> None:
     """IR 3 allows no initializers in a subgraph, yet that is how its Constants are saved.
 
-    From IR 4 on, an initializer that is also an input is no constant, so those inputs must go.
+    It also lists each initializer as an input, even one that was optimized away. From IR 4 on,
+    such an initializer would not be a constant, so those inputs go.
     """
     model.set(onnx.MODEL_IR_VERSION, 4)
-    for graph in model.main_graph().graphs():
-        constants, listed = initializer_names(graph), graph.all(onnx.GRAPH_INPUT)
-        graph.remove(onnx.GRAPH_INPUT, (v for v in listed if v.text(onnx.VALUE_NAME) in constants))
+    for graph, depth in model.main_graph().graphs().items():
+        listed = {value.text(onnx.VALUE_NAME): value for value in graph.all(onnx.GRAPH_INPUT)}
+        constants = initializer_names(graph) if depth else listed.keys() - inputs
+        graph.set(onnx.GRAPH_INPUT, *(v for name, v in listed.items() if name not in constants))
 
 
 def _move_weights_out(graph: Message, depth: int, main: Message, suffix: str) -> None:

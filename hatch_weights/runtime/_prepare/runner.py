@@ -5,13 +5,14 @@ from __future__ import annotations
 import marshal
 import os
 import re
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from .. import _child as child
 from .._options import CPU, Options
@@ -22,9 +23,6 @@ from .._shared.fork import forks_allowed
 from .._shared.log import LOADER, warn_once
 from .._shared.units import format_size
 from .._source import Source
-
-if TYPE_CHECKING:
-    from subprocess import Popen
 
 Interface = dict[str, list[list[Any]]]  # The names and types of a session's inputs and outputs.
 
@@ -43,13 +41,6 @@ with open(sys.argv[1], "rb") as file: sys.path[:], codes, name, arguments = mars
 memory, child = modules = [type(sys)("hatch_weights_preparing") for code in codes]
 for code, module in zip(codes, modules): exec(code, vars(module))
 getattr(child, name)(memory, *arguments)"""
-
-
-class Opened(NamedTuple):
-    """What was learnt from opening a graph."""
-
-    interface: Interface
-    private: int  # The private memory that the session held.
 
 
 class OrtError(Exception):
@@ -101,10 +92,10 @@ class Runner:
         entries: Mapping[str, str] = {},
         attributes: Mapping[str, object] = {},
         meanwhile: Callable[[], None] | None = None,
-    ) -> Opened:
+    ) -> dict[str, Any]:
         """Open a graph and close it. `needed` is the most memory that this is expected to take.
 
-        `meanwhile` is called while the child works.
+        `meanwhile` is called while the child works. The result is that of `open_and_describe`.
         """
         assert isinstance(source.model, bytes)
         entries, attributes = {**source.entries, **entries}, {**_QUIET, **attributes}
@@ -112,16 +103,15 @@ class Runner:
             settings = self._options.graph_settings()
             request = {"settings": settings, "entries": entries, "attributes": attributes}
             process.ask(source.model, request)
-            if meanwhile:
-                meanwhile()
+        if meanwhile:
+            meanwhile()
+        if process:
             try:
                 reply = process.reply()
             except OutOfMemoryError:
                 self.close()
                 raise
         else:  # Nothing can stop this once it has begun, so it begins only with ample room.
-            if meanwhile:
-                meanwhile()
             require_memory(needed)
             create = partial(
                 self._options.create, source.model, self._construct, entries, attributes
@@ -130,7 +120,7 @@ class Runner:
             memory.release_free_memory()
         if "error" in reply:
             raise OrtError(reply["error"])
-        return Opened(**reply)
+        return reply
 
     def close(self) -> None:
         if self._child:
@@ -168,10 +158,9 @@ class _Child:
     """A process that serves requests, and a second one that keeps it within the free memory."""
 
     def __init__(self, scratch: Path) -> None:
-        self._scratch = scratch
         self._folder = scratch / os.urandom(4).hex()
         self._folder.mkdir()
-        self._greeting: dict[str, Any] = {}
+        self._identity: object = None
         self._asked = 0
         with ExitStack() as stack:
             # The reading end stays open here too. Otherwise, writing to a child that has died
@@ -180,14 +169,18 @@ class _Child:
             stack.callback(os.close, reading)
             stack.callback(os.close, self._writing)
             self._process = self._spawn("serve", reading)
+            self._pid = self._process.pid
             stack.callback(_kill, self._process)
             if (room := memory.available_memory()) is not None:
                 stack.callback(_kill, self._spawn("watch", reading, room, RESERVE, PATIENCE))
             self._stack = stack.pop_all()
 
     def identity(self) -> object:
-        self._greeting = self._greeting or self.reply()
-        return self._greeting["identity"]
+        if not self._identity:
+            greeting = self.reply()
+            # On Windows a venv's python.exe only launches the real one, which has another id.
+            self._identity, self._pid = greeting["identity"], greeting["pid"]
+        return self._identity
 
     def ask(self, graph: bytes, request: Mapping[str, object]) -> None:
         self._asked += 1
@@ -196,10 +189,9 @@ class _Child:
         os.write(self._writing, b"\n")
 
     def stop(self) -> None:
-        pid = self._greeting.get("pid", self._process.pid)
-        if pid != self._process.pid and self._process.poll() is None:
-            with suppress(OSError):  # On Windows a venv's python.exe only launches the real one.
-                os.kill(pid, 9)
+        if self._pid != self._process.pid and self._process.poll() is None:
+            with suppress(OSError):
+                os.kill(self._pid, 9)
         self._stack.close()
         # Windows closes a killed process's files a moment later, and until then keeps their folder.
         deadline = time.monotonic() + 5
@@ -207,9 +199,7 @@ class _Child:
             remove_folder(self._folder, ignore_errors=True)
             time.sleep(child.POLL)
 
-    def _spawn(self, function: str, stdin: int, *arguments: int) -> Popen[bytes]:
-        import subprocess
-
+    def _spawn(self, function: str, stdin: int, *arguments: int) -> subprocess.Popen[bytes]:
         paths, codes = [p for p in sys.path if type(p) is str], (memory.CODE, child.CODE)
         start = marshal.dumps((paths, codes, function, (str(self._folder), *arguments)))
         (self._folder / function).write_bytes(start)
@@ -243,9 +233,8 @@ class _Child:
 
     def _progress(self) -> object:
         """What changes while the child works: its memory in MiB, and the files that it saves."""
-        pid = self._greeting.get("pid", self._process.pid)
-        sizes = [path.stat().st_size for path in self._scratch.glob("saved.*")]
-        return memory.private_memory(pid) >> 20, sizes
+        sizes = [path.stat().st_size for path in self._folder.parent.glob("saved.*")]
+        return memory.private_memory(self._pid) >> 20, sizes
 
     def _cause_of_death(self) -> Exception:
         if stopped := child.read_message(str(self._folder), "stopped"):
@@ -258,9 +247,7 @@ class _Child:
         return _ChildError(f"The preparing process, {sys.executable}, ended with {ending}. {cause}")
 
 
-def _kill(process: Popen[bytes]) -> None:
-    import subprocess
-
+def _kill(process: subprocess.Popen[bytes]) -> None:
     process.kill()
     with suppress(subprocess.TimeoutExpired):  # A process that waits for a dead disk cannot end.
         process.wait(5)

@@ -40,7 +40,6 @@ from .transposes import Transposes
 RECIPE = 4  # Raise this when entries are made differently, and the old ones are not used again.
 _SAVE_DATA_AS = "session.optimized_model_external_initializers_file_name"
 _LEAST_WORTH_A_WARNING = 4 << 20
-_LARGEST_PROTOBUF = 2 << 30
 
 
 class PreparedGraph(TypedDict):
@@ -109,6 +108,8 @@ class _GraphPreparer:
         self._scratch = runner.scratch
         self._data = data
         self._packed = packed
+        for left_over in self._scratch.glob("saved.*"):  # From a graph that was refused.
+            left_over.unlink()
         # For the weights that the optimizer needs in another form than they are installed in.
         self._temporary = DataFile(self._scratch / f"{data.path.name}.tmp")
         self._locator = Locator(model, graph, [data.path, self._temporary.path])
@@ -181,13 +182,9 @@ class _GraphPreparer:
         uses_data_file = rewritten > BATCH
         self._require_disk(rewritten + total * uses_data_file)
         saved, needed = self._scratch / "saved.onnx", _working_memory(opened) + 2 * rewritten
-        save = partial(self._save, saved, opened, needed, {NO_PREPACKING: "1"})
-        try:
-            interface = save(uses_data_file)
-        except (OrtError, WireError):
-            if uses_data_file or total < _LARGEST_PROTOBUF // 2:
-                raise
-            interface = save(True)
+        entries = {NO_PREPACKING: "1", **({_SAVE_DATA_AS: "saved.data"} if uses_data_file else {})}
+        attributes = {"optimized_model_filepath": str(saved)}
+        interface = self._runner.open(opened, needed, entries, attributes)["interface"]
         model = read_graph(Span.whole(saved), saved.name)
         tensors, root = list(external_tensors(model)), Path(opened.entries.get(DATA_FOLDER, ""))
         paths = {name: below(root, name) for name in {tensor.location for tensor in tensors}}
@@ -220,6 +217,7 @@ class _GraphPreparer:
         def store(batch: Batch, saved: Path) -> None:
             data = saved.with_suffix(".data")
             batches.store_forms(batch, read_graph(Span.whole(saved), saved.name), data)
+            saved.unlink()
             data.unlink(missing_ok=True)
 
         weights = (batches.weights[name] for batch in batches.all for name in batch.packed)
@@ -229,10 +227,12 @@ class _GraphPreparer:
         self._packed |= new
         store_last: Callable[[], None] | None = None
         for number, batch in enumerate(batches.all):
-            size, saved = batches.size_of(batch.present), self._scratch / f"saved.{number % 2}.onnx"
+            saved = self._scratch / f"saved.{number}.onnx"
             opened = with_real_locations(batches.graph(batch), self._locator.span)
-            needed, entries = _working_memory(opened, size), {SAVE_PACKED: "1"}
-            self._save(saved, opened, needed, entries, True, store_last, graph_optimization_level=0)
+            needed = _working_memory(opened, batches.size_of(batch.present))
+            entries = {SAVE_PACKED: "1", _SAVE_DATA_AS: saved.with_suffix(".data").name}
+            attributes = {"optimized_model_filepath": str(saved), "graph_optimization_level": 0}
+            self._runner.open(opened, needed, entries, attributes, meanwhile=store_last)
             store_last = partial(store, batch, saved)
         if store_last:
             store_last()
@@ -241,29 +241,13 @@ class _GraphPreparer:
         """Load the result with optimization on, as a library would. Tells whether it is shared."""
         prepared = with_real_locations(Message.parse(encoded), self._locator.span)
         entries = {} if packs else {NO_PREPACKING: "1"}
-        found, private = self._runner.open(prepared, _working_memory(prepared), entries)
+        opened = self._runner.open(prepared, _working_memory(prepared), entries)
         for kind, values in wanted.items():
-            if found[kind] != values:
-                names = [[name for name, *_ in side] for side in (found[kind], values)]
+            if (found := opened["interface"][kind]) != values:
+                names = [[name for name, *_ in side] for side in (found, values)]
                 raise UnsoundError(f"its {kind} come back as {names[0]} instead of {names[1]}")
         weights = sum(span.size for span in prepared.spans)
-        return not packs or private <= max(weights // 2, _LEAST_WORTH_A_WARNING)
-
-    def _save(
-        self,
-        path: Path,
-        source: Source,
-        needed: int,
-        entries: dict[str, str],
-        uses_data_file: bool,
-        meanwhile: Callable[[], None] | None = None,
-        **attributes: object,
-    ) -> Interface:
-        if uses_data_file:
-            entries = {**entries, _SAVE_DATA_AS: path.with_suffix(".data").name}
-        attributes["optimized_model_filepath"] = str(path)
-        path.unlink(missing_ok=True)
-        return self._runner.open(source, needed, entries, attributes, meanwhile).interface
+        return not packs or opened["private"] <= max(weights // 2, _LEAST_WORTH_A_WARNING)
 
     def _require_disk(self, size: int) -> None:
         if (free := free_space(self._scratch)) < size + BLOCK:

@@ -62,17 +62,16 @@ def delimited(field_tag: int, value: bytes) -> bytes:
     return header(field_tag, len(value)) + value
 
 
-def encode_field(field_tag: int, value: bytes | str | int) -> bytes:
-    """Encode a field with the wire type that suits its value."""
-    if isinstance(value, int):
-        return varint(field_tag & ~7 | VARINT) + varint(value)
-    text = value.encode("utf-8", "surrogateescape") if isinstance(value, str) else value
-    return delimited(field_tag & ~7 | BYTES, text)
-
-
 def encode_fields(*fields: tuple[int, bytes | str | int]) -> bytes:
-    """Encode pairs of a tag and a value."""
-    return b"".join(encode_field(*field) for field in fields)
+    """Encode pairs of a tag and a value, each with the wire type that suits the value."""
+    pieces = []
+    for field_tag, value in fields:
+        if isinstance(value, int):
+            pieces.append(varint(field_tag & ~7 | VARINT) + varint(value))
+        else:
+            text = value.encode("utf-8", "surrogateescape") if isinstance(value, str) else value
+            pieces.append(delimited(field_tag, text))
+    return b"".join(pieces)
 
 
 def decode_varint(buffer: bytes, at: int) -> tuple[int, int]:
