@@ -55,11 +55,9 @@ class Batches:
         self.weights = {t.name: t for weights in self._homes.values() for t in weights}
         self._large = {name for name, weight in self.weights.items() if weight.size >= SMALL}
         self._model, self._nodes = model, self._main.all(onnx.GRAPH_NODE)
-        self._outputs = self._main.all(onnx.GRAPH_OUTPUT)
-        self._main.set(onnx.GRAPH_NODE)
-        self._main.set(onnx.GRAPH_OUTPUT)
+        self._ends = self._main.all(onnx.GRAPH_INPUT), self._main.all(onnx.GRAPH_OUTPUT)
+        self._inputs = set(value_names(self._main, onnx.GRAPH_INPUT))
         self._keep_only(set())  # So that a node's uses include those of its subgraphs' weights.
-        self._bare = model.encode()
         self._uses = {node: uses_in(node) for node in self._nodes}
         self._makers = {name: node for node in self._nodes for name in node.texts(onnx.NODE_OUTPUT)}
         self._readers: dict[str, list[tuple[Message, Use]]] = defaultdict(list)
@@ -70,32 +68,26 @@ class Batches:
 
     def graph(self, batch: Batch) -> Message:
         """The nodes that lead up to a batch. Other large weights become inputs, and go unpacked."""
-        nodes = self._with_ancestors(batch.nodes)
-        inputs = set(value_names(self._main, onnx.GRAPH_INPUT))
-        read = {use.name for node in nodes for use in self._uses[node]} & self.weights.keys()
-        absent = self._large - batch.present
-        weights = self._keep_only((read | inputs) - absent)
-        stand_ins = (self.weights[name] for name in sorted(read & absent - inputs))
-        piece = encode_fields(
-            *((onnx.GRAPH_NODE, node.encode()) for node in nodes),
-            *((onnx.GRAPH_INPUT, onnx.value_info(t.name, t.data_type, t.shape)) for t in stand_ins),
-            (
-                onnx.GRAPH_OUTPUT,
-                encode_fields((onnx.VALUE_NAME, max(nodes[-1].texts(onnx.NODE_OUTPUT)))),
-            ),
-        )
-        return Message.parse(self._bare + encode_fields((onnx.MODEL_GRAPH, piece + weights)))
+        nodes, absent = self._with_ancestors(batch.nodes), self._large - batch.present
+        read = {use.name for node in nodes for use in self._uses[node]}
+        stand_ins = (self.weights[name] for name in sorted((read & absent) - self._inputs))
+        inputs = (onnx.value_info(t.name, t.data_type, t.shape) for t in stand_ins)
+        output = encode_fields((onnx.VALUE_NAME, max(nodes[-1].texts(onnx.NODE_OUTPUT))))
+        self._keep_only((read | self._inputs) - absent)
+        self._main.set(onnx.GRAPH_NODE, *nodes)
+        self._main.set(onnx.GRAPH_INPUT, *self._ends[0], *inputs)
+        self._main.set(onnx.GRAPH_OUTPUT, output)
+        return Message.parse(self._model.encode())
 
     def whole_graph(self) -> bytes:
         """The graph with all its weights, and with a list of the forms that were stored."""
-        weights = self._keep_only(set(self.weights))
+        self._keep_only(set(self.weights))
         self._main.set(onnx.GRAPH_NODE, *self._nodes)
-        self._main.set(onnx.GRAPH_OUTPUT, *self._outputs)
-        listed = {f"{_PACKED}{n}": form for n, form in enumerate(sorted(self._forms.values()))}
-        carrier = _form_carrier(listed, self._data) if listed else b""
-        # Protobuf joins this second `graph` field to the first. A reader that only wants the
-        # weights, as every warm start does, can then skip the nodes.
-        return self._model.encode() + encode_fields((onnx.MODEL_GRAPH, weights + carrier))
+        self._main.set(onnx.GRAPH_INPUT, *self._ends[0])
+        self._main.set(onnx.GRAPH_OUTPUT, *self._ends[1])
+        if self._forms:
+            self._list_forms()
+        return self._model.encode()
 
     def store_forms(self, batch: Batch, saved: Message, file: Path) -> None:
         """Move the forms that onnxruntime saved for a batch from its file into the data file."""
@@ -127,14 +119,26 @@ class Batches:
     def size_of(self, names: Iterable[str]) -> int:
         return sum(self.weights[name].size for name in names)
 
-    def _keep_only(self, names: set[str]) -> bytes:
-        """Leave just these weights in the subgraphs. Those of the main graph come back encoded."""
+    def _keep_only(self, names: set[str]) -> None:
         for graph, weights in self._homes.items():
             graph.remove(onnx.GRAPH_INITIALIZER, (weight.message for weight in weights))
-            if graph is not self._main:
-                graph.add(onnx.GRAPH_INITIALIZER, *(t.message for t in weights if t.name in names))
-        kept = (t.message.encode() for t in self._homes[self._main] if t.name in names)
-        return encode_fields(*((onnx.GRAPH_INITIALIZER, tensor) for tensor in kept))
+            graph.add(onnx.GRAPH_INITIALIZER, *(t.message for t in weights if t.name in names))
+
+    def _list_forms(self) -> None:
+        """Add a tensor that lists the forms, since they must lie in that tensor's own file.
+
+        onnxruntime drops a tensor that nothing reads, so this one gets a node that is never folded.
+        """
+        name = self._data.path.name
+        fields = (onnx.DIMS, 16), (onnx.DATA_TYPE, onnx.FLOAT), (onnx.TENSOR_NAME, name)
+        tensor = Message.parse(encode_fields(*fields), "Tensor")
+        listed = {f"{_PACKED}{n}": form for n, form in enumerate(sorted(self._forms.values()))}
+        point_to(tensor, name, *self._data.append([bytes(64)])[1:], listed)
+        ends = (onnx.NODE_INPUT, name), (onnx.NODE_OUTPUT, f"{name} is unused")
+        self._main.add(
+            onnx.GRAPH_NODE, encode_fields(*ends, (onnx.NODE_OP_TYPE, "RandomUniformLike"))
+        )
+        self._main.add(onnx.GRAPH_INITIALIZER, tensor)
 
     def _with_ancestors(self, nodes: set[Message]) -> list[Message]:
         """onnxruntime picks a node's kernel by its types, which it infers from the inputs on."""
@@ -165,18 +169,3 @@ class Batches:
         if not (weight := self.weights.get(use.name)):
             return False
         return weight.data_type == onnx.FLOAT16 or use.operator not in _NEVER_PACKING
-
-
-def _form_carrier(forms: dict[str, str], data: DataFile) -> bytes:
-    """The fields of a graph that add a tensor which lists the forms.
-
-    Forms must lie in the file of the tensor that lists them, and the real weights lie elsewhere.
-    onnxruntime drops a tensor that nothing reads, so this one gets a node that is never folded.
-    """
-    name = data.path.name
-    fields = (onnx.DIMS, 16), (onnx.DATA_TYPE, onnx.FLOAT), (onnx.TENSOR_NAME, name)
-    tensor = Message.parse(encode_fields(*fields), "Tensor")
-    point_to(tensor, name, *data.append([bytes(64)])[1:], forms)
-    ends = (onnx.NODE_INPUT, name), (onnx.NODE_OUTPUT, f"{name} is unused")
-    node = encode_fields(*ends, (onnx.NODE_OP_TYPE, "RandomUniformLike"))
-    return encode_fields((onnx.GRAPH_INITIALIZER, tensor.encode()), (onnx.GRAPH_NODE, node))
