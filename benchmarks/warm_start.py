@@ -69,14 +69,15 @@ def _report_reboot(name: str, source: Path, installed: Path, folder: Path) -> No
     for title, opening in openings.items():
         _drop_from_page_cache([source, *installed.parent.iterdir(), *folder.glob("cache/**/*")])
         starts[title] = _start(opening, folder, should_run=True)
-    stock = starts["stock, on the source"].bytes_read
+    stock = starts["stock, on the installed files"].bytes_read
     if not stock:
-        sys.exit(f"Nothing was read from a disk. Does {source} lie in RAM?")
+        sys.exit(f"Nothing was read from a disk. Does {folder} lie in RAM?")
     rows = [
-        [title, f"{read / MIB:,.0f} ({read / stock:.2f})", f"{seconds:.2f}"]
+        [title, f"{read / MIB:,.0f}", f"{read / stock:.2f}", f"{seconds:.2f}"]
         for title, (seconds, read) in starts.items()
     ]
-    table([f"{name} after a reboot", "MiB read by the first result", "start, s"], rows)
+    columns = "MiB read by the first result", "against stock on the installed files", "start, s"
+    table([f"{name} after a reboot", *columns], rows)
 
 
 def main() -> None:
