@@ -89,7 +89,7 @@ def _report_piper(folder: Path) -> None:
     )
     run_once(on_low)  # Fills the cache.
     opened = {"stock onnxruntime": run_once(on_stock), 'session(memory="low")': run_once(on_low)}
-    rows = [[k, f"{v.run_peak / MIB:.0f}", f"{v.private / MIB:.0f}"] for k, v in opened.items()]
+    rows = [[k, f"{v.peak / MIB:.0f}", f"{v.private / MIB:.0f}"] for k, v in opened.items()]
     table(["Piper alone, a long sentence", "peak added, MiB", "idle added, MiB"], rows)
     stock, low = opened.values()
     target("idle ratio", low.private / stock.private, at_most=round(1 / 6, 3))

@@ -14,6 +14,8 @@ from .._measure.processes import format_memory
 from ..runtime._shared.units import format_size
 from .printing import Outcome, bar
 
+_ROW_KEYS = "private", "peak", "mapped", "start", "latency", "identical", "problem"
+
 
 def run(arguments: Namespace) -> Outcome:
     """Measure the command after `--` if there is one, and otherwise the model."""
@@ -69,7 +71,7 @@ def _report_on_model(arguments: Namespace) -> Outcome:
     shown = ", ".join(f"{name} {format_memory(size)}" for name, size in totals.items())
     lines += [f"{f'{workers} workers:':<11} {shown}", "", *found.notes, advice]
     rows = [
-        {"graph": graph, "mode": name, **asdict(figures)}
+        {"graph": graph, "mode": name, **{key: getattr(figures, key) for key in _ROW_KEYS}}
         for graph, modes in found.rows.items()
         for name, figures in modes.items()
     ]

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from .._config.alignment import LARGE_ALIGNMENT, LARGE_TENSOR, LayoutSettings
-from .._content import Blob, Content, Extent, Piece, PieceReader, Zeros, size_of
+from .._content import Content, Extent, Piece, PieceReader, Zeros, size_of
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.onnx import RAW_DATA, external_fields
 from ..runtime._shared.units import format_size
@@ -179,30 +179,21 @@ def first_occurrences(pieces: Sequence[Piece]) -> list[int]:
     Only pieces that agree in size and in their first bytes are read whole.
     """
     with PieceReader() as reader:
+        heads = [(size_of(piece), hash(reader.peek(piece, 4096))) for piece in pieces]
+        counts = Counter(heads)
+        alike = (piece for piece, head in zip(pieces, heads, strict=True) if counts[head] > 1)
+        # Many tensors may share one range of the source, which is then read only once.
+        digests = {piece: digest_of(reader.chunks(piece)) for piece in dict.fromkeys(alike)}
+    firsts: dict[Hashable, int] = {}
+    return [firsts.setdefault(digests.get(piece, i), i) for i, piece in enumerate(pieces)]
 
-        def head(piece: Piece) -> int:
-            return hash(reader.peek(piece, 4096))
 
-        digests: dict[Piece, bytes] = {}  # Tensors may share one range of the source.
-
-        def digest(piece: Piece) -> bytes:
-            if piece not in digests:
-                hasher = hashlib.sha256()
-                for chunk in reader.chunks(piece):
-                    hasher.update(chunk)
-                digests[piece] = hasher.digest()
-            return digests[piece]
-
-        groups = [list(range(len(pieces)))]
-        keys: tuple[Callable[[Piece], Hashable], ...] = (size_of, head, digest)
-        for key in keys:
-            split = defaultdict(list)
-            for number, group in enumerate(groups):
-                for index in group:
-                    split[number, key(pieces[index])].append(index)
-            groups = [group for group in split.values() if len(group) > 1]
-    firsts = {index: group[0] for group in groups for index in group}
-    return [firsts.get(index, index) for index in range(len(pieces))]
+def digest_of(chunks: Iterable[bytes]) -> bytes:
+    """The SHA-256 by which identical tensors are recognized."""
+    hasher = hashlib.sha256()
+    for chunk in chunks:
+        hasher.update(chunk)
+    return hasher.digest()
 
 
 def reference_fields(reference: Reference, size: int) -> bytes:
@@ -230,7 +221,12 @@ def rewrite(model: ScannedModel, places: Mapping[Tensor, Reference]) -> Content:
                 if frame.body <= start < frame.end
             ]
         bodies[tensor.frames[-1]] += storage
-    return Content(_splice(model.file, _with_new_lengths(bodies)))
+    pieces: list[Piece] = []
+    position = 0
+    for start, end, replacement in _with_new_lengths(bodies):
+        pieces += [Extent(model.file, position, start - position), *replacement]
+        position = end
+    return Content([*pieces, Extent(model.file, position, model.file.size - position)])
 
 
 def _with_new_lengths(bodies: Mapping[Frame, list[Piece]]) -> list[tuple[int, int, list[Piece]]]:
@@ -247,12 +243,3 @@ def _with_new_lengths(bodies: Mapping[Frame, list[Piece]]) -> list[tuple[int, in
             if frame.parent:
                 growth[depth - 1][frame.parent] += grown + len(prefix) - (frame.body - frame.start)
     return sorted(edits, key=lambda edit: edit[0])
-
-
-def _splice(file: Blob, edits: list[tuple[int, int, list[Piece]]]) -> Iterator[Piece]:
-    position = 0
-    for start, end, replacement in edits:
-        yield Extent(file, position, start - position)
-        yield from replacement
-        position = end
-    yield Extent(file, position, file.size - position)

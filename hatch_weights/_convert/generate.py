@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,7 +17,15 @@ from .._content import BLOCK, MemoryBlob, PieceReader
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.onnx import DATA_TYPES, STRING
 from . import placement
-from .conversion import Allocator, Report, make_report, reference_fields, rewrite, shard_name
+from .conversion import (
+    Allocator,
+    Report,
+    digest_of,
+    make_report,
+    reference_fields,
+    rewrite,
+    shard_name,
+)
 from .output import staged_output
 from .placement import Placement, bytes_by_reason, inline_bytes
 from .scan import scan
@@ -61,18 +68,15 @@ def write_model(
                 del pair
             return writer.finish()
     except _CallerError as wrapper:
-        failure = wrapper.error
+        (failure,) = wrapper.args
     raise failure
 
 
 class _CallerError(Exception):
     """Wraps an OSError from the caller's iterator, so that it is not reported as a write error."""
 
-    def __init__(self, error: OSError) -> None:
-        self.error = error
 
-
-def _next(source: Any) -> tuple[str, ArrayLike] | None:
+def _next(source: Iterator[tuple[str, ArrayLike]]) -> tuple[str, ArrayLike] | None:
     try:
         for name, array in source:
             return name, array
@@ -127,7 +131,7 @@ class _ModelWriter:
             raise self._error(name, "is repeated. Give each tensor a name that is not yet in use")
         self._names.add(name)
         array = np.asarray(values)
-        data_type = data_type_of(array)
+        data_type = STRING if array.dtype.kind in "OSTU" else _CODES.get(array.dtype.name)
         if data_type is None:
             raise self._error(name, f"has the dtype {array.dtype}, which ONNX lacks. Convert it")
         tensor = self._result.graph.initializer.add(name=name, dims=array.shape)
@@ -136,8 +140,8 @@ class _ModelWriter:
             tensor.string_data.extend(self._strings(name, array))
             self._inline[placement.STRINGS] += sum(map(len, tensor.string_data))
             return
-        size = raw_size(array, data_type)
-        chunks = partial(raw_chunks, array, data_type)
+        size = -(-array.size * DATA_TYPES[data_type].bits // 8)  # Small types are packed.
+        chunks = partial(_raw_chunks, array, data_type)
         if reason := self._placement.reason_for(self._main, name, data_type, array.shape, size):
             tensor.raw_data = b"".join(chunks())
             self._inline[reason] += size
@@ -152,10 +156,7 @@ class _ModelWriter:
         return report
 
     def _store(self, size: int, chunks: Callable[[], Iterable[bytes]]) -> Reference:
-        hasher = hashlib.sha256()
-        for chunk in chunks():
-            hasher.update(chunk)
-        digest = hasher.digest()
+        digest = digest_of(chunks())
         if digest in self._stored:
             self._duplicates += size
         else:
@@ -182,17 +183,7 @@ def _refuse_data_file(location: str) -> NoReturn:
     )
 
 
-def data_type_of(array: NDArray[Any]) -> int | None:
-    """The ONNX data type of an array, or None if ONNX has none for it."""
-    return STRING if array.dtype.kind in "OSTU" else _CODES.get(array.dtype.name)
-
-
-def raw_size(array: NDArray[Any], data_type: int) -> int:
-    """The bytes that an array takes in a data file, where small types are packed."""
-    return -(-array.size * DATA_TYPES[data_type].bits // 8)
-
-
-def raw_chunks(array: NDArray[Any], data_type: int) -> Iterator[bytes]:
+def _raw_chunks(array: NDArray[Any], data_type: int) -> Iterator[bytes]:
     """Yield the values in row-major order and little-endian, whatever the array's layout."""
     bits = DATA_TYPES[data_type].bits
     chunks = (_little_endian(part).tobytes() for part in _parts(array))

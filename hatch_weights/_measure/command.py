@@ -15,7 +15,7 @@ from pathlib import Path
 from ..runtime._shared import cache
 from ..runtime._shared.errors import WeightsError
 from . import command_hook
-from .processes import TIMEOUT_VARIABLE, MemorySampler, kill_tree, run_timeout
+from .processes import TIMEOUT_VARIABLE, MemorySampler, kill_tree, run_timeout, start_tree
 from .scratch import scratch_folder, size_on_disk, write_loader
 
 MODE_NAMES = {"source": "as it is", "shared": "share()", "low": 'share(memory="low")'}
@@ -87,9 +87,7 @@ def _run(command: Sequence[str], mode: str, scratch: Path) -> CommandRun:
     report, log = scratch / "report", scratch / "log"
     report.write_bytes(b"")
     paths = [str(scratch / "site"), os.environ.get("PYTHONPATH")]
-    environment = {
-        **os.environ,
-        "ORT_DISABLE_TELEMETRY": "1",
+    variables = {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         cache.VARIABLE: str(scratch / "cache"),
         command_hook.MODE_VARIABLE: mode,
@@ -97,8 +95,14 @@ def _run(command: Sequence[str], mode: str, scratch: Path) -> CommandRun:
     }
     shown, timeout = f"`{shlex.join(command)}`", run_timeout()
     started, cpu_before = time.perf_counter(), _cpu_of_children()
-    with log.open("wb") as output:
-        process = _start(command, environment, output.fileno())
+    try:
+        # Windows would look beside this Python first, and not on PATH as a shell does.
+        process = start_tree([shutil.which(command[0]) or command[0], *command[1:]], variables, log)
+    except OSError as error:
+        raise WeightsError(
+            f"{command[0]} cannot be started: {error.strerror}. Give the command as you would "
+            "type it, such as `hatch-weights measure -- python app.py`."
+        ) from None
     try:
         with MemorySampler(process.pid) as memory:
             status = process.wait(timeout)
@@ -119,26 +123,6 @@ def _run(command: Sequence[str], mode: str, scratch: Path) -> CommandRun:
     sessions = _sessions(report, shown)
     cpu_seconds = _cpu_of_children() - cpu_before
     return CommandRun(mode, memory.peak, memory.settled, seconds, cpu_seconds, sessions)
-
-
-def _start(
-    command: Sequence[str], environment: dict[str, str], output: int
-) -> subprocess.Popen[bytes]:
-    try:
-        return subprocess.Popen(
-            # Windows would look beside this Python first, and not on PATH as a shell does.
-            [shutil.which(command[0]) or command[0], *command[1:]],
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            env=environment,
-            start_new_session=True,
-        )
-    except OSError as error:
-        raise WeightsError(
-            f"{command[0]} cannot be started: {error.strerror}. Give the command as you would "
-            "type it, such as `hatch-weights measure -- python app.py`."
-        ) from None
 
 
 def _sessions(report: Path, shown: str) -> list[SessionStatus]:

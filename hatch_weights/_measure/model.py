@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .._build.models import ModelPlan, plan_model
@@ -20,27 +20,11 @@ from .._convert.structure import ScannedModel
 from ..runtime._shared.errors import WeightsError
 from .arrays import Feed, difference, read_arrays
 from .scratch import ScratchInstall, scratch_folder, size_on_disk
-from .worker import Job, Worker, WorkerError, WorkerReport, run_once
+from .worker import Figures, Job, Worker, WorkerError, run_once
 
 MODES = ("plain", "mapped", "prepared")
 _MAX_PRIVATE_SHARE = 0.8  # A mode is recommended if it keeps less of the source's memory.
 _MAX_SLOWDOWN = 1.15  # Of `mapped` mode, against the source.
-
-
-@dataclass(frozen=True)
-class Figures:
-    """One graph in one mode. `WorkerReport` explains the figures that come from it."""
-
-    private: int
-    private_once: int
-    peak: int  # During a run.
-    mapped: int
-    start: float
-    latency: float | None
-    identical: bool | None  # None if it could not run, or if the reference's own runs differ.
-    log: list[str]
-    run_error: str | None
-    problem: str | None = None  # How it fails, or errs beyond rounding, where the reference works.
 
 
 @dataclass(frozen=True)
@@ -132,7 +116,10 @@ def measure_model(
         report = ModelReport(model.resolved.size)
         say("Preparing")
         try:
-            report.preparing = _prepare(scratch)
+            first = run_once(scratch.preparing_job(MODEL))
+            peak = first.child_peak or first.start_peak  # If no child can start, the app prepares.
+            cache_size = size_on_disk(scratch.cache)
+            report.preparing = PreparingCost(first.start, peak, first.start_peak, cache_size)
         except WorkerError as error:
             report.notes.append(f"The prepared model {error}.")
         for name, graph in graphs.items():
@@ -160,12 +147,6 @@ def _feed_from(arrays: Feed, graph: ScannedModel) -> Feed | None:
     if set(inputs) <= {*arrays, *(tensor.name for tensor in graph.tensors)}:
         return {name: arrays[name] for name in inputs if name in arrays}
     return None
-
-
-def _prepare(scratch: ScratchInstall) -> PreparingCost:
-    opened = run_once(scratch.preparing_job(MODEL))
-    peak = opened.child_peak or opened.start_peak  # Where no child can start, the app prepares.
-    return PreparingCost(opened.start, peak, opened.start_peak, size_on_disk(scratch.cache))
 
 
 def _measure_graph(
@@ -199,26 +180,32 @@ def _measure_graph(
 class Comparison:
     """Measures jobs against a reference, which stays open so that the two can run alternately."""
 
-    def __init__(self, reference: Worker, seconds: float) -> None:
-        self._worker = reference
+    def __init__(self, worker: Worker, seconds: float) -> None:
+        self._worker = worker
         self._seconds = seconds
-        opened = reference.open()
-        has_run = not opened.run_error and bool(opened.runs[0])
-        is_repeatable = has_run and not difference(opened.runs[0], opened.runs[1])
-        self._expected = opened.runs[0] if is_repeatable else None
-        self._latency = statistics.median(self._time_alternately(reference)[0]) if has_run else None
-        self.reference = self._figures(opened, self._latency)
+        self.reference = found = worker.open()
+        if not found.run_error and found.runs[0]:
+            found.latency = statistics.median(self._time_alternately(worker)[0])
+            found.identical = None if difference(found.runs[0], found.runs[1]) else True
 
     def measure(self, job: Job) -> Figures:
         """Start a job, and compare its latency and outputs with the reference's."""
         with Worker(job) as worker:
-            opened = worker.open()
-            if self._latency is None or opened.run_error:
-                return self._figures(opened, None)
+            found = worker.open()
+            if self.reference.latency is None:
+                return found
+            if found.run_error:
+                return replace(found, problem=f"does not run: {found.run_error}")
             # Take a ratio of alternate runs, so that other load on the machine affects both.
             pairs = zip(*self._time_alternately(self._worker, worker), strict=True)
             ratio = statistics.median(own / reference for reference, own in pairs)
-        return self._figures(opened, self._latency * ratio)
+        found.latency = self.reference.latency * ratio
+        if self.reference.identical:
+            outputs = found.runs[0], self.reference.runs[0]
+            found.identical = not difference(*outputs)
+            if gap := difference(*outputs, ModelTestConfig.tolerance):
+                found.problem = f"has an output that {gap}"
+        return replace(found, runs=[])  # Outputs can be large.
 
     def _time_alternately(self, *workers: Worker) -> list[list[float]]:
         times: list[list[float]] = [[] for _ in workers]
@@ -227,24 +214,3 @@ class Comparison:
             for worker, seconds in zip(workers, times, strict=True):
                 seconds.append(worker.time_one_run())
         return times
-
-    def _figures(self, opened: WorkerReport, latency: float | None) -> Figures:
-        identical = problem = None
-        if opened.run_error and self._latency is not None:
-            problem = f"does not run: {opened.run_error}"
-        elif self._expected:
-            identical = not difference(opened.runs[0], self._expected)
-            gap = difference(opened.runs[0], self._expected, ModelTestConfig.tolerance)
-            problem = gap and f"has an output that {gap}"
-        return Figures(
-            private=opened.private,
-            private_once=opened.private_once,
-            peak=opened.run_peak,
-            mapped=opened.mapped,
-            start=opened.start,
-            latency=latency,
-            identical=identical,
-            log=opened.log,
-            run_error=opened.run_error,
-            problem=problem,
-        )

@@ -19,7 +19,7 @@ from ..runtime._shared.manifest import ModelEntry
 from .arrays import Feed, difference, read_arrays
 from .processes import format_memory
 from .scratch import ScratchInstall, scratch_folder, write_loader
-from .worker import WorkerError, WorkerReport, run_once
+from .worker import Figures, WorkerError, run_once
 from .workloads import Outputs
 
 
@@ -33,13 +33,13 @@ class ModelTestResults:
 
 @dataclass(frozen=True)
 class ModelTest:
-    """One model's `test`, with the paths of its graphs, inputs and expected outputs."""
+    """One model's `test`, with its graphs, and the inputs and expected outputs of each."""
 
     name: str
     settings: ModelTestConfig
     graphs: Mapping[str, ScannedModel | str]  # Each one's source, or else its installed path.
-    inputs: Mapping[str, Path] = field(default_factory=dict)
-    outputs: Mapping[str, Path] = field(default_factory=dict)
+    inputs: Mapping[str, Feed] = field(default_factory=dict)
+    outputs: Mapping[str, Feed] = field(default_factory=dict)
     must_run: bool = True  # Otherwise it may only load, if no inputs can be generated.
 
     @classmethod
@@ -50,7 +50,7 @@ class ModelTest:
         graphs = source.graphs if isinstance(source, ResolvedModel) else source
         test = config.test or ModelTestConfig(config.where)
 
-        def by_graph(files: Sequence[ArrayFile], *, may_be_empty: bool) -> dict[str, Path]:
+        def by_graph(files: Sequence[ArrayFile], *, may_be_empty: bool) -> dict[str, Feed]:
             found = {}
             for file in files:
                 graph = file.graph or (next(iter(graphs)) if len(graphs) == 1 else "")
@@ -59,12 +59,11 @@ class ModelTest:
                         f"{file.where}: give each file under the name of its graph, one of "
                         f"{', '.join(graphs)}.{suggestion(graph, graphs)}"
                     )
-                found[graph] = project.locate(file.path)
                 try:
-                    arrays = read_arrays(found[graph])
+                    found[graph] = read_arrays(project.locate(file.path))
                 except WeightsError as error:
                     raise WeightsError(f"{file.where}: {error}") from None
-                if not (arrays or may_be_empty):
+                if not (found[graph] or may_be_empty):
                     raise WeightsError(
                         f"{file.where}: {file.path} has no arrays, so it would check nothing. "
                         "Save the expected outputs with numpy.savez(path, name=array, ...)."
@@ -144,7 +143,7 @@ def _run(scratch: ScratchInstall, model_test: ModelTest, notes: list[str]) -> li
         graph: scratch.site / source if isinstance(source, str) else scratch.source_path(source)
         for graph, source in model_test.graphs.items()
     }
-    inputs: dict[str, Feed | None] = {g: read_arrays(p) for g, p in model_test.inputs.items()}
+    inputs: dict[str, Feed | None] = dict(model_test.inputs)
     for graph in [graph for graph in sources if graph not in inputs]:
         fix = "name the file under `test: inputs:`"
         inputs[graph], advice = scratch.generate_inputs(sources[graph], fix)
@@ -181,7 +180,7 @@ def _run(scratch: ScratchInstall, model_test: ModelTest, notes: list[str]) -> li
 
 
 def _output_problems(
-    model_test: ModelTest, found: Outputs, reference: WorkerReport, notes: list[str]
+    model_test: ModelTest, found: Outputs, reference: Figures, notes: list[str]
 ) -> Iterator[str]:
     test, (first, second) = model_test.settings, reference.runs
     for graph, outputs in found.items():
@@ -195,11 +194,10 @@ def _output_problems(
                 f"{model_test.name}: {graph} is not deterministic. Its own runs differ in "
                 f"{', '.join(unstable)}, which therefore cannot be compared."
             )
-        expectations: list[tuple[Where, str, Outputs]] = [
-            (test.where, "the source's", first[graph])
-        ]
-        if path := model_test.outputs.get(graph):
-            expectations.append((test.outputs[0].where, path.name, read_arrays(path)))
+        expectations = [(test.where, "the source's", first[graph])]
+        if graph in model_test.outputs:
+            file = next(file for file in test.outputs if (file.graph or graph) == graph)
+            expectations.append((file.where, file.path, model_test.outputs[graph]))
         for where, title, expected in expectations:
             for name, values in expected.items():
                 if name not in outputs:

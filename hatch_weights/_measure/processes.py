@@ -1,4 +1,4 @@
-"""Follow a process and its descendants from outside: sample their private memory, and stop them."""
+"""Start a process, sample its private memory with its descendants', and stop them all."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -35,8 +36,18 @@ def format_memory(size: int) -> str:
     return f"{size / 2**20:,.{decimals}f} MiB"
 
 
+def start_tree(
+    command: list[str], variables: Mapping[str, str], log: Path, **options: Any
+) -> subprocess.Popen[bytes]:
+    """Start a process in a group of its own, with more variables and with its output in a file."""
+    environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1", **variables}
+    with log.open("wb") as output:
+        options.update(stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        return subprocess.Popen(command, env=environment, start_new_session=True, **options)
+
+
 def kill_tree(process: subprocess.Popen[bytes]) -> None:
-    """Kill a process that was started with `start_new_session`, and what is left of its group."""
+    """Kill a process from `start_tree`, its descendants, and what is left of its group."""
     # Once a process has been waited for, its id may be another's.
     for descendant in _descendants(process.pid) if process.poll() is None else ():
         with suppress(psutil.Error):

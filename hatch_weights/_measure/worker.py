@@ -17,7 +17,14 @@ from typing import Any
 
 from ..runtime._shared.errors import WeightsError
 from . import workloads
-from .processes import DEFAULT_TIMEOUT, TIMEOUT_VARIABLE, MemorySampler, kill_tree, run_timeout
+from .processes import (
+    DEFAULT_TIMEOUT,
+    TIMEOUT_VARIABLE,
+    MemorySampler,
+    kill_tree,
+    run_timeout,
+    start_tree,
+)
 from .workloads import Outputs, one_line
 
 
@@ -30,20 +37,24 @@ class Job:
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class WorkerReport:
+@dataclass
+class Figures:
     """What a worker found as it loaded its workload and ran it twice."""
 
     start: float  # Seconds until it was ready.
     start_peak: int  # The most private bytes that it and its children had together until then.
     child_peak: int  # The most that one child had, such as the child that prepares a model.
-    run_peak: int  # The most private bytes that were added at any moment of the runs.
+    peak: int  # The most private bytes that were added at any moment of the runs.
     private: int  # Bytes added, after the runs if they worked.
     private_once: int  # After the first run. The second reserves more for activations.
     mapped: int  # Bytes of files that became resident, which all processes share.
     log: list[str]  # The loader's warnings.
     runs: list[Outputs]
     run_error: str | None
+    # A comparison with a reference adds these, as far as both can run.
+    latency: float | None = None
+    identical: bool | None = None  # Stays None if the reference's own runs differ.
+    problem: str | None = None  # How it fails, or errs beyond rounding, where the reference works.
 
 
 class WorkerError(WeightsError):
@@ -65,21 +76,13 @@ class Worker:
             f"from {workloads.__name__} import serve\n"
             f"serve(Connection({theirs.fileno()}))"
         )
-        environment = {
-            **os.environ,
-            "ORT_DISABLE_TELEMETRY": "1",
-            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-            **job.environment,
-        }
-        with theirs, (self._folder / "log").open("wb") as log:
-            self._process = subprocess.Popen(
+        path = os.pathsep.join(map(os.path.abspath, sys.path))
+        with theirs:
+            self._process = start_tree(
                 [sys.executable, "-c", code],
+                {"PYTHONPATH": path, **job.environment},
+                self._folder / "log",
                 cwd=self._folder,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=log,
-                env=environment,
-                start_new_session=True,  # So that its own children can be stopped with it.
                 **_handing_over(theirs.fileno()),
             )
 
@@ -90,7 +93,7 @@ class Worker:
         with self._temporary, self._connection:
             kill_tree(self._process)
 
-    def open(self) -> WorkerReport:
+    def open(self) -> Figures:
         """Load the workload and run it twice."""
         # The worker says its own id, since a venv's python.exe only launches the real one. The
         # user's timeout is for the model, and may be too short for Python to start.
@@ -101,11 +104,11 @@ class Worker:
             raise WorkerError(f"does not load: {started['error']}")
         with MemorySampler(self.pid) as running:
             ran = self._call("run_twice")
-        return WorkerReport(
+        return Figures(
             start=started["seconds"],
             start_peak=starting.peak,
             child_peak=starting.largest_descendant,
-            run_peak=max(running.peak - started["baseline"], ran["private_once"], ran["private"]),
+            peak=max(running.peak - started["baseline"], ran["private_once"], ran["private"]),
             runs=[pickle.loads(path.read_bytes()) for path in sorted(self._folder.glob("run-*"))],
             **ran,
         )
@@ -135,7 +138,7 @@ class Worker:
         )
 
 
-def run_once(job: Job) -> WorkerReport:
+def run_once(job: Job) -> Figures:
     """Open and run a job in a process that ends afterwards."""
     with Worker(job) as worker:
         return worker.open()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import gc
 import importlib.util
-import logging
+import logging.handlers
 import os
 import pickle
 import pkgutil
@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from ..runtime._shared.memory import private_memory, read_figures
 from .arrays import Feed, guesses
@@ -131,13 +131,13 @@ class _Runner:
     def start(self, workload: str, arguments: dict[str, Any]) -> dict[str, Any]:
         try:
             start: Start = pkgutil.resolve_name(workload)(**arguments)
-            self._warnings = _LoaderWarnings()
-            logging.getLogger().addHandler(self._warnings)
+            self._log = logging.handlers.BufferingHandler(sys.maxsize)
+            logging.getLogger().addHandler(self._log)
             self._baseline, started = _own_memory(), time.perf_counter()
             self._run = start()
         except Exception as error:
             return {"error": one_line(error) or repr(error)}
-        return {"seconds": time.perf_counter() - started, "baseline": self._baseline.private}
+        return {"seconds": time.perf_counter() - started, "baseline": self._baseline[0]}
 
     def run_twice(self) -> dict[str, Any]:
         sizes, run_error = [_own_memory()], None
@@ -151,12 +151,14 @@ class _Runner:
                 sizes.append(_own_memory())
         except Exception as error:
             run_error = one_line(error)
-        after_one, last = sizes[:2][-1], sizes[-1]
+        private, mapped = self._baseline
+        (private_once, _), (private_now, mapped_now) = sizes[:2][-1], sizes[-1]
+        warnings = (record for record in self._log.buffer if record.levelno >= logging.WARNING)
         return {
-            "private": max(last.private - self._baseline.private, 0),
-            "private_once": max(after_one.private - self._baseline.private, 0),
-            "mapped": max(last.mapped - self._baseline.mapped, 0),
-            "log": self._warnings.messages,
+            "private": max(private_now - private, 0),
+            "private_once": max(private_once - private, 0),
+            "mapped": max(mapped_now - mapped, 0),
+            "log": [record.getMessage() for record in warnings if record.name.endswith("_weights")],
             "run_error": run_error,
         }
 
@@ -166,27 +168,8 @@ class _Runner:
         return time.perf_counter() - started
 
 
-class _LoaderWarnings(logging.Handler):
-    """Collects the warnings that the loader logs."""
-
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.messages: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.name.endswith("_weights"):
-            self.messages.append(record.getMessage())
-
-
-class _Memory(NamedTuple):
-    """A process's private bytes, and the resident bytes of the files that it maps."""
-
-    private: int
-    mapped: int
-
-
-def _own_memory() -> _Memory:
+def _own_memory() -> tuple[int, int]:
+    """This process's private bytes, and the resident bytes of the files that it maps."""
     gc.collect()
     figures = read_figures(Path("/proc/self/status"))
-    mapped = figures.get("RssFile", 0) + figures.get("RssShmem", 0)
-    return _Memory(private_memory(os.getpid()), mapped)
+    return private_memory(os.getpid()), figures.get("RssFile", 0) + figures.get("RssShmem", 0)

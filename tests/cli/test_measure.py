@@ -1,6 +1,7 @@
 import os
 import sys
 import tempfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from hatch_weights import WeightsError
 from hatch_weights._convert import conversion
 from hatch_weights._measure.arrays import guesses
-from hatch_weights._measure.model import Figures, ModelReport, measure_model
+from hatch_weights._measure.model import ModelReport, measure_model
 from hatch_weights._measure.worker import Job, run_once
 from tests.support import models, needs
 from tests.support.apps import snapshot
@@ -48,7 +49,7 @@ def test_every_graph_is_measured_in_every_mode_and_nothing_is_left(cli, tmp_path
 @needs.proc
 def test_the_peak_counts_memory_that_a_run_has_given_back():
     opened = run_once(Job("tests.support.spike:workload", {"size": 100_000_000}))
-    assert opened.private < 10e6 < 95e6 < opened.run_peak < 120e6
+    assert opened.private < 10e6 < 95e6 < opened.peak < 120e6
 
 
 @pytest.mark.parametrize(
@@ -63,7 +64,7 @@ def test_the_peak_counts_memory_that_a_run_has_given_back():
 )
 def test_a_mode_that_takes_more_memory_is_never_recommended(private, wanted):
     modes = zip(("source", "plain", "mapped", "prepared"), private, strict=True)
-    rows = {mode: Figures(size, size, size, 0, 1, 1, True, [], None) for mode, size in modes}
+    rows = {mode: SimpleNamespace(private=size, latency=1, problem=None) for mode, size in modes}
     assert ModelReport(1, {"m.onnx": rows}).recommendation()[0] == wanted
 
 

@@ -1,1 +1,0 @@
-from .conversion import Report as Report  # TEMPORARY
