@@ -73,7 +73,7 @@ class _Search:
                 paths = self._files_read(read, trail)
                 if graph := self._surely_meant(paths):
                     yield self._finding(read, "bytes", graph)
-                elif graph := self._possibly_meant(paths):
+                elif graph := self._possibly_meant(paths, unless=(_GIVEN,)):
                     yield self._finding(call, "bytes", graph)
 
     def path_calls(self) -> Iterator[ModelRead]:
@@ -86,8 +86,11 @@ class _Search:
                     yield self._finding(call, "copy", graph)
         for name in ("load", "load_model"):
             for call in code.calls_of(name, clues=("onnx",)):
-                is_onnx = code.imported_name(call.func) == f"onnx.{name}" and _loads_data(call)
-                if is_onnx and (graph := self._possibly_meant(self._paths(_first_argument(call)))):
+                if code.imported_name(call.func) != f"onnx.{name}" or not _loads_data(call):
+                    continue
+                # Tools that export or quantize load models from all kinds of unknown folders.
+                paths = self._paths(_first_argument(call))
+                if graph := self._possibly_meant(paths, unless=(_GIVEN, "*")):
                     yield self._finding(call, "onnx.load", graph)
 
     def _finding(self, call: ast.expr, kind: _Kind, graph: str) -> ModelRead:
@@ -102,13 +105,13 @@ class _Search:
                 return graph
         return None
 
-    def _possibly_meant(self, paths: list[str]) -> str | None:
+    def _possibly_meant(self, paths: list[str], *, unless: tuple[str, ...]) -> str | None:
         """The graph that a path can stand for.
 
-        A path that starts with a caller's value is taken for the user's own model, unless the code
-        never names the package's model: then that comes from a configuration file.
+        A path that starts with one of `unless` is taken for the user's own model. But if the code
+        never names the package's model, that comes from a configuration file and may be any path.
         """
-        own = (path for path in paths if not (path.startswith(_GIVEN) and self._names_a_model))
+        own = (path for path in paths if not (path.startswith(unless) and self._names_a_model))
         return self._surely_meant(paths) or next(filter(None, map(self._graph_at, own)), None)
 
     def _graph_at(self, path: str) -> str | None:
@@ -150,6 +153,8 @@ class _Search:
                 return [] if value is None else [str(value).replace("\\", "/")]
             case ast.Name(id="__file__"):
                 return [self._code.scope_of[node].member]
+            case ast.Name(id="__package__"):
+                return _folders([self._code.scope_of[node].member])
             case ast.JoinedStr(values=parts):
                 return _joined("", map(of, parts))
             case ast.FormattedValue(value=value, format_spec=None):

@@ -20,8 +20,8 @@ BROKEN = {
     "bytes": "ort.InferenceSession(MODEL.read_bytes())  # !",
     "a name made at run time": """
         def start(name):
-            return rt.InferenceSession(  # !
-                files(__package__).joinpath(f"{name}.onnx").read_bytes()
+            return rt.InferenceSession(
+                files(__package__).joinpath(f"{name}.onnx").read_bytes()  # !
             )
     """,
     "a name with a placeholder": "InferenceSession((HERE / ('m%s.onnx' % v)).read_bytes())  # !",
@@ -70,6 +70,7 @@ BROKEN = {
     "bytes of every model": "[start(path.read_bytes()) for path in HERE.glob('*.onnx')]  # !",
     "bytes by suffix": "start((HERE / 'm').with_suffix('.onnx').read_bytes())  # !",
     "a hash that is stored elsewhere": "import hashlib\nhashlib.md5(MODEL.read_bytes())  # !",
+    "onnx.load in the package's folder": "import onnx\nonnx.load(HERE / choose())  # !",
     "a copy": "import shutil\nshutil.copy(MODEL, cache)  # !",
 }
 SOUND = {
@@ -118,6 +119,7 @@ SOUND = {
                 return self.path.read_bytes()
     """,
     "a small model of the same name": "InferenceSession((HERE / 'small/m.onnx').read_bytes())",
+    "an exported model": "import onnx\nonnx.load(export(network))",
     "a download": "open(cache, 'rb')\nurlopen('https://example.org/m.onnx').read()",
     "the first bytes": "is_pointer = open(MODEL, 'rb').read(7) == b'version'",
     "a copy of another file": "import shutil\nshutil.copy(source, MODEL)",
