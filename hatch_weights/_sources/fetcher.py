@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import glob
+import json
 import posixpath
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -11,13 +13,15 @@ from urllib.parse import quote, unquote, urlsplit
 
 from .._config import paths, values
 from .._config.model import ModelConfig, Source
-from .._content import SourceFile
+from .._content import SourceFile, read_all
 from .._convert import formats
 from .._convert.external import beside
+from .._convert.scan import require_whole
 from .._editable.matching import Search
 from ..runtime._shared.errors import WeightsError
 from . import downloads, hub
-from .validation import validate_download
+
+_MARKUP = (".htm", ".html", ".md", ".svg", ".xhtml", ".xml")
 
 
 @dataclass(frozen=True)
@@ -51,18 +55,17 @@ class Fetcher:
             fetched = self.local(self.path_of(source.address), is_hashed=bool(source.sha256))
         else:
             fetched = _download(source)
-        if source.sha256 not in (None, fetched.sha256):
-            validate_download(fetched.file, is_graph=is_graph)
-            raise _mismatch_error(fetched, str(source.sha256))
-        if source.kind != "path" and not source.sha256 and not _is_pinned(source):
-            validate_download(fetched.file, is_graph=is_graph)
-            needed = "a sha256 or a commit" if source.kind == "hf" else "a sha256"
-            raise WeightsError(
-                f"{source.public} needs {needed}. Run `hatch-weights pin`. Or, if you trust what "
-                "was just downloaded, add:\n"
-                f"    sha256: {fetched.sha256}"
-            )
-        return fetched
+        needs_no_hash = source.kind == "path" or _is_pinned(source)
+        if fetched.sha256 == source.sha256 or (needs_no_hash and not source.sha256):
+            return fetched
+        _require_real_file(fetched.file, is_graph=is_graph)
+        if source.sha256:
+            raise _mismatch_error(fetched, source.sha256)
+        needed = "a sha256 or a commit" if source.kind == "hf" else "a sha256"
+        raise WeightsError(
+            f"{source.public} needs {needed}. Run `hatch-weights pin`. Or, if you trust what "
+            f"was just downloaded, add:\n    sha256: {fetched.sha256}"
+        )
 
     def local(self, path: str, *, is_hashed: bool = False) -> Fetched:
         """The file at a path from the project's root."""
@@ -143,7 +146,7 @@ class Fetcher:
 def download_and_hash(source: Source, *, is_graph: bool) -> str:
     """The SHA-256 of what a remote source gives now, whatever hash models.yaml has for it."""
     fetched = _download(replace(source, sha256=None))
-    validate_download(fetched.file, is_graph=is_graph)
+    _require_real_file(fetched.file, is_graph=is_graph)
     return str(fetched.sha256)
 
 
@@ -177,3 +180,30 @@ def _mismatch_error(fetched: Fetched, expected: str) -> WeightsError:
         f"{fetched.file.name} does not match its sha256, {expected}. If it was meant to change, "
         f"use:\n    sha256: {fetched.sha256}"
     )
+
+
+def _require_real_file(file: SourceFile, *, is_graph: bool) -> None:
+    """Before a hash is offered, refuse a Git LFS pointer, a login page or a truncated file."""
+    head = formats.head_of(file)
+    suffix = posixpath.splitext(file.name.partition("?")[0])[1].lower()
+    if problem := formats.lfs_pointer_problem(head) or (
+        suffix not in _MARKUP and formats.web_page_problem(head)
+    ):
+        raise WeightsError(f"{file.name} {problem}")
+    if is_graph or suffix == ".onnx":
+        require_whole(file)
+    elif (suffix == ".json" and not _is_json(file)) or (
+        head.startswith(b"PK\3\4") and not zipfile.is_zipfile(file.path)
+    ):
+        raise WeightsError(
+            f"{file.name} seems to be cut short or damaged. Download it again. If the file is "
+            "correct, get its hash with `sha256sum` and add it to models.yaml yourself."
+        )
+
+
+def _is_json(file: SourceFile) -> bool:
+    try:
+        json.loads(read_all(file))
+    except ValueError:
+        return False
+    return True

@@ -222,9 +222,8 @@ def _has_hash(path: Path, sha256: str, known: str | None) -> bool:
 def _save_note(place: HubAddress, fact: object) -> None:
     """Keep a file's hash or a repository's listing, so that later builds need no network."""
     with suppress(WeightsError):
-        write_together(
-            {cache.area(AREA) / f"{fingerprint(*place)}.json": json.dumps(fact).encode()}
-        )
+        note = cache.area(AREA) / f"{fingerprint(*place)}.json"
+        write_together({note: json.dumps(fact).encode()})
 
 
 def _read_note(place: HubAddress) -> Any:

@@ -7,9 +7,8 @@ import io
 import json
 import os
 import sys
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from . import _catalog, _download, _entry, _inventory
 from ._catalog import MissingExtraError, NotDownloadedError
@@ -24,6 +23,27 @@ from ._shared import cache
 from ._shared.errors import CacheUnavailableError, WeightsError
 from ._shared.manifest import Download
 from ._shared.units import format_size
+
+
+class _Subject(NamedTuple):
+    """What a command acts on: a model of the manifest, or a file that was opened by its path."""
+
+    name: str
+    entries: Entries
+    model: ModelFiles | None = None  # Only of a listed model, and not before it is downloaded.
+    download: Download | None = None
+
+
+def _listed(name: str) -> _Subject:
+    model, pin = None, _catalog.entry_of(name)["wheel"]
+    with suppress(NotDownloadedError):
+        model = _catalog.find(name, may_download=False)
+    entries = _inventory.entries_of(model) if model else {}
+    download = pin.get("download") if pin else None
+    with suppress(CacheUnavailableError):  # An installed model wheel needs no cache.
+        if download and (entry := _download.find(download)):
+            entries[entry.path] = entry.record
+    return _Subject(name, entries, model, download)
 
 
 def _prepare(name: str) -> str:
@@ -45,24 +65,25 @@ def _cpus(is_portable: bool) -> str:
     return f"every {architecture()} CPU" if is_portable else "one kind of CPU only"
 
 
-def _verify(name: str) -> str:
-    if not (model := _if_present(name)):
-        return "not downloaded"
-    Model(model).verify()
-    return "ok"
+def _verify(subject: _Subject) -> str:
+    if subject.model:
+        Model(subject.model).verify()
+    else:
+        _inventory.verify(subject.name, subject.entries)
+    return "not downloaded" if subject.download and not subject.model else "ok"
 
 
-def _clear(name: str) -> str:
-    entries = _entries_of(name, _if_present(name))
-    if download := _download_of(name):
-        # A download that is unfinished or damaged is not among the entries.
-        path = _download.path_of(download)
-        _inventory.clear([each for each in _entry.all_paths() if cache.key_of(each) == path.name])
-    return _clear_entries(name, entries)
+def _clear(subject: _Subject) -> str:
+    # A download that is unfinished or damaged has its key, but is not among the entries.
+    key = subject.download and _download.path_of(subject.download).name
+    downloads = [path for path in _entry.all_paths() if cache.key_of(path) == key]
+    _inventory.clear({*subject.entries, *downloads})
+    return f"cache entries removed: {len(_cache_facts(subject.entries))}"
 
 
-def _facts(name: str) -> dict[str, Any]:
-    model, listed, download = _if_present(name), _catalog.entry_of(name), _download_of(name)
+def _facts(subject: _Subject) -> dict[str, Any]:
+    name, entries, model, download = subject
+    listed = _catalog.entry_of(name)
     return {
         "name": name,
         "size": model.size if model else None,
@@ -71,59 +92,24 @@ def _facts(name: str) -> dict[str, Any]:
         "origin": listed["origin"]["source"],
         "license": listed["license"],
         "download": {**download, "present": model is not None} if download else None,
-        "cache": _cache_facts(_entries_of(name, model)),
+        "cache": _cache_facts(entries),
     }
 
 
-def _info(name: str) -> str:
-    facts = _facts(name)
-    download, layout = facts["download"], "externalized" if facts["externalized"] else "inline"
-    if download and not download["present"]:
-        summary = f"not downloaded ({format_size(download['size'])})"
+def _info(subject: _Subject) -> str:
+    name, entries, model, download = subject
+    if model:
+        lines = [f"{format_size(model.size)}, {'externalized' if model.data else 'inline'}"]
+        lines += [f"  graph:   {model.where(graph)}" for graph in model.graphs]
+    elif download:
+        lines = [f"not downloaded ({format_size(download['size'])})"]
     else:
-        summary = f"{format_size(facts['size'])}, {layout}"
-    lines = [
-        summary,
-        *(f"  graph:   {graph}" for graph in facts["graphs"]),
-        f"  origin:  {facts['origin']}",
-        *([f"  address: {download['url']}"] if download else []),
-        f"  license: {facts['license'] or 'not stated'}",
-    ]
-    return "\n".join(lines + _cache_lines(facts["cache"]))
-
-
-def _if_present(name: str) -> ModelFiles | None:
-    """The model, unless it would have to be downloaded."""
-    try:
-        return _catalog.find(name, may_download=False)
-    except NotDownloadedError:
-        return None
-
-
-def _download_of(name: str) -> Download | None:
-    pin = _catalog.entry_of(name)["wheel"]
-    return pin.get("download") if pin else None
-
-
-def _entries_of(name: str, model: ModelFiles | None) -> Entries:
-    entries = _inventory.entries_of(model) if model else {}
-    if (download := _download_of(name)) and (entry := _download.find(download)):
-        entries[entry.path] = entry.record
-    return entries
-
-
-def _verify_entries(path: str, entries: Entries) -> str:
-    _inventory.verify(path, entries)
-    return "ok"
-
-
-def _clear_entries(_: str, entries: Entries) -> str:
-    _inventory.clear(entries)
-    return f"cache entries removed: {len(_cache_facts(entries))}"
-
-
-def _show_entries(_: str, entries: Entries) -> str:
-    return "\n".join(["opened by its path", *_cache_lines(_cache_facts(entries))])
+        return "\n".join(["opened by its path", *_cache_lines(entries)])
+    listed = _catalog.entry_of(name)
+    lines += [f"  address: {download['url']}"] if download else []
+    lines.append(f"  origin:  {listed['origin']['source']}")
+    lines.append(f"  license: {listed['license'] or 'not stated'}")
+    return "\n".join(lines + _cache_lines(entries))
 
 
 def _cache_facts(entries: Entries) -> list[dict[str, Any]]:
@@ -141,20 +127,19 @@ def _cache_facts(entries: Entries) -> list[dict[str, Any]]:
     return found
 
 
-def _cache_lines(entries: list[dict[str, Any]]) -> list[str]:
+def _cache_lines(entries: Entries) -> list[str]:
     lines = []
-    for each in entries:
+    for each in _cache_facts(entries):
         cpus = "" if each["portable"] is None else f" and {_cpus(each['portable'])}"
         lines.append(f"{each['path']} ({each['kind']}{cpus}, {format_size(each['size'])})")
     return [f"  cache:   {line}" for line in lines or [f"nothing in {cache.root()}"]]
 
 
-# What each command does for a listed model, and for the entries of a file that was opened by path.
-_COMMANDS = {
-    "prepare": (_prepare, None, "download, optimize and prepack the models into the cache"),
-    "verify": (_verify, _verify_entries, "check the models and their cache entries by SHA-256"),
-    "info": (_info, _show_entries, "show the models and what the cache holds for them"),
-    "clear": (_clear, _clear_entries, "remove the models' cache entries"),
+_SUMMARIES = {
+    "prepare": "download, optimize and prepack the models into the cache",
+    "verify": "check the models and their cache entries by SHA-256",
+    "info": "show the models and what the cache holds for them",
+    "clear": "remove the models' cache entries",
 }
 
 
@@ -163,7 +148,7 @@ def _parser() -> argparse.ArgumentParser:
         prog=f"python -m {__package__}", epilog=f"{cache.VARIABLE} moves the cache."
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    for command, (*_, summary) in _COMMANDS.items():
+    for command, summary in _SUMMARIES.items():
         sub = commands.add_parser(command, help=summary, description=summary)
         sub.add_argument("models", nargs="*", metavar="MODEL", help="default: all")
         if command == "clear":
@@ -179,21 +164,19 @@ def _parser() -> argparse.ArgumentParser:
 
 def _for_each(command: str, named: list[str], is_json: bool) -> int:
     """Run a command for the named models, or for all. One failure does not stop the others."""
-    for_model, for_path, _ = _COMMANDS[command]
     names = named or (_catalog.names() if _catalog.has_manifest() else [])
-    tasks: list[tuple[str, Callable[[], object]]] = [
-        (name, partial(_facts if is_json else for_model, name)) for name in names
-    ]
-    by_path = _inventory.entries_by_path() if for_path and not named else {}
-    if for_path and not is_json:
-        tasks += [(path, partial(for_path, path, entries)) for path, entries in by_path.items()]
+    by_path = {} if named or command == "prepare" else _inventory.entries_by_path()
     status, models = 0, []
-    for name, task in tasks:
+    for name in names if is_json else [*names, *by_path]:
         try:
-            if is_json:
-                models.append(task())
+            if command == "prepare":
+                print(f"{name}: {_prepare(name)}")
+            elif is_json:
+                models.append(_facts(_listed(name)))
             else:
-                print(f"{name}: {task()}")
+                run = {"verify": _verify, "info": _info, "clear": _clear}[command]
+                subject = _Subject(name, by_path[name]) if name in by_path else _listed(name)
+                print(f"{name}: {run(subject)}")
         except WeightsError as error:
             print(error, file=sys.stderr)
             if named or not isinstance(error, MissingExtraError):
