@@ -28,9 +28,10 @@ def path_of(model: ModelFiles, name: str) -> Path:
     """A path that any program can open. A graph has its data and the other files beside it."""
     is_graph = name in model.graphs
     path = model.where(name)
-    is_scattered = not (model.is_built or model.path or model.real_folder(list(model.files)))
-    if isinstance(model.store, Archive) or is_scattered:
-        return below(copy_to_cache(model, model.files if is_graph else [name]), name)
+    beside = list(model.files) if is_graph else [name]
+    is_editable = not (model.is_built or model.path)
+    if isinstance(model.store, Archive) or (is_editable and not model.real_folder(beside)):
+        return below(copy_to_cache(model, beside), name)
     model.confirm(model.weights if is_graph else [name])
     folder = model.real_folder(model.weights) if is_graph else None
     return below(folder, name) if folder else path
@@ -43,12 +44,12 @@ def span_of(model: ModelFiles, name: str) -> Span:
 
 def copy_to_cache(model: ModelFiles, names: Collection[str]) -> Path:
     """A folder that has these files. It stays for as long as this process lives."""
-    path, user = _entry.path_for(model.fingerprint), model.user("copied", model.fingerprint)
+    path, user = cache.path_for(model.fingerprint), model.user("copied", model.fingerprint)
     try:
         if not (entry := Entry.find(path)):
-            with _entry.writing(path):
+            with cache.writing(path):
                 if not _entry.read_record(path):
-                    with _entry.drafting(path) as draft:
+                    with cache.drafting(path) as draft:
                         _entry.publish(draft, path, "copied", {}, user)
                 entry = Entry.find(path)
         if not entry:
@@ -64,7 +65,7 @@ def add_copies(model: ModelFiles, names: Collection[str], entry: Entry) -> None:
     """Copy the files that an entry lacks into it, and keep it for as long as this process lives."""
     wanted = {name: FileEntry(size=model.files[name], sha256=model.hashes[name]) for name in names}
     if not wanted.items() <= entry.record["files"].items():
-        with _entry.writing(entry.path):
+        with cache.writing(entry.path):
             record = _entry.read_record(entry.path)  # Another process may have added files.
             if not record or any(record["files"].get(n, f) != f for n, f in wanted.items()):
                 raise CacheUnavailableError(f"{entry.path} changed meanwhile. Try again.")

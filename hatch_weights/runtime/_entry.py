@@ -11,8 +11,8 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
@@ -25,14 +25,12 @@ from ._shared.log import LOADER
 from ._shared.manifest import FileEntry, fingerprint
 from ._store import store_at
 
-_AREA = "entries"
 _RECORD = "entry.json"
 _USERS = "users"  # This folder of an entry has a marker file for each user.
-_PATIENCE = 10  # Seconds for which the holder of a lock may show no sign of life.
+_MONTH = 30 * cache.DAY
 
 _STARTED = os.getpid(), time.time_ns() - 10**7  # A file's clock lags by a tick.
 
-_lifelong_leases: dict[Path, Lease] = {}
 _users_seen: set[User] = set()
 
 
@@ -74,7 +72,6 @@ class Entry(NamedTuple):
         """Raises CacheUnavailableError if another user could have written the entry."""
         with suppress(FileNotFoundError, NotADirectoryError):
             lease = cache.lease(path)
-            cache.trusted_area(_AREA)
             if record := read_record(path):
                 return cls(path, record, lease)
         return None
@@ -83,56 +80,17 @@ class Entry(NamedTuple):
     def folder(self) -> Path:
         return self.path / self.record["folder"]
 
-    @property
-    def checked_at(self) -> int:
-        """When the files that this entry was made from were last hashed, in nanoseconds."""
-        return (self.path / _RECORD).stat().st_mtime_ns
-
-    def mark_checked(self) -> None:
-        with suppress(OSError):  # The cache may be read-only.
-            os.utime(self.path / _RECORD)
-
     def keep_for_life(self) -> None:
-        """For an entry whose path is handed out, and so may be opened at any later time."""
-        _lifelong_leases[self.path] = self.lease
+        cache.lifelong_leases[self.path] = self.lease
 
 
-def path_for(key: str) -> Path:
-    """Where the entry for this key is or will be. This creates nothing."""
-    return cache.root() / _AREA / key
-
-
-def all_paths() -> list[Path]:
-    """The entries of every model and app, and the drafts, whose suffix is `.partial`."""
-    return cache.entries(_AREA)
-
-
-def drafts_of(path: Path) -> list[Path]:
-    """The drafts of an entry. While its lock is held, they are those of processes that died."""
-    return [draft for draft in cache.entries(_AREA, cache.key_of(path)) if draft.suffix]
-
-
-def starting_with(prefix: str) -> list[Path]:
-    """The finished entries whose key starts like this."""
-    return [path for path in cache.entries(_AREA, prefix) if not path.suffix]
-
-
-def writing(path: Path) -> AbstractContextManager[None]:
-    """Hold an entry's lock. Raises TimeoutError if its holder seems to be suspended."""
-    cache.trusted_area(_AREA)
-    return cache.writing(path, patience=_PATIENCE)
-
-
-@contextmanager
-def drafting(path: Path) -> Iterator[Path]:
-    """A folder to fill and publish. It is left behind only if the process is made to exit."""
-    draft = cache.new_draft(path)
-    try:
-        yield draft
-    except (Exception, KeyboardInterrupt):
-        with suppress(OSError):
-            cache.discard(draft)
-        raise
+# TEMPORARY
+path_for, writing, drafts_of, all_paths = (
+    cache.path_for,
+    cache.writing,
+    cache.drafts_of,
+    cache.entries,
+)
 
 
 def read_record(path: Path) -> Record | None:
@@ -171,25 +129,18 @@ def publish(
     (draft / _USERS).mkdir(exist_ok=True)
     (draft / _USERS / user.name).write_bytes(_marker_of(user))
     write_record(draft, Record(kind=kind, folder=folder.name, files=files, details=details))
-    discard(path, is_damaged=read_record(path) is None)
+    cache.discard(path, is_damaged=read_record(path) is None)
     draft.rename(path)
     _users_seen.add(user)
-    for earlier in drafts_of(path):
+    for earlier in cache.drafts_of(path):
         cache.discard(earlier)
-
-
-def discard(path: Path, *, is_damaged: bool = False) -> None:
-    """Remove an entry whose lock is held. Raises BlockingIOError if it is in use."""
-    if is_damaged:
-        _lifelong_leases.pop(path, None)
-    cache.discard(path, is_damaged=is_damaged)
 
 
 def remove(path: Path, *, is_damaged: bool = False) -> None:
     """Remove an entry, or raise a WeightsError that says why that cannot be done."""
     try:
-        with cache.writing(path, patience=_PATIENCE):
-            discard(path, is_damaged=is_damaged)
+        with cache.writing(path):
+            cache.discard(path, is_damaged=is_damaged)
     except (BlockingIOError, TimeoutError):
         raise WeightsError(
             f"{path} is in use, and was not removed. Stop the processes that use it and try again."
@@ -214,17 +165,17 @@ def note_use(path: Path, user: User, *, on_any_host: bool = False) -> None:
     marker = path / _USERS / (user.name if on_any_host else user.on_this_host)
     _users_seen.add(user)
     with suppress(OSError):  # The cache may be read-only.
-        if _read_marker(marker).get("version") == user.version:
-            cache.mark_used(marker)
-        else:
+        if _read_marker(marker).get("version") != user.version:
             marker.write_bytes(_marker_of(user))
             prune(user)
+        elif cache.age(marker) > cache.DAY:
+            os.utime(marker)
 
 
 def is_prepared_graph(file: Path) -> bool:
     """Whether a file is a prepared graph in an entry, as in a folder that `folder()` gave."""
     for folder, path in pairwise(file.parents):
-        if path.parent.name == _AREA and (record := read_record(path)):
+        if path.parent.name == cache.AREA and (record := read_record(path)):
             name = file.relative_to(folder).as_posix()
             return record["kind"] == "prepared" and name in record["details"]["made"]
     return False
@@ -258,15 +209,15 @@ def prune(
                 ended.append(marker)
         return ended
 
-    for path in all_paths():
-        with suppress(OSError):
+    for path in cache.entries():
+        with suppress(OSError, WeightsError):
             if not (path.suffix or ended_uses(list((path / _USERS).glob("*")))):
                 continue
             with cache.writing(path, wait=False):
                 if path.suffix:
                     _prune_draft(path)
                 elif (ended := ended_uses(markers := list((path / _USERS).glob("*")))) == markers:
-                    discard(path)
+                    cache.discard(path)
                 else:
                     for marker in ended:
                         marker.unlink()
@@ -275,12 +226,12 @@ def prune(
 @atexit.register
 def _prune_at_exit() -> None:
     """Leave no copy of a model whose file is deleted. People decrypt models to temporary files."""
-    if not (files := {user: Path(user.file) for user in list(_users_seen) if user.file}):
-        return
-    _lifelong_leases.clear()
-    for user in (user for user, file in files.items() if _is_temporary(file)):
-        prune(user._replace(version=""))
-    prune(None, of_deleted_files=True)
+    files = {user: Path(user.file) for user in list(_users_seen) if user.file}
+    if files or "multiprocessing" in sys.modules:  # Its workers run no exit handlers of their own.
+        cache.lifelong_leases.clear()
+        for user in (user for user, file in files.items() if _is_temporary(file)):
+            prune(user._replace(version=""))
+        prune(None, of_deleted_files=True)
 
 
 def _is_temporary(file: Path) -> bool:
@@ -298,7 +249,7 @@ def _is_temporary(file: Path) -> bool:
 
 def prune_drafts(path: Path) -> None:
     """Free the room that dead processes took for an entry whose lock is held."""
-    for draft in drafts_of(path):
+    for draft in cache.drafts_of(path):
         _prune_draft(draft)
 
 
@@ -306,7 +257,7 @@ def _prune_draft(draft: Path) -> None:
     """Its top-level files stay for a while, as they let the next attempt learn from this one."""
     for folder in filter(Path.is_dir, list(draft.iterdir())):
         remove_folder(folder)
-    if cache.is_unused(draft):
+    if cache.age(draft) > _MONTH:
         cache.discard(draft)
 
 
@@ -334,7 +285,7 @@ def _has_lapsed(marker: Path, facts: dict[str, Any], of_deleted_files: bool) -> 
     # A file is not deleted just because it is on a volume that this container does not have.
     if file and is_absent and _nearest_existing(file).stat().st_dev == facts["device"]:
         return True
-    return cache.is_unused(marker)
+    return cache.age(marker) > _MONTH
 
 
 def _nearest_existing(file: str) -> Path:

@@ -11,6 +11,7 @@ from . import _entry
 from ._entry import Record
 from ._files import ModelFiles
 from ._prepared import name_in
+from ._shared import cache
 from ._shared.errors import WeightsError
 
 Entries = dict[Path, Record]
@@ -18,14 +19,13 @@ Entries = dict[Path, Record]
 
 def entries_of(model: ModelFiles) -> Entries:
     """The entries that have graphs or copies of this version of a model."""
-    found = {}
-    for path, record in _whole_entries():
+
+    def has_it(path: Path, record: Record) -> bool:
         if record["kind"] == "prepared":
-            if any(name_in(record, model, graph) for graph in model.graphs):
-                found[path] = record
-        elif path.name == model.fingerprint:
-            found[path] = record
-    return found
+            return any(name_in(record, model, graph) for graph in model.graphs)
+        return path.name == model.fingerprint
+
+    return {path: record for path, record in _whole_entries() if has_it(path, record)}
 
 
 def entries_by_path() -> dict[str, Entries]:
@@ -38,9 +38,9 @@ def entries_by_path() -> dict[str, Entries]:
 
 
 def _whole_entries() -> Iterator[tuple[Path, Record]]:
-    for path in _entry.starting_with(""):
+    for path in cache.entries():
         with suppress(OSError):
-            if record := _entry.read_record(path):
+            if not path.suffix and (record := _entry.read_record(path)):
                 yield path, record
 
 

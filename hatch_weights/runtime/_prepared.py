@@ -6,6 +6,7 @@ found by its own bytes and its data's, whatever its name and however it is reach
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -25,7 +26,7 @@ from ._shared.disk import below, is_in_memory
 from ._shared.errors import CacheUnavailableError, WeightsError, short_cause
 from ._shared.log import warn_once
 from ._shared.manifest import fingerprint
-from ._source import Locator, Patch, is_at_least, patched, sample_of
+from ._source import Locator, Patch, Source, is_at_least, patched, sample_of
 from ._store import Span
 
 if TYPE_CHECKING:
@@ -146,38 +147,41 @@ class Preparation:
     def session(
         self, graph: str, construct: Constructor, attributes: dict[str, object]
     ) -> tuple[InferenceSession, int, Path]:
-        """A session, the bytes that it shares, and the entry's data file.
+        """A session, the bytes that it shares, and the entry's data file."""
+        found, model = self.graph(graph), self.model
+        if self.options.replaces_any(found.outcome["rewritten"]):
+            raise CacheUnavailableError(
+                "These SessionOptions replace an initializer that the optimizer has merged into "
+                "another. Leave that out to share the weights."
+            )
+        if self._watches_files and model.is_built:
+            _check_files_written_since(found.entry, model)
+        data_name = file_of(found.name, found.entry.record["details"]["data_name"])
+        data = below(found.entry.folder, data_name)
 
-        An entry that proves to be damaged is built again, once.
-        """
-        for _ in range(2):
-            found = self.graph(graph)
-            if self.options.replaces_any(found.outcome["rewritten"]):
-                raise CacheUnavailableError(
-                    "These SessionOptions replace an initializer that the optimizer has merged "
-                    "into another. Leave that out to share the weights."
-                )
-            try:
-                load = partial(self._load, found, graph, construct, attributes)
-                opened = self.model.while_unchanged(self.model.weights, load)
-            except WeightsError:
-                raise
-            except Exception as error:  # onnxruntime's errors have no common base.
-                cause = short_cause(error)
-            else:
-                _entry.note_use(found.entry.path, self.user)
-                return opened
-            found.entry.lease.release()
-            if not _remove_if_damaged(found.entry):
-                break
-        # The entry has been validated, so the cause lies with this caller and is not remembered.
-        raise CacheUnavailableError(
-            f"Its entry does not load in this process ({cause}). Check the options and limits."
-        )
+        def load() -> InferenceSession:
+            source = _source_of(found, model, Locator(model, graph, [data]), data.name)
+            as_it_is = {**attributes, "graph_optimization_level": 0}
+            return self.options.create(source.model, construct, source.entries, as_it_is)
+
+        try:
+            session = model.while_unchanged(model.weights, load)
+        except WeightsError:
+            raise
+        except Exception as error:  # onnxruntime's errors have no common base.
+            # The entry has been validated, so the cause lies with this caller.
+            raise CacheUnavailableError(
+                f"Its entry does not load in this process ({short_cause(error)}). Check the "
+                "options and limits."
+            ) from None
+        if sys.platform == "win32":  # Windows cannot remove a file that is mapped.
+            session._weights_lease = found.entry.lease
+        _entry.note_use(found.entry.path, self.user)
+        return session, found.outcome["shared_bytes"], data
 
     def refuse_cache_in_memory(self) -> None:
         """For an entry that would hold weights twice, once as they are and once packed."""
-        if not self.insists and is_in_memory(_entry.path_for(self.key).parent):
+        if not self.insists and is_in_memory(cache.path_for(self.key).parent):
             raise CacheUnavailableError(
                 f"The cache {cache.root()} is in RAM, where this model would take more memory than "
                 f"it saves. Set {cache.VARIABLE} to a folder on a disk."
@@ -185,7 +189,7 @@ class Preparation:
 
     def _find_or_build(self, find: Callable[[], list[Found]], *, for_folder: bool) -> Found:
         """`find` gives the outcomes for the graphs that the caller needs, all from one entry."""
-        path = _entry.path_for(self.key)
+        path = cache.path_for(self.key)
         try:
             found = find()
             if found and not self._is_worth_retrying(found):
@@ -193,7 +197,7 @@ class Preparation:
             # Keep no entry meanwhile, since its lease would keep it from being replaced.
             stale, found = [each.entry.record for each in found], []
             started = time.monotonic()
-            with _entry.writing(path):
+            with cache.writing(path):
                 latest = [each.entry.record for each in find()]
                 if not latest and time.monotonic() > started + _LONG_WAIT:
                     # Otherwise each waiting worker would sit through the same failure in its turn.
@@ -211,7 +215,7 @@ class Preparation:
 
     def _entries(self) -> Iterator[Entry]:
         """The entries with these settings. Those that this very model would make come first."""
-        paths = _entry.starting_with(self.settings[:8])
+        paths = (path for path in cache.entries(self.settings[:8]) if not path.suffix)
         for path in sorted(paths, key=lambda path: cache.key_of(path) != self.key):
             entry = Entry.find(path)
             is_prepared = entry and entry.record["kind"] == "prepared"
@@ -227,7 +231,7 @@ class Preparation:
             return True
         lease.release()
         with suppress(OSError), cache.writing(path, wait=False):
-            _entry.discard(path, is_damaged=True)
+            cache.discard(path, is_damaged=True)
         return False
 
     def _find_graph(self, graph: str) -> list[Found]:
@@ -276,31 +280,19 @@ class Preparation:
                 "usual cause."
             )
 
-    def _load(
-        self, found: Found, graph: str, construct: Constructor, attributes: dict[str, object]
-    ) -> tuple[InferenceSession, int, Path]:
-        entry, model = found.entry, self.model
-        if self._watches_files and model.is_built:
-            _check_files_written_since(entry, model)
-        data = below(entry.folder, file_of(found.name, entry.record["details"]["data_name"]))
-        locator, outcome = Locator(model, graph, [data]), found.outcome
-        files = {
-            location: locator.file(location) for location in (data.name, *outcome["installed"])
-        }
-        installed = (
-            Span(files[location].path, files[location].offset + offset, size)
-            for location, places in outcome["installed"].items()
-            for offset, size in places
-        )
-        if sample_of(installed) != outcome["sample"]:
-            model.check_hashes(model.data)
-            raise ValueError("its weights are not those that were prepared")
-        source = patched(below(entry.folder, found.name).read_bytes(), outcome["patches"], files)
-        attributes = {**attributes, "graph_optimization_level": 0}
-        session = self.options.create(source.model, construct, source.entries, attributes)
-        if sys.platform == "win32":  # Windows cannot remove a file that is mapped.
-            session._weights_lease = entry.lease
-        return session, outcome["shared_bytes"], data
+
+def _source_of(found: Found, model: ModelFiles, locator: Locator, data_name: str) -> Source:
+    """The prepared graph, changed to name the files where they are now."""
+    outcome = found.outcome
+    files = {location: locator.file(location) for location in (data_name, *outcome["installed"])}
+    installed = (
+        Span(files[location].path, files[location].offset + offset, size)
+        for location, places in outcome["installed"].items()
+        for offset, size in places
+    )
+    if sample_of(installed) != outcome["sample"]:
+        model.check_hashes(model.data)
+    return patched(below(found.entry.folder, found.name).read_bytes(), outcome["patches"], files)
 
 
 def _builder() -> Callable[..., None]:
@@ -318,23 +310,12 @@ def _check_files_written_since(entry: Entry, model: ModelFiles) -> None:
 
     An image keeps modification times, so its start still hashes nothing.
     """
-    installed = model.store.status(manifest.NAME)
-    checked = max(entry.checked_at, installed.stamp.modified if installed else 0)
-    if names := [name for name in model.weights if model.statuses[name].stamp.modified > checked]:
+    made_or_checked, installed = entry.folder.stat(), model.store.status(manifest.NAME)
+    since = max(made_or_checked.st_mtime_ns, installed.stamp.modified if installed else 0)
+    if names := [name for name in model.weights if model.statuses[name].stamp.modified > since]:
         model.check_hashes(names)
-        entry.mark_checked()
-
-
-def _remove_if_damaged(entry: Entry) -> bool:
-    try:
-        if _entry.is_intact(entry.path, entry.record):
-            return False
-        with _entry.writing(entry.path):  # Another process may have built it again meanwhile.
-            if not _entry.is_intact(entry.path, entry.record):
-                _entry.discard(entry.path, is_damaged=True)
-    except OSError as error:
-        raise cache.unwritable(entry.path, error) from None
-    return True
+        with suppress(OSError):  # The cache may be read-only.
+            os.utime(entry.folder)
 
 
 def resource_limits() -> list[int]:

@@ -31,8 +31,6 @@ from ._unlisted import open_path
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions  # type: ignore[import-untyped, unused-ignore]
 
-_NOT_ON_CPU = "Its providers do not run it on the CPU alone."
-
 
 class Graph(NamedTuple):
     """One graph of a model."""
@@ -140,10 +138,9 @@ def _choose_for_library(
 def _why_not_prepare(
     request: Request, model: ModelFiles, providers: Any, provider_options: Any
 ) -> str | None:
-    if not providers and has_providers(request.given):
-        return _NOT_ON_CPU
-    if not runs_on_cpu(request.ort, providers, provider_options):
-        return _NOT_ON_CPU
+    are_in_options = not providers and has_providers(request.given)
+    if are_in_options or not runs_on_cpu(request.ort, providers, provider_options):
+        return "Its providers do not run it on the CPU alone."
     return TOO_SMALL if request.mode == "auto" and not is_worth_preparing(model) else None
 
 
@@ -232,10 +229,12 @@ def _finish(request: Request, opened: _Opened, choice: _Choice) -> None:
         named = target.source if isinstance(target, LibraryCall) else target.path
         session._model_path, session._model_bytes = os.fspath(named), None
     session._sess_options_initial = request.given
-    again = request._replace(mode="auto") if request.mode == "prepared" else request
-    # A strong reference to the session would keep it and its memory until a garbage collection.
-    arguments = again, weakref.ref(session), _arguments_of(session)
-    session._create_inference_session = partial(_reopen, *arguments)
+    if request.mode == "prepared":
+        request = request._replace(mode="auto")
+    if target.path or request.is_memory_low:  # Otherwise this would only keep the model's bytes.
+        # A strong reference to the session would keep its memory until a garbage collection.
+        arguments = request, weakref.ref(session), _arguments_of(session)
+        session._create_inference_session = partial(_reopen, *arguments)
     if request.is_memory_low:
         give_back_after_runs(request.ort, session)
 

@@ -160,28 +160,26 @@ class Tensors(Mapping[str, "NDArray[Any]"]):
     def __init__(self, model: ModelFiles, view: Callable[[str], memoryview]) -> None:
         self._model = model.name
         self._index = tensor_index(model)
-        self._view = view
+        self._graphs, self._view = model.graphs, view
 
     def __getitem__(self, name: str) -> NDArray[Any]:
-        if name not in self._index:
+        if not (place := self._find(name)):
             raise unknown_name("tensor", name, self._index, f"Model {self._model!r}")
         try:
             with forks_delayed():
                 import numpy
         except ImportError as error:
             raise missing_dependency("numpy", "Reading a tensor", error) from None
-        data_type, shape, file, offset, size = self._index[name]
-        values = self._view(file)[offset : offset + size]
-        kind = DATA_TYPES.get(data_type)
+        values, kind = self._values(place), DATA_TYPES.get(place.data_type)
         if kind is None or kind.bits < 8:  # numpy cannot address less than a byte.
             return numpy.frombuffer(values, numpy.uint8)
         dtype = numpy.dtype(_scalar_type(kind))
         if not numpy.little_endian:
             dtype = dtype.newbyteorder("<")
-        return numpy.frombuffer(values, dtype).reshape(shape)
+        return numpy.frombuffer(values, dtype).reshape(place.shape)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._index
+        return isinstance(name, str) and self._find(name) is not None
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._index)
@@ -191,6 +189,22 @@ class Tensors(Mapping[str, "NDArray[Any]"]):
 
     def __repr__(self) -> str:
         return f"<{len(self)} tensors of {self._model!r}>"
+
+    def _values(self, place: Place) -> memoryview:
+        return self._view(place.file)[place.offset : place.offset + place.size]
+
+    def _find(self, name: str) -> Place | None:
+        """Graphs may each store a tensor that a build would have stored once, under one name."""
+        if name in self._index:
+            return self._index[name]
+        places = list(filter(None, (self._index.get(f"{graph}/{name}") for graph in self._graphs)))
+        if len(places) > 1 and all(
+            (each.data_type, each.shape) == (places[0].data_type, places[0].shape)
+            and self._values(each) == self._values(places[0])
+            for each in places[1:]
+        ):
+            return places[0]
+        return None
 
 
 def _scalar_type(kind: DataType) -> Any:

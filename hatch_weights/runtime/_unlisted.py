@@ -47,12 +47,12 @@ def open_files(
     statuses = {file: _settled_status(store, member) for file, member in members.items()}
     key = fingerprint("scanned", str(store.root), members, graphs, statuses)
     with suppress(WeightsError, OSError):
-        if entry := Entry.find(_entry.path_for(key)):
+        if entry := Entry.find(cache.path_for(key)):
             listing, hashes, known = entry.record["details"]
             model = ModelFiles(name, store, listing, partial(_recall, key, hashes), _REMEDY, path)
             if fingerprint(model.statuses) == known:
                 return model
-    listing = _read_listing(store, dict(members), graphs, statuses)
+    listing = _read_listing(store, dict(members), graphs, statuses, is_editable=path is None)
     model = ModelFiles(name, store, listing, partial(_hash_and_remember, key), _REMEDY, path)
     if model.statuses != statuses:
         raise ReplacedError(name, path or store.root)
@@ -60,7 +60,7 @@ def open_files(
 
 
 def _recall(key: str, hashes: dict[str, str], model: ModelFiles) -> dict[str, str]:
-    _entry.note_use(_entry.path_for(key), _user(model))
+    _entry.note_use(cache.path_for(key), _user(model))
     return hashes
 
 
@@ -70,9 +70,9 @@ def _hash_and_remember(key: str, model: ModelFiles) -> dict[str, str]:
     if any(model.status(name) != status for name, status in model.statuses.items()):
         raise ReplacedError(model.name, model.path or model.store.root)
     if all(will_show_writes):
-        with suppress(CacheUnavailableError, OSError), _entry.writing(path := _entry.path_for(key)):
+        with suppress(CacheUnavailableError, OSError), cache.writing(path := cache.path_for(key)):
             details = model.listing, hashes, fingerprint(model.statuses)
-            with _entry.drafting(path) as draft:
+            with cache.drafting(path) as draft:
                 _entry.publish(draft, path, "scanned", {}, _user(model), details)
             _entry.prune(_user(model))
     return hashes
@@ -94,7 +94,12 @@ def _make_writes_show(path: Path) -> bool:
 
 
 def _read_listing(
-    store: Folder, members: dict[str, str], graphs: list[str], statuses: dict[str, Status]
+    store: Folder,
+    members: dict[str, str],
+    graphs: list[str],
+    statuses: dict[str, Status],
+    *,
+    is_editable: bool,
 ) -> Listing:
     """Check the graphs, and add their data files to `members` and `statuses`."""
     ranges, dimensions = set(), {}
@@ -112,7 +117,8 @@ def _read_listing(
                 f"{path} is damaged, cut short or not an ONNX model ({error}). {_REMEDY}"
             ) from None
         for location in dict.fromkeys(tensor.location for tensor in tensors):
-            if (file := file_of(graph, location)) != graph:
+            file = file_of(graph, location)
+            if file != graph and not (is_editable and file in members):  # The build checked those.
                 _require_inside_folder(path, location)
             if file not in members:
                 members[file] = file_of(Path(members[graph]).as_posix(), location)

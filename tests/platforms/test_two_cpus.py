@@ -11,7 +11,10 @@ from tests.support import graphs, models
 from tests.support.apps import REPOSITORY, App, call, snapshot, unpack
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 host")
-HASWELL = [REPOSITORY / ".venv-arm/qemu/usr/bin/qemu-x86_64-static", "-cpu", "Haswell"]
+# A Haswell has the same kernels as many newer CPUs, unless those have AVX-512.
+IS_NEWER = np._core._multiarray_umath.__cpu_features__.get("AVX512F")
+QEMU = REPOSITORY / ".venv-arm/qemu/usr/bin/qemu-x86_64-static"
+OLDER = [QEMU, "-cpu", "Haswell" if IS_NEWER else "Nehalem"]
 # For each model: its mode, and whether its outputs are those of stock onnxruntime on this CPU.
 COMPARE = """
 import errno, os, sys, numpy, onnxruntime
@@ -36,8 +39,6 @@ for name in names():
 
 
 def test_portable_entries_serve_both_cpus_and_the_others_lie_side_by_side(tmp_path, cache):
-    if not np._core._multiarray_umath.__cpu_features__["AVX512F"]:
-        pytest.skip("this CPU is not newer than the emulated one")
     app = App.bare(tmp_path / "project")
     protos = {
         "dense": models.mlp(257, 129, 300),
@@ -58,15 +59,15 @@ def test_portable_entries_serve_both_cpus_and_the_others_lie_side_by_side(tmp_pa
         return {name: outcome for name, _, outcome in (line.partition(" ") for line in lines)}
 
     run([], "-m", "my_app._weights", "prepare")
-    first = outcomes(HASWELL, "read-only")
+    first = outcomes(OLDER, "read-only")
     assert first["dense"] == "prepared True"
     assert first["convolution"].startswith("mapped")
     assert first["int8"] == "plain True"
 
     # A child process of the emulated one is native again, and must not prepare for it.
-    run(HASWELL, "-m", "my_app._weights", "prepare")
+    run(OLDER, "-m", "my_app._weights", "prepare")
     image = snapshot(cache)
-    for cpu in ([], HASWELL):
+    for cpu in ([], OLDER):
         assert set(outcomes(cpu, "read-only").values()) == {"prepared True"}
     assert snapshot(cache) == image
     facts = json.loads(run([], "-m", "my_app._weights", "info", "--json"))["models"]

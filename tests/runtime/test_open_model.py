@@ -101,6 +101,14 @@ TEMPORARY = {
     "deleted as Python exits": """
         session = onnxruntime.InferenceSession(shutil.copy(source, early.name))
     """,
+    "opened by a worker": """
+        def work():
+            sessions.append(onnxruntime.InferenceSession(path))
+            print(status()[0].mode)
+        path, sessions = shutil.copy(source, "plain.onnx"), []
+        worker = multiprocessing.get_context("fork").Process(target=work)
+        worker.start(), worker.join(), os.unlink(path), sys.exit()
+    """,
     "given as a folder": """
         path = shutil.copy(source, "plain.onnx")
         session = onnxruntime.InferenceSession(open_model(path).folder("prepared") / path)
@@ -114,7 +122,7 @@ TEMPORARY = {
 @pytest.mark.parametrize("way", TEMPORARY)
 def test_a_temporary_model_leaves_no_copy_behind(way, site, foreign, cache_size, tmp_path):
     code = f"""
-        import os, shutil, sys, tempfile, onnxruntime
+        import multiprocessing, os, shutil, sys, tempfile, onnxruntime
         early, source = tempfile.TemporaryDirectory(prefix="mine-"), sys.argv[1]
         from my_app._weights import open_model, share, status
         share()
@@ -216,6 +224,17 @@ def test_tensors_are_those_that_a_build_lists(tmp_path, site_at):
         wanted = {key: content[start : start + size] for key, *_, start, size in entry["tensors"]}
         for model in (loader.load(name), loader.open_model(app.root / f"{name}.onnx")):
             assert {key: array.tobytes() for key, array in model.tensors.items()} == wanted, name
+
+
+def test_a_name_that_graphs_share_needs_no_prefix_where_the_tensors_are_equal(loader, tmp_path):
+    for name, seed in (("a", 1), ("b", 2)):
+        proto = small()
+        proto.graph.initializer.append(models.tensor("own", models.floats(9, seed=seed)))
+        models.save(proto, tmp_path / f"volume/{name}.onnx")
+    tensors = loader.open_model(tmp_path / "volume").tensors
+    assert (tensors["w0"] == tensors["b.onnx/w0"]).all()
+    assert "own" not in tensors
+    assert (tensors["b.onnx/own"] == models.floats(9, seed=2)).all()
 
 
 def test_a_project_without_models_ships_the_loader_alone(tmp_path, site_at, foreign):

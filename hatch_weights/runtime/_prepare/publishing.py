@@ -30,7 +30,7 @@ _HOUR = 60 * 60
 
 def build_entry(preparation: Preparation, *, for_folder: bool) -> None:
     """Prepare all the model's graphs. The lock of their entries is held."""
-    model, path = preparation.model, _entry.path_for(preparation.key)
+    model, path = preparation.model, cache.path_for(preparation.key)
     if is_in_memory(path.parent) and _bytes_stored_twice(model) > model.size // 8:
         preparation.refuse_cache_in_memory()
     _entry.prune_drafts(path)
@@ -39,7 +39,7 @@ def build_entry(preparation: Preparation, *, for_folder: bool) -> None:
     _entry.prune(preparation.user, of_deleted_files=True)
     if free_space(path.parent) < 2 * model.size:
         _entry.prune(preparation.user, is_short_of_disk=True)
-    with _entry.drafting(path) as draft:
+    with cache.drafting(path) as draft:
         (draft / _ATTEMPT).touch()
         files, details = _fill(preparation, draft / "files")
         (draft / _ATTEMPT).unlink()
@@ -52,7 +52,7 @@ def build_entry(preparation: Preparation, *, for_folder: bool) -> None:
 
 def _refuse_after_kills(path: Path) -> None:
     """A server that kills a slow worker would otherwise do so to each new one in its turn."""
-    attempts = filter(Path.exists, (draft / _ATTEMPT for draft in _entry.drafts_of(path)))
+    attempts = filter(Path.exists, (draft / _ATTEMPT for draft in cache.drafts_of(path)))
     if sum(cache.age(attempt) < _HOUR for attempt in attempts) >= _MOST_KILLED:
         raise CacheUnavailableError(
             f"{_MOST_KILLED} processes were killed while preparing it, perhaps by a server's "

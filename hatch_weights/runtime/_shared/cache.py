@@ -11,7 +11,8 @@ import re
 import stat
 import sys
 import time
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from .disk import remove_folder
@@ -23,9 +24,14 @@ GROUP_VARIABLE = "HATCH_WEIGHTS_CACHE_GROUP"
 RELOCATE = f"Set {VARIABLE} to a writable folder of this user's, with free space."
 DAY = 24 * 60 * 60
 
+AREA = "entries"
+_PATIENCE = 10  # Seconds for which the holder of an entry's lock may show no sign of life.
 _MARKER = "hatch-weights-entry"
 # A key, then what tells apart the entries for one key, or the drafts.
 _ENTRY_NAME = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{8}|\.[0-9a-f]{8}\.partial)?")
+
+# For the entries whose paths were handed out, and so may be opened at any later time.
+lifelong_leases: dict[Path, Lease] = {}
 
 
 def root() -> Path:
@@ -56,9 +62,9 @@ def area(name: str) -> Path:
     return folder
 
 
-def trusted_area(name: str) -> Path:
-    """For entries that are used without hashing them: only this user or root can write there."""
-    folder = area(name)
+def _require_trust() -> None:
+    """Entries are used without hashing them, so only this user or root may be able to write any."""
+    folder = area(AREA)
     if sys.platform != "win32":  # On Windows the profile's ACL does this job.
         try:
             status, above = folder.stat(), folder.parent.stat()
@@ -73,7 +79,6 @@ def trusted_area(name: str) -> Path:
             trust = f" To trust all of its group, set {GROUP_VARIABLE}={above.st_gid}."
             fix = RELOCATE if is_open else RELOCATE + trust
             raise CacheUnavailableError(f"Another user can write to the cache {folder}. {fix}")
-    return folder
 
 
 if sys.platform != "win32":
@@ -103,14 +108,24 @@ def unwritable(path: Path, error: OSError) -> CacheUnavailableError:
     return CacheUnavailableError(f"The cache {path} cannot be written: {cause}. {RELOCATE}")
 
 
-def entries(name: str, prefix: str = "") -> list[Path]:
-    """The entries of an area, with the drafts, whose suffix is `.partial`. Creates nothing."""
+def path_for(key: str) -> Path:
+    """Where the entry for this key is or will be. This creates nothing."""
+    return root() / AREA / key
+
+
+def entries(prefix: str = "") -> list[Path]:
+    """The entries whose key starts like this, and their drafts, whose suffix is `.partial`."""
     try:
-        folder = root() / name
+        folder = root() / AREA
         names = (n for n in os.listdir(folder) if n.startswith(prefix) and _ENTRY_NAME.fullmatch(n))
         return [folder / name for name in sorted(names) if is_entry(folder / name)]
     except (OSError, CacheUnavailableError):
         return []
+
+
+def drafts_of(entry: Path) -> list[Path]:
+    """While the entry's lock is held, its drafts are those of processes that died."""
+    return [draft for draft in entries(key_of(entry)) if draft.suffix]
 
 
 def is_entry(folder: Path) -> bool:
@@ -118,11 +133,15 @@ def is_entry(folder: Path) -> bool:
     return os.path.exists(folder / _MARKER)
 
 
-def writing(
-    entry: Path, *, wait: bool = True, patience: float | None = None
-) -> AbstractContextManager[None]:
-    """Hold the lock that covers the entries for one key, and their drafts."""
-    return locked(entry.with_name(f"{key_of(entry)}.lock"), wait=wait, patience=patience)
+def writing(entry: Path, *, wait: bool = True) -> AbstractContextManager[None]:
+    """Hold the lock that covers the entries for one key, and their drafts.
+
+    Raises TimeoutError if its holder seems to be suspended, or without `wait`, BlockingIOError.
+    """
+    if entry.parent.name == AREA:  # TEMPORARY
+        _require_trust()
+    lock = entry.with_name(f"{key_of(entry)}.lock")
+    return locked(lock, patience=_PATIENCE) if wait else locked(lock, wait=False)
 
 
 def new_draft(entry: Path) -> Path:
@@ -133,9 +152,23 @@ def new_draft(entry: Path) -> Path:
     return draft
 
 
+@contextmanager
+def drafting(entry: Path) -> Iterator[Path]:
+    """A new draft that is left behind only if the process is killed or made to exit."""
+    draft = new_draft(entry)
+    try:
+        yield draft
+    except (Exception, KeyboardInterrupt):
+        with suppress(OSError):
+            discard(draft)
+        raise
+
+
 def lease(entry: Path) -> Lease:
-    """Keep other processes from removing an entry. Raises OSError if it is gone."""
-    return Lease(entry / _MARKER)
+    """Keep other processes from removing an entry that can be trusted. Raises if it is gone."""
+    held = Lease(entry / _MARKER)
+    _require_trust()
+    return held
 
 
 def discard(entry: Path, *, is_damaged: bool = False) -> None:
@@ -145,6 +178,8 @@ def discard(entry: Path, *, is_damaged: bool = False) -> None:
     """
     if not entry.exists():
         return
+    if is_damaged:
+        lifelong_leases.pop(entry, None)
     ignores_leases = (is_damaged and sys.platform != "win32") or not is_entry(entry)
     with nullcontext() if ignores_leases else without_leases(entry / _MARKER):
         doomed = entry.rename(_draft_path(entry))  # So that it vanishes in one step.
@@ -164,18 +199,6 @@ def age(path: Path) -> float:
         return time.time() - path.stat().st_mtime
     except OSError:
         return 0
-
-
-def mark_used(path: Path) -> None:
-    """Renew a file's modification time, at most once a day."""
-    if age(path) > DAY:
-        with suppress(OSError):  # The cache may be read-only.
-            os.utime(path)
-
-
-def is_unused(path: Path) -> bool:
-    """Whether `mark_used` has not been called on a file for 30 days."""
-    return age(path) > 30 * DAY
 
 
 def key_of(entry: Path) -> str:
