@@ -20,30 +20,29 @@ def public_config(config: Config) -> bytes:
     prose = {text for model in config.models for text in (model.license, model.reason)}
     prose -= {source.address for source in config.sources}
     text = document.decode(config.raw, config.file)
-    values: dict[document.Span, str] = {}
+    scalars: set[document.Node] = set()
 
     def public(written: str, value: str) -> str:
-        if value in prose:
+        if (value := value.strip()) in prose:
             return urls.without_logins(written)
         if re.match(r"(?i)https?://", value):  # The whole value is the URL, even with spaces in it.
             written = written.replace(value, urls.public(value))
         return urls.redact(written)
 
     def public_data(node: document.Node) -> Any:
-        if isinstance(node, document.Map):
-            return {urls.redact(key): public_data(value) for key, value in node.values.items()}
-        if isinstance(node, document.List):
-            return [public_data(item) for item in node.items]
-        values[node.span] = node.text.strip()
-        return None if node.is_null else public(node.text, node.text.strip())
+        if isinstance(node.value, dict):
+            return {urls.redact(key): public_data(item) for key, item in node.value.items()}
+        if isinstance(node.value, list):
+            return list(map(public_data, node.value))
+        scalars.add(node)
+        return node.value and public(node.value, node.value)
 
     wanted = public_data(document.parse(text, config.file))
     pieces, position = [], 0
-    for span, value in sorted(values.items()):
-        if span.start >= position:  # An aliased value comes once for each way that it is reached.
-            keys_and_comments = urls.redact(text[position : span.start])
-            pieces += [keys_and_comments, public(text[span.start : span.end], value)]
-            position = span.end
+    for node in sorted(scalars, key=lambda node: node.start):
+        keys_and_comments = urls.redact(text[position : node.start])
+        pieces += [keys_and_comments, public(node.written, str(node.value))]
+        position = node.end
     edited = "".join([*pieces, urls.redact(text[position:])])
     if (raw := encode_if_intended(edited, wanted, config.raw, config.file)) is None:
         raise WeightsError(

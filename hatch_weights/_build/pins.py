@@ -217,7 +217,8 @@ def pyproject_for_sdist(text: bytes, pins: Sequence[WheelPin]) -> bytes:
     pyproject = parse_toml(text, FILE)
     # With dynamic requirements, uv reads PKG-INFO anyway. With `require-runtime-dependencies`, a
     # pin here would make the build itself need a model wheel that may not be published yet.
-    if is_dynamic(pyproject, None) or is_dynamic(pyproject, "any") or b"require-runtime-" in text:
+    dynamic = pyproject["project"].get("dynamic", ())
+    if {"dependencies", "optional-dependencies"} & set(dynamic) or b"require-runtime-" in text:
         return text
     apply_changes(pyproject, pin_changes(declared_requirements(pyproject), pins, in_sdist=True))
     return edit_toml(text, pyproject, FILE)

@@ -24,7 +24,7 @@ from .._config.model import Config, Policy
 from .._config.names import project_name
 from .._config.paths import ProjectFolder
 from .._hatch import add_hook
-from .._hatch.project import BACKEND, TABLE, Pyproject, config_file
+from .._hatch.project import BACKEND, TABLE, Pyproject, config_file, reporting_errors
 from .._hatch.uv_cache import add_cache_keys
 from .._hatch.workspace import Workspace, is_virtual, uses_uv
 from ..runtime._shared.errors import WeightsError
@@ -59,12 +59,13 @@ def run(arguments: Namespace) -> Outcome:
     workspace = Workspace.around(root)
     setup = _Setup(root, arguments.requirement or add_hook.installed_requirement(), workspace)
     folders = _project_folders(root, workspace)
-    with explain_write_errors(root):
-        for pyproject in map(Pyproject.at, folders):
+    for pyproject in map(Pyproject.at, folders):
+        with reporting_errors(pyproject.root):
             _set_up_build(setup, pyproject, *_list_models(setup, pyproject))
-        if workspace and workspace.root == root:
-            setup.lines += _unassigned_models(setup, workspace, folders)
-        for path in setup.after:
+    if workspace and workspace.root == root:
+        setup.lines += _unassigned_models(setup, workspace, folders)
+    for path in setup.after:
+        with explain_write_errors(path):
             path.parent.mkdir(parents=True, exist_ok=True)
     write_together(setup.after, expected=setup.before)
     if setup.next_command != _REPAIR:

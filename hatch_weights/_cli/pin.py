@@ -147,8 +147,7 @@ class _SourcePinner:
     def edited_file(self) -> bytes:
         """The bytes of models.yaml with every value that `pinned` has found."""
         config = self._project.config
-        tree = document.parse(document.decode(config.raw, config.file), config.file)
-        wanted = document.data_of(tree)
+        wanted = document.parse(document.decode(config.raw, config.file), config.file).data()
         for where, values in self._new_values.items():
             *above, last, _ = where.path
             parent = wanted

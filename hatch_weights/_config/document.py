@@ -1,4 +1,4 @@
-"""Parse YAML into a tree of text in which each node knows where it is written.
+"""Parse YAML into a tree of text, in which each node knows where it is written.
 
 No scalar is given a type here. YAML would turn the name `no` into False and a hash of digits
 into a number; the key decides what its value means.
@@ -9,16 +9,16 @@ from __future__ import annotations
 import json
 import re
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import yaml
 
 from ..runtime._shared.errors import WeightsError
 
 MAX_BYTES = 256 * 1024
-MAX_NODES = 50_000  # With aliases expanded.
-MAX_CHARACTERS = 4_000_000  # Likewise.
-MAX_DEPTH = 20
+_MAX_VALUES, _MAX_CHARACTERS = 50_000, 4_000_000  # With aliases expanded.
+_MAX_DEPTH = 20
+_TOO_DEEP = f"nested past the limit of {_MAX_DEPTH} levels, or an alias contains itself. Flatten it"
 
 _NULLS = {"", "~", "null", "Null", "NULL"}
 _QUOTED = re.compile(r'"((?:[^"\\\n]|\\[^\r\n])*\\?)"')
@@ -29,47 +29,33 @@ _VALID_ESCAPES = re.compile(
 )
 
 
-class Span(NamedTuple):
-    """Where a node is written. For a node that an alias stands for, that is at the anchor."""
+@dataclass(eq=False)
+class Node:
+    """A YAML value. An alias is the very node of its anchor, and a mapping has its merges in it."""
 
-    start: int
-    end: int
-    line: int  # From 1.
-    column: int
-    is_flow: bool  # Whether it is written with [] or {}, or lies within those.
+    value: str | list[Node] | dict[str, Node] | None = None
+    start: int = 0
+    end: int = 0
+    line: int = 1
+    column: int = 0
+    is_flow: bool = False  # Whether it is written with [] or {}, or lies within those.
+    is_aliased: bool = False
+    written: str = ""  # A scalar as it stands in the file.
+    style: str | None = None  # A scalar's quote, `|` or `>`.
+    keys: dict[str, Node] = field(default_factory=dict)
+    repeated: list[tuple[str, int]] = field(default_factory=list)  # Keys, with their second line.
+    size: tuple[int, int, int] = (1, 0, 1)  # Its values, characters and depth.
 
+    @property
+    def children(self) -> list[Node]:
+        items = self.value.values() if isinstance(self.value, dict) else self.value
+        return [] if isinstance(items, str | None) else list(items)
 
-@dataclass(frozen=True)
-class Scalar:
-    """A single YAML value, as text."""
-
-    span: Span
-    text: str
-    is_null: bool = False
-    literal: str | None = None  # Between double quotes, before escapes were applied.
-    is_quoted: bool = False
-
-
-@dataclass(frozen=True)
-class List:
-    """A YAML sequence."""
-
-    span: Span
-    items: list[Node]
-
-
-@dataclass(frozen=True)
-class Map:
-    """A YAML mapping, with its merges applied."""
-
-    span: Span
-    values: dict[str, Node] = field(default_factory=dict)
-    keys: dict[str, Span] = field(default_factory=dict)
-    repeated: list[Scalar] = field(default_factory=list)  # Keys that came a second time.
-    aliased: set[str] = field(default_factory=set)  # Keys whose value an alias refers to.
-
-
-Node = Scalar | List | Map
+    def data(self) -> Any:
+        """The content as dicts, lists, text and None."""
+        if isinstance(self.value, dict):
+            return {key: node.data() for key, node in self.value.items()}
+        return [node.data() for node in self.value] if isinstance(self.value, list) else self.value
 
 
 def decode(raw: bytes, file: str) -> str:
@@ -106,51 +92,80 @@ def parse(text: str, file: str) -> Node:
             fix += " Replace the file's no-break spaces (U+00A0) with ordinary ones."
         line = mark.line + 1 if mark else 1
         raise WeightsError(f"{file}:{line}: not valid YAML: {problem}. {fix}") from None
-    if root is None:
-        return Scalar(Span(0, 0, 1, 0, is_flow=False), "", is_null=True)
-    return _Expander(text, file, composer.aliased).expand(root, 0, is_in_flow=False)
-
-
-def data_of(node: Node) -> Any:
-    """A node's content as dicts, lists, text and None."""
-    if isinstance(node, Map):
-        return {key: data_of(value) for key, value in node.values.items()}
-    if isinstance(node, List):
-        return [data_of(item) for item in node.items]
-    return None if node.is_null else node.text
-
-
-def _refuse(file: str, line: int, problem: str) -> NoReturn:
-    raise WeightsError(f"{file}:{line}: {problem}.")
-
-
-_TOO_DEEP = f"nested past the limit of {MAX_DEPTH} levels, or an alias contains itself. Flatten it"
+    return composer.made[root] if root else Node()
 
 
 class _Composer(yaml.BaseLoader):
-    """PyYAML's parser with a limit on depth, which also takes tabs and Windows paths."""
+    """PyYAML's parser, made to give our nodes within limits, and to take tabs and Windows paths."""
 
     def __init__(self, text: str, file: str) -> None:
         super().__init__(text)
-        self._text = text
-        self._file = file
-        self._depth = 0
-        self.aliased: set[int] = set()
+        self._text, self._file, self._depth = text, file, 0
+        self.made: dict[yaml.Node, Node] = {}
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        self._depth += 1
-        if self._depth > MAX_DEPTH:
-            _refuse(self._file, self.line + 1, _TOO_DEEP)
         is_alias = self.check_event(yaml.AliasEvent)
-        node = super().compose_node(parent, index)
-        if is_alias:
-            self.aliased.add(id(node))
+        self._depth += 1
+        found: Any = super().compose_node(parent, index) if self._depth <= _MAX_DEPTH else None
         self._depth -= 1
+        if found is None or (is_alias and found not in self.made):
+            self._refuse(_TOO_DEEP)
+        if not is_alias:
+            self.made[found] = self._node(found, is_in_flow=bool(parent and parent.flow_style))
+        self.made[found].is_aliased |= is_alias
+        return self.made[found] if parent else found  # PyYAML itself goes on to read the root.
+
+    def _node(self, found: Any, is_in_flow: bool) -> Node:
+        """Convert one of PyYAML's nodes, whose children are converted already."""
+        mark = found.start_mark
+        node = Node(found.value, mark.index, found.end_mark.index, mark.line + 1, mark.column)
+        node.is_flow = is_in_flow or bool(getattr(found, "flow_style", False))
+        if isinstance(found, yaml.ScalarNode):
+            # A block scalar runs on to the next line.
+            node.written, node.style = self._text[node.start : node.end].rstrip(), found.style
+            node.value = None if not found.style and found.value in _NULLS else found.value
+            node.end, node.size = node.start + len(node.written), (1, len(found.value), 1)
+            return node
+        if isinstance(found, yaml.MappingNode):
+            node.value = self._mapping(node, found.value)
+        sizes = (child.size for child in (*node.keys.values(), *node.children))
+        values, characters, depths = zip((1, 0, 0), *sizes, strict=True)
+        node.size = sum(values), sum(characters), max(depths) + 1
+        if sum(values) > _MAX_VALUES or sum(characters) > _MAX_CHARACTERS:
+            limits = f"{_MAX_VALUES:,} values or {_MAX_CHARACTERS:,} characters"
+            self._refuse(f"aliases expand past the limit of {limits}. Use fewer")
+        if max(depths) > _MAX_DEPTH:
+            self._refuse(_TOO_DEEP)
         return node
 
+    def _mapping(self, node: Node, pairs: list[tuple[Node, Node]]) -> dict[str, Node]:
+        values: dict[str, Node] = {}
+        bases: list[Node] = []
+        for key, value in pairs:
+            name = key.written if key.value is None else key.value
+            if not isinstance(name, str):
+                self._refuse("a key is a list or mapping. Write it as text", key.line)
+            if key.written == "<<":
+                bases += value.value if isinstance(value.value, list) else [value]
+            elif name in values:
+                node.repeated.append((name, key.line))
+            else:
+                node.keys[name], values[name] = key, value
+        for base in dict.fromkeys(bases):
+            if not isinstance(base.value, dict):
+                self._refuse("<< needs an alias of a mapping", base.line)
+            node.repeated = list(dict.fromkeys(node.repeated + base.repeated))
+            for name in base.value:
+                node.keys.setdefault(name, base.keys[name])
+                values.setdefault(name, base.value[name])
+        return values
+
+    def _refuse(self, problem: str, line: int | None = None) -> NoReturn:
+        raise WeightsError(f"{self._file}:{line or self.line + 1}: {problem}.")
+
     def fetch_flow_collection_start(self, TokenClass: Any) -> None:
-        if self.flow_level > MAX_DEPTH:  # The scanner looks ahead, at a cost of depth squared.
-            _refuse(self._file, self.line + 1, _TOO_DEEP)
+        if self.flow_level > _MAX_DEPTH:  # The scanner looks ahead, at a cost of depth squared.
+            self._refuse(_TOO_DEEP)
         super().fetch_flow_collection_start(TokenClass)
 
     # YAML allows a tab wherever it allows a space, except in indentation. PyYAML allows none.
@@ -178,65 +193,3 @@ class _Composer(yaml.BaseLoader):
         self.forward(len(quoted[0]))
         end = self.get_mark()
         return yaml.ScalarToken(quoted[1], False, start, end, style)
-
-
-class _Expander:
-    """Resolves aliases and `<<` merges, within limits."""
-
-    def __init__(self, text: str, file: str, aliased: set[int]) -> None:
-        self._text = text
-        self._file = file
-        self._aliased = aliased
-        self._nodes = 0
-        self._characters = 0
-
-    def expand(self, node: Any, depth: int, is_in_flow: bool) -> Node:
-        start, line = node.start_mark.index, node.start_mark.line + 1
-        self._nodes += 1
-        self._characters += len(node.value)
-        if self._nodes > MAX_NODES or self._characters > MAX_CHARACTERS:
-            limits = f"{MAX_NODES:,} values or {MAX_CHARACTERS:,} characters"
-            _refuse(self._file, line, f"aliases expand past the limit of {limits}. Use fewer")
-        if depth > MAX_DEPTH:
-            _refuse(self._file, line, _TOO_DEEP)
-        is_flow = is_in_flow or bool(getattr(node, "flow_style", False))
-        span = Span(start, node.end_mark.index, line, node.start_mark.column, is_flow)
-        if isinstance(node, yaml.SequenceNode):
-            return List(span, [self.expand(item, depth + 1, is_flow) for item in node.value])
-        if isinstance(node, yaml.MappingNode):
-            return self._map(node, span, depth)
-        written = self._text[start : span.end].rstrip()  # A block scalar runs on to the next line.
-        literal = written[written.index('"') + 1 : -1] if node.style == '"' else None
-        is_null = not node.style and node.value in _NULLS
-        span = span._replace(end=start + len(written))
-        return Scalar(span, node.value, is_null, literal, is_quoted=bool(node.style))
-
-    def _map(self, node: yaml.MappingNode, span: Span, depth: int) -> Map:
-        result = Map(span)
-        bases: list[Node] = []
-        for pair in node.value:
-            key, value = (self.expand(part, depth + 1, span.is_flow) for part in pair)
-            if not isinstance(key, Scalar):
-                _refuse(self._file, key.span.line, "a key is a list or mapping. Write it as text")
-            if key.text == "<<" and not key.is_quoted:
-                bases += value.items if isinstance(value, List) else [value]
-            elif key.text in result.keys:
-                result.repeated.append(key)
-            else:
-                result.keys[key.text], result.values[key.text] = key.span, value
-                if any(id(part) in self._aliased for part in _with_children(pair[1])):
-                    result.aliased.add(key.text)
-        for base in bases:
-            if not isinstance(base, Map):
-                _refuse(self._file, base.span.line, "<< needs an alias of a mapping")
-            result.repeated.extend(base.repeated)
-            for name in base.keys:
-                result.keys.setdefault(name, base.keys[name])
-                result.values.setdefault(name, base.values[name])
-        return result
-
-
-def _with_children(node: yaml.Node) -> list[yaml.Node]:
-    if isinstance(node, yaml.MappingNode):
-        return [node, *(value for _, value in node.value)]
-    return [node, *node.value] if isinstance(node, yaml.SequenceNode) else [node]

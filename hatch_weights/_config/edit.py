@@ -17,7 +17,7 @@ from typing import Any
 import yaml
 
 from ..runtime._shared.errors import WeightsError
-from .document import List, Map, Node, Scalar, Span, data_of, decode, parse
+from .document import Node, decode, parse
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -42,9 +42,8 @@ def edit_yaml(raw: bytes, wanted: Any, file: str) -> bytes | None:
     A bare value can become a mapping, in which it is the `source`.
     """
     text = decode(raw, file)
-    tree = parse(text, file)
-    edits = sorted(set(_YamlEditor(text).edits(tree, wanted, key=None)), reverse=True)
-    for start, end, new in edits:
+    edits = _YamlEditor(text).edits(parse(text, file), wanted, key=None)
+    for start, end, new in sorted(set(edits), reverse=True):
         text = text[:start] + new + text[end:]
     return encode_if_intended(text, wanted, raw, file)
 
@@ -52,7 +51,7 @@ def edit_yaml(raw: bytes, wanted: Any, file: str) -> bytes | None:
 def encode_if_intended(text: str, wanted: Any, raw: bytes, file: str) -> bytes | None:
     """An edited YAML text in the encoding of `raw`, or None unless it holds the wanted data."""
     with suppress(WeightsError):
-        if data_of(parse(text, file)) == wanted:
+        if parse(text, file).data() == wanted:
             encoding = json.detect_encoding(raw)
             if raw.startswith((b"\xfe\xff", b"\0\0\xfe\xff")):  # Python's own BOM is little-endian.
                 return f"\ufeff{text}".encode(f"{encoding}-be")
@@ -69,59 +68,59 @@ class _YamlEditor:
         indented = re.search(r"[\r\n]( +)[^ #\r\n]", text)
         self._step = len(indented[1]) if indented else 2
 
-    def edits(self, node: Node, wanted: Any, key: Span | None) -> Iterator[Edit]:
-        """`key` is the span of the node's key, if the node is a value in a mapping."""
-        if data_of(node) == wanted:
+    def edits(self, node: Node, wanted: Any, key: Node | None) -> Iterator[Edit]:
+        """`key` is the node's key, if the node is a value in a mapping."""
+        value = node.value
+        if node.data() == wanted:
             return
-        if isinstance(node, List):
-            for item, value in zip(node.items, wanted, strict=True):
-                yield from self.edits(item, value, key=None)
-        elif isinstance(node, Map) and node.keys and node.keys.keys() <= wanted.keys():
-            for name, value in node.values.items():
-                yield from self.edits(value, wanted[name], node.keys[name])
-            if added := {name: value for name, value in wanted.items() if name not in node.keys}:
-                name = next((n for n in ("sha256", "source") if n in node.keys), [*node.keys][-1])
-                yield self._add_after(node.values[name], added, node.keys[name].column)
-        elif isinstance(node, Scalar) and not node.is_null and isinstance(wanted, dict):
+        if isinstance(value, list):
+            for item, new in zip(value, wanted, strict=True):
+                yield from self.edits(item, new, key=None)
+        elif isinstance(value, dict) and value and value.keys() <= wanted.keys():
+            for name, item in value.items():
+                yield from self.edits(item, wanted[name], node.keys[name])
+            if added := {name: new for name, new in wanted.items() if name not in value}:
+                name = next((name for name in ("sha256", "source") if name in value), [*value][-1])
+                yield self._add_after(value[name], added, node.keys[name].column)
+        elif isinstance(value, str) and isinstance(wanted, dict):
             yield from self._expand(node, wanted, key)
         else:
-            yield self._replace(node, wanted)
+            # The span of a block mapping has the comments below it too.
+            end = node.children[-1].end if node.children and not node.is_flow else node.end
+            yield node.start, end, " " * (node.start == end) + _rewritten(node, wanted)
 
-    def _expand(self, node: Scalar, wanted: dict[str, Any], key: Span | None) -> Iterator[Edit]:
+    def _expand(self, node: Node, wanted: dict[str, Any], key: Node | None) -> Iterator[Edit]:
         """Turn a bare address into a mapping with `source` and more keys."""
-        start, end, line, column, is_flow = node.span
         added = {name: value for name, value in wanted.items() if name != "source"}
-        written = self._text[start:end].replace(node.text, wanted["source"])
-        if is_flow:
-            yield start, end, f"{{source: {written}, {_flow(added)[1:]}"
+        source = f"source: {_rewritten(node, wanted['source'])}"
+        start, column = node.start, node.column
+        if node.is_flow:
+            yield start, node.end, f"{{{source}, {_flow(added)[1:]}"
             return
-        opening = ""
-        if key and key.line == line:  # A block mapping cannot begin on its key's line.
+        if key and key.line == node.line:  # A block mapping cannot begin on its key's line.
             start, column = len(self._text[:start].rstrip()), key.column + self._step
-            opening = self._newline + " " * column
-        yield start, end, f"{opening}source: {written}"
+            source = self._newline + " " * column + source
+        yield start, node.end, source
         yield self._add_after(node, added, column)
 
     def _add_after(self, node: Node, added: dict[str, Any], column: int) -> Edit:
         """Add keys to the mapping that has this node as a value."""
-        end = node.span.end
-        if node.span.is_flow:
-            return end, end, f", {_flow(added)[1:-1]}"
-        line_end = _NEWLINE.search(self._text, end)
+        if node.is_flow:
+            return node.end, node.end, f", {_flow(added)[1:-1]}"
+        line_end = _NEWLINE.search(self._text, node.end)
         end = line_end.start() if line_end else len(self._text)
         lines = yaml_lines(added, self._step)
         return end, end, "".join(self._newline + " " * column + line for line in lines)
 
-    def _replace(self, node: Node, wanted: Any) -> Edit:
-        start, end, new = node.span.start, node.span.end, _flow(wanted)
-        if isinstance(node, Map) and not node.span.is_flow:  # Its span has the comments below it.
-            end = max(value.span.end for value in node.values.values())
-        written = self._text[start:end]
-        # An address or a plain word suits any quotes, so those can stay.
-        fits = isinstance(wanted, str) and (new == wanted or "://" in wanted)
-        if fits and isinstance(node, Scalar) and node.text and node.text in written:
-            return start, end, wanted.join(written.rsplit(node.text, 1))
-        return start, end, new if written else f" {new}"
+
+def _rewritten(node: Node, wanted: Any) -> str:
+    """A node's text for another value. An address or a plain word keeps the node's quotes."""
+    old, new = node.value, _flow(wanted)
+    if wanted == old:
+        return node.written
+    if old and isinstance(old, str) and old in node.written and (wanted == new or "://" in wanted):
+        return str(wanted).join(node.written.rsplit(old, 1))
+    return new
 
 
 def _flow(value: object) -> str:

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple
 
 from ..runtime._shared.errors import suggestion
-from .document import List, Map, Node, Scalar
+from .document import Node
 from .names import case_folded
 from .values import SWITCHES
-
-KeyPath = tuple[str | int, ...]  # The keys and indexes that lead to a value.
-Schema = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -23,7 +20,7 @@ class Where:
     file: str
     line: int  # 0 if there is no line to point to.
     key: str = ""
-    path: KeyPath = ()
+    path: tuple[str | int, ...] = ()  # The keys and indexes that lead to the value.
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.line else self.file
@@ -40,14 +37,22 @@ class Where:
 Problems = list[tuple[Where, str]]
 
 
-class Kind(Protocol):
+@dataclass(eq=False)
+class Kind:
     """One kind of value that a key can have."""
 
-    def read(self, node: Node, where: Where, problems: Problems) -> Any:
-        """Return the node's value. If it is wrong, add to `problems` and return anything."""
+    read: Callable[[Node, Where, Problems], Any]  # What is wrong is added to the problems.
+    schema: dict[str, Any]
 
-    def schema(self) -> Schema:
-        """Describe the valid values in JSON Schema."""
+    def then(self, make: Callable[[Any, Where], object]) -> Kind:
+        """This kind, with each valid value and its place passed through `make`."""
+
+        def read(node: Node, where: Where, problems: Problems) -> object:
+            before = len(problems)
+            value = self.read(node, where, problems)
+            return make(value, where) if len(problems) == before else None
+
+        return Kind(read, self.schema)
 
 
 class Key(NamedTuple):
@@ -64,185 +69,137 @@ def keys_of(cls: type) -> dict[str, Key]:
     return {name.replace("_", "-"): keys[0] for name, keys in declared if keys}
 
 
-@dataclass(frozen=True)
-class Text:
+def text(
+    convert: Callable[[str], object] = str.strip,
+    *,
+    is_path: bool = False,
+    is_name: bool = False,
+    **schema: object,
+) -> Kind:
     """A single value, which `convert` reads or refuses with ValueError."""
 
-    convert: Callable[[str], object] = str.strip
-    describe: Schema = field(default_factory=lambda: {"type": "string"})
-    is_path: bool = False
-    is_name: bool = False  # If so, an unquoted boolean such as `wheel: true` is refused.
+    def text_of(node: Node) -> str:
+        if isinstance(node.value, list | dict):
+            raise ValueError(f"expected one value, but found {_describe(node)}.")
+        if is_name and node.written.lower() in (*SWITCHES, "y", "n"):
+            raise ValueError(
+                f"this takes a name, and `{node.value}` is a YAML boolean. Give a name, or remove "
+                "the key. If that really is the name, put it in quotes."
+            )
+        # In the path "models\voice.onnx", \v was not meant as a vertical tab.
+        literal = node.written.partition('"')[2][:-1] if is_path and node.style == '"' else ""
+        has_escape = re.search(r"\\[0abtnvfreN_LP]", literal.replace("\\\\", ""))
+        return literal if has_escape else node.written if node.value is None else node.value
 
-    def read(self, node: Node, where: Where, problems: Problems) -> object:
+    def read(node: Node, where: Where, problems: Problems) -> object:
         try:
-            return self.convert(self._text_of(node))
+            return convert(text_of(node))
         except ValueError as error:
             problems.append((where, str(error)))
             return None
 
-    def _text_of(self, node: Node) -> str:
-        if not isinstance(node, Scalar):
-            raise ValueError(f"expected one value, but found {_describe(node)}.")
-        if self.is_name and not node.is_quoted and node.text.lower() in (*SWITCHES, "y", "n"):
-            raise ValueError(
-                f"this takes a name, and `{node.text}` is a YAML boolean. Give a name, or remove "
-                "the key. If that really is the name, put it in quotes."
-            )
-        # In the path "models\voice.onnx", \v was not meant as a vertical tab.
-        literal = node.literal if self.is_path and node.literal else ""
-        has_escape = re.search(r"\\[0abtnvfreN_LP]", literal.replace("\\\\", ""))
-        return literal if has_escape else node.text
-
-    def schema(self) -> Schema:
-        return self.describe
+    return Kind(read, schema or {"type": "string"})
 
 
-def choice(options: Sequence[str], aliases: Mapping[str, str] | None = None) -> Text:
+def choice(options: Sequence[str], aliases: Mapping[str, str] | None = None) -> Kind:
     """One of a few words. An alias is refused with a hint at the word that it means."""
 
-    def convert(text: str) -> str:
-        word = text.strip().lower()
+    def convert(written: str) -> str:
+        word = written.strip().lower()
         if word not in options:
             hint = suggestion((aliases or {}).get(word, word), options)
-            raise ValueError(f"{text[:40]!r} is not one of {', '.join(options)}.{hint}")
+            raise ValueError(f"{written[:40]!r} is not one of {', '.join(options)}.{hint}")
         return word
 
-    return Text(convert, {"enum": list(options)})
+    return text(convert, enum=list(options))
 
 
-@dataclass(frozen=True)
-class Located:
-    """A value of another kind, which `make` joins with its place in the file."""
+def table(keys: Mapping[str, Key], shorthand: str | None = None) -> Kind:
+    """A mapping with known keys, read as keyword arguments. A bare value is the `shorthand` key."""
 
-    kind: Kind
-    make: Callable[[Any, Where], object]
-
-    def read(self, node: Node, where: Where, problems: Problems) -> object:
-        before = len(problems)
-        value = self.kind.read(node, where, problems)
-        return self.make(value, where) if len(problems) == before else None
-
-    def schema(self) -> Schema:
-        return self.kind.schema()
-
-
-@dataclass(frozen=True)
-class Table:
-    """A mapping with known keys. Reads as the keyword arguments of its dataclass."""
-
-    keys: Mapping[str, Key]
-    shorthand: str | None = None  # The key that a bare value stands for.
-    holds_anchors: bool = False  # Whether other keys may exist only to define anchors.
-
-    def read(self, node: Node, where: Where, problems: Problems) -> dict[str, Any]:
-        if self.shorthand and isinstance(node, Scalar) and not node.is_null:
-            here = replace(where, path=(*where.path, self.shorthand))
-            return {self.shorthand: self.keys[self.shorthand].kind.read(node, here, problems)}
-        if (table := _as_map(node, where, problems)) is None:
-            return {}
+    def read(node: Node, where: Where, problems: Problems) -> dict[str, Any]:
+        if shorthand and isinstance(node.value, str):
+            here = replace(where, path=(*where.path, shorthand))
+            return {shorthand: keys[shorthand].kind.read(node, here, problems)}
         found = {}
-        for name, value in table.values.items():
-            here = where.below(name, table.keys[name].line)
-            if name in self.keys:
-                if not (isinstance(value, Scalar) and value.is_null):
-                    found[name] = self.keys[name].kind.read(value, here, problems)
-            elif not (self.holds_anchors and (name.startswith("x-") or name in table.aliased)):
-                hint = suggestion(name, self.keys) or f" The keys are {', '.join(self.keys)}."
+        for name, value, here in _entries(node, where, problems):
+            is_aliased = any(part.is_aliased for part in (value, *value.children))
+            holds_anchors = not where.path and (name.startswith("x-") or is_aliased)
+            if name in keys and value.value is not None:
+                found[name] = keys[name].kind.read(value, here, problems)
+            elif name not in keys and not holds_anchors:
+                hint = suggestion(name, keys) or f" The keys are {', '.join(keys)}."
                 problems.append((here, f"unknown key.{hint}"))
         problems += [
             (where, f"`{name}` is missing or empty. Add it. ({key.description})")
-            for name, key in self.keys.items()
-            if key.required and name not in found
+            for name, key in keys.items()
+            if key.required and name not in found and isinstance(node.value, dict | None)
         ]
         return {name.replace("-", "_"): value for name, value in found.items()}
 
-    def schema(self) -> Schema:
-        def described(key: Key) -> Schema:
-            kind = key.kind.schema()
-            allowed = kind if key.required else {"anyOf": [kind, {"type": "null"}]}
-            return {"description": key.description, **allowed}
+    def described(key: Key) -> dict[str, Any]:
+        optional = {"anyOf": [key.kind.schema, {"type": "null"}]}
+        return {"description": key.description, **(key.kind.schema if key.required else optional)}
 
-        table: Schema = {
-            "type": "object",
-            "properties": {name: described(key) for name, key in self.keys.items()},
-            "required": [name for name, key in self.keys.items() if key.required],
-            "additionalProperties": False,
-        }
-        if self.holds_anchors:
-            table["patternProperties"] = {"^x-": {"description": "A place for YAML anchors."}}
-        return {"anyOf": [{"type": "string"}, table]} if self.shorthand else table
+    schema = {
+        "type": "object",
+        "properties": {name: described(key) for name, key in keys.items()},
+        "required": [name for name, key in keys.items() if key.required],
+        "additionalProperties": False,
+    }
+    return Kind(read, {"anyOf": [{"type": "string"}, schema]} if shorthand else schema)
 
 
-@dataclass(frozen=True)
-class NameMap:
+def by_name(check_name: Callable[[str], str], kind: Kind) -> Kind:
     """A mapping whose keys are file names."""
 
-    check_name: Callable[[str], str]
-    kind: Kind
-
-    def read(self, node: Node, where: Where, problems: Problems) -> dict[object, Any]:
-        if (table := _as_map(node, where, problems)) is None:
-            return {}
+    def read(node: Node, where: Where, problems: Problems) -> dict[str, Any]:
         found = {}
         seen: dict[str, str] = {}
-        for name, span in table.keys.items():
-            here = where.below(name, span.line)
+        for name, value, here in _entries(node, where, problems):
             if (other := seen.setdefault(case_folded(name), name)) != name:
                 clash = f"{name!r} and {other!r} are the same file where case is ignored."
                 problems.append((here, f"{clash} Rename one."))
-            checked = Text(self.check_name).read(Scalar(span, name), here, problems)
-            found[checked] = self.kind.read(table.values[name], here, problems)
+            checked = text(check_name).read(Node(name), here, problems)
+            found[checked] = kind.read(value, here, problems)
         return found
 
-    def schema(self) -> Schema:
-        return {"type": "object", "additionalProperties": self.kind.schema()}
+    return Kind(read, {"type": "object", "additionalProperties": kind.schema})
 
 
-@dataclass(frozen=True)
-class ListOf:
+def list_of(kind: Kind) -> Kind:
     """A list, or one item alone. A list inside it, such as an alias of one, is spliced in."""
 
-    kind: Kind
+    def read(node: Node, where: Where, problems: Problems) -> tuple[Any, ...]:
+        if not isinstance(node.value, list):
+            return (kind.read(node, where, problems),)
+        lists = (read(n, where.below(i, n.line), problems) for i, n in enumerate(node.value))
+        return tuple(value for items in lists for value in items)
 
-    def read(self, node: Node, where: Where, problems: Problems) -> tuple[Any, ...]:
-        if not isinstance(node, List):
-            return (self.kind.read(node, where, problems),)
-        return tuple(
-            value
-            for index, item in enumerate(node.items)
-            for value in self.read(item, where.below(index, item.span.line), problems)
-        )
-
-    def schema(self) -> Schema:
-        item = self.kind.schema()
-        return {"anyOf": [{"type": "array", "items": item}, item]}
+    return Kind(read, {"anyOf": [{"type": "array", "items": kind.schema}, kind.schema]})
 
 
-@dataclass(frozen=True)
-class OneOrMap:
+def one_or_map(single: Kind, mapping: Kind) -> Kind:
     """A single value of one kind, or a mapping of another."""
 
-    single: Kind
-    mapping: Kind
+    def read(node: Node, where: Where, problems: Problems) -> Any:
+        return (mapping if isinstance(node.value, dict) else single).read(node, where, problems)
 
-    def read(self, node: Node, where: Where, problems: Problems) -> Any:
-        return (self.mapping if isinstance(node, Map) else self.single).read(node, where, problems)
-
-    def schema(self) -> Schema:
-        return {"anyOf": [self.single.schema(), self.mapping.schema()]}
+    return Kind(read, {"anyOf": [single.schema, mapping.schema]})
 
 
-def _as_map(node: Node, where: Where, problems: Problems) -> Map | None:
-    if isinstance(node, Scalar) and node.is_null:
-        return Map(node.span)
-    if not isinstance(node, Map):
+def _entries(node: Node, where: Where, problems: Problems) -> list[tuple[str, Node, Where]]:
+    """A mapping's keys, each with its value and its place."""
+    if not isinstance(node.value, dict | None):
         problems.append((where, f"expected `key: value` lines, but found {_describe(node)}."))
-        return None
-    for key in node.repeated:
-        problem = f"repeated key, first on line {node.keys[key.text].line}. Keep one."
-        problems.append((where.below(key.text, key.span.line), problem))
-    return node
+    for name, line in node.repeated:
+        problem = f"repeated key, first on line {node.keys[name].line}. Keep one."
+        problems.append((where.below(name, line), problem))
+    items = node.value.items() if isinstance(node.value, dict) else ()
+    return [(name, value, where.below(name, node.keys[name].line)) for name, value in items]
 
 
 def _describe(node: Node) -> str:
-    return {Scalar: "a single value", List: "a list", Map: "a mapping"}[type(node)]
+    if isinstance(node.value, list | dict):
+        return "a list" if isinstance(node.value, list) else "a mapping"
+    return "a single value"

@@ -37,7 +37,6 @@ def parse_config(raw: bytes, file: str = DEFAULT_FILE) -> Config:
     given = {"policy": Policy(), **DOCUMENT.read(tree, Where(file, 1), problems)}
     if problems := problems or list(_conflicts(given["models"])):
         raise config_error(problems)
-    assert isinstance(tree, document.Map)
     package_line = tree.keys["package"].line if "package" in given else 1
     return Config(**given, file=file, package_line=package_line, raw=raw)
 
@@ -54,7 +53,8 @@ def config_error(problems: Iterable[tuple[Where, str]]) -> WeightsError:
 def json_schema() -> str:
     """The text of models.schema.json."""
     header = {"$schema": "http://json-schema.org/draft-07/schema#", "title": DEFAULT_FILE}
-    return json.dumps({**header, **DOCUMENT.schema()}, indent=2)
+    anchors = {"patternProperties": {"^x-": {"description": "A place for YAML anchors."}}}
+    return json.dumps({**header, **DOCUMENT.schema, **anchors}, indent=2)
 
 
 def _conflicts(models: Iterable[ModelConfig]) -> Iterator[tuple[Where, str]]:

@@ -3,31 +3,28 @@
 The keys are found in the annotations, so this module does not postpone their evaluation.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal, get_args
 
 from . import urls, values
 from .alignment import LayoutSettings
-from .kinds import Key, ListOf, Located, NameMap, OneOrMap, Table, Text, choice, keys_of
+from .kinds import Key, by_name, choice, keys_of, list_of, one_or_map, table, text
 from .kinds import Where as Where
 
 Compression = Literal["auto", "store", "deflate"]
 Externalize = Literal["auto", "always", "never"]
 
-
-def _size(convert: Callable[[str], int]) -> Text:
-    return Text(convert, {"type": ["string", "number"], "pattern": r"^\s*\+?[0-9.]", "minimum": 0})
-
-
-_SIZE, _LIMIT = _size(values.size), _size(values.positive_size)
-_HASH = Text(
-    values.sha256, {"type": ["string", "number"], "pattern": "^(sha256:)?[0-9a-fA-F]{64}$"}
+_SIZE, _LIMIT, _ALIGNMENT = (
+    text(read, type=["string", "number"], pattern=r"^\s*\+?[0-9.]", minimum=0)
+    for read in (values.size, values.positive_size, values.alignment)
 )
-_SWITCH = Text(values.switch, {"type": "boolean"})
-_NAME = Text(is_name=True)
-_PROJECT = Text(values.project, is_name=True)
-_PATTERNS = ListOf(Text(values.pattern, is_path=True))
+_HASH = text(values.sha256, type=["string", "number"], pattern="^(sha256:)?[0-9a-fA-F]{64}$")
+_SWITCH = text(values.switch, type="boolean")
+_FILE_NAME = text(values.file_name, is_path=True, is_name=True)
+_NAME = text(is_name=True)
+_PROJECT = text(values.project, is_name=True)
+_PATTERNS = list_of(text(values.pattern, is_path=True))
 
 
 @dataclass(frozen=True)
@@ -36,10 +33,10 @@ class Policy:
 
     threshold: Annotated[
         int,
-        Key(_SIZE, "A model of this size or more, data included, is converted. Default: 100MB."),
+        Key(_SIZE, "A model of this size or more is converted. Default: 100MB."),
     ] = 100_000_000
     alignment: Annotated[
-        int, Key(_size(values.alignment), "Tensors start at a multiple of this. Default: 4KiB.")
+        int, Key(_ALIGNMENT, "Tensors start at a multiple of this. Default: 4KiB.")
     ] = 4096
     min_tensor_size: Annotated[
         int, Key(_SIZE, "Smaller tensors stay in the graph. Default: 1KiB.")
@@ -54,7 +51,7 @@ class Policy:
     max_wheel_size: Annotated[int | None, Key(_LIMIT, "A larger wheel fails the build.")] = None
     licenses: Annotated[
         tuple[str, ...] | None,
-        Key(ListOf(_NAME), "The licences that a model may have. Default: any, or none."),
+        Key(list_of(_NAME), "The licences that a model may have. Default: any, or none."),
     ] = None
 
     @property
@@ -73,26 +70,17 @@ class Source:
         str | None,
         Key(_HASH, "The file's SHA-256. Required for https://, and for hf:// without a commit."),
     ] = None
-    name: Annotated[
-        str | None,
-        Key(
-            Text(values.file_name, is_path=True, is_name=True),
-            "What to call the file or folder in the wheel. Default: its own name.",
-        ),
-    ] = None
+    name: Annotated[str | None, Key(_FILE_NAME, "What to call it in the wheel.")] = None
 
     @property
     def public(self) -> str:
         return urls.public(self.address) if self.kind == "url" else self.address
 
 
-_ADDRESS = Located(
-    Text(values.address, is_path=True), lambda found, where: Source(found[0], found[1], where)
-)
-_FILE_SOURCE = Key(_ADDRESS, "A file, glob or folder, or an https:// or hf:// address.", True)
-_FILE = Located(
-    Table({"source": _FILE_SOURCE, **keys_of(Source)}, shorthand="source"),
-    lambda given, _: replace(given.pop("source"), **given),
+_ADDRESS = text(values.address, is_path=True).then(lambda a, where: Source(a[0], a[1], where))
+_FILE_SOURCE = Key(_ADDRESS, "A file, glob or folder: a path, https:// or hf://.", required=True)
+_FILE = table({"source": _FILE_SOURCE, **keys_of(Source)}, shorthand="source").then(
+    lambda given, _: replace(given.pop("source"), **given)
 )
 
 
@@ -114,9 +102,9 @@ def _array_files(found: Any, _: Where) -> tuple[ArrayFile, ...]:
     return tuple(ArrayFile(graph, *file) for graph, file in by_graph.items())
 
 
-_PATH = Located(Text(values.local_path, is_path=True), _with_place)
-_ARRAYS = Located(OneOrMap(_PATH, NameMap(values.file_name, _PATH)), _array_files)
-_TOLERANCE = Text(values.tolerance, {"type": ["number", "string"], "minimum": 0})
+_PATH = text(values.local_path, is_path=True).then(_with_place)
+_ARRAYS = one_or_map(_PATH, by_name(values.file_name, _PATH)).then(_array_files)
+_TOLERANCE = text(values.tolerance, type=["number", "string"], minimum=0)
 
 
 @dataclass(frozen=True)
@@ -136,10 +124,7 @@ class ModelTestConfig:
         float, Key(_TOLERANCE, "Both atol and rtol when outputs are compared. Default: 1e-4.")
     ] = 1e-4
     max_private_memory: Annotated[
-        int | None,
-        Key(
-            Located(_LIMIT, _with_place), "The most private memory that running the model may add."
-        ),
+        int | None, Key(_LIMIT.then(_with_place), "The most private memory that a run may add.")
     ] = None
     budget_where: Where | None = None
 
@@ -151,7 +136,7 @@ def _test(given: Any, where: Where) -> ModelTestConfig | None:
     return ModelTestConfig(where, **given, max_private_memory=budget, budget_where=place)
 
 
-_TEST = Located(OneOrMap(_SWITCH, Table(keys_of(ModelTestConfig))), _test)
+_TEST = one_or_map(_SWITCH, table(keys_of(ModelTestConfig))).then(_test)
 _EXTERNALIZE = choice(
     get_args(Externalize),
     {word: "always" if is_on else "never" for word, is_on in values.SWITCHES.items()},
@@ -169,16 +154,16 @@ class ModelConfig:
     ]
     data_sha256: Annotated[
         Mapping[str, str],
-        Key(NameMap(values.file_name, _HASH), "The SHA-256 of each external data file, by name."),
+        Key(by_name(values.file_name, _HASH), "The SHA-256 of each external data file, by name."),
     ] = field(default_factory=dict)
     externalize: Annotated[
         Externalize, Key(_EXTERNALIZE, "auto, the default, converts a model from the threshold.")
     ] = "auto"
-    reason: Annotated[str | None, Key(Text(), "Why a large model is not converted.")] = None
+    reason: Annotated[str | None, Key(text(), "Why a large model is not converted.")] = None
     license: Annotated[str | None, Key(_NAME, "An SPDX expression, or free text.")] = None
     files: Annotated[
         tuple[Source, ...],
-        Key(ListOf(_FILE), "Other files that ship with it, such as a tokenizer."),
+        Key(list_of(_FILE), "Files that ship with it, such as a tokenizer."),
     ] = ()
     include: Annotated[
         tuple[str, ...], Key(_PATTERNS, "A folder's files that ship. Default: all but hidden ones.")
@@ -190,13 +175,11 @@ class ModelConfig:
     ignore_uses: Annotated[
         bool, Key(_SWITCH, "Convert it although the package seems to depend on the original file.")
     ] = False
-    wheel: Annotated[str | None, Key(_PROJECT, "The name of a separate wheel to ship it in.")] = (
-        None
-    )
+    wheel: Annotated[str | None, Key(_PROJECT, "The name of a separate wheel for it.")] = None
     extra: Annotated[str | None, Key(_PROJECT, "Require that wheel only for this extra.")] = None
     download: Annotated[
         str | None,
-        Key(Text(values.download_folder), "The URL of the folder to download that wheel from."),
+        Key(text(values.download_folder), "The URL of the folder to download that wheel from."),
     ] = None
     test: Annotated[
         ModelTestConfig | None, Key(_TEST, "Run the packaged model in every wheel build.")
@@ -208,12 +191,10 @@ def _model(given: dict[str, Any], where: Where) -> ModelConfig:
     return ModelConfig(str(where.path[-1]), where, **given)
 
 
-_MODEL = Located(
-    Table({**keys_of(ModelConfig), "sha256": keys_of(Source)["sha256"]}, shorthand="source"), _model
-)
-_MODELS = Located(NameMap(values.model_name, _MODEL), lambda found, _: tuple(found.values()))
-_POLICY = Located(Table(keys_of(Policy)), lambda given, _: Policy(**given))
-_PACKAGE = Text(values.package, is_name=True)
+_MODEL = table({**keys_of(ModelConfig), "sha256": keys_of(Source)["sha256"]}, shorthand="source")
+_MODELS = by_name(values.model_name, _MODEL.then(_model)).then(lambda m, _: tuple(m.values()))
+_POLICY = table(keys_of(Policy)).then(lambda given, _: Policy(**given))
+_PACKAGE = text(values.package, is_name=True)
 
 
 @dataclass(frozen=True)
@@ -242,4 +223,4 @@ class Config:
         return [source for model in self.models for source in (model.source, *model.files)]
 
 
-DOCUMENT = Table(keys_of(Config), holds_anchors=True)
+DOCUMENT = table(keys_of(Config))

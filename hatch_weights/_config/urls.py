@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 _URL = re.compile(r"(?i)\b[a-z][a-z0-9+.-]{0,15}://[^\s\"]*[^\s\"'.,:;)}\]]")
 _USERINFO = re.compile(r"(?<=://)[^/]*@")
@@ -70,14 +70,3 @@ def _with_parameters(url: str, is_kept: Callable[[str, str], bool]) -> str:
     path, _, query = url.partition("?")
     query = re.sub(r"[&;][^&;]*", kept, f"&{query}")
     return _PATH_PARAMETER.sub(kept, path) + (f"?{query[1:]}" if query[1:] else "")
-
-
-def is_loopback(url: str) -> bool:
-    """Whether a URL names this machine."""
-    import ipaddress
-
-    host = urlsplit(url).hostname or ""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

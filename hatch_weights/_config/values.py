@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import keyword
-import os
 import re
-from contextlib import suppress
 from typing import Literal, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from ..runtime._shared import manifest
-from ..runtime._shared.errors import WeightsError
 from . import names, urls
 from .alignment import ALIGNMENTS
 
@@ -21,10 +18,6 @@ _SIZE = re.compile(
 _HUB = re.compile(
     r"hf://(?:(?P<kind>models|datasets|spaces)/)?(?P<repo>[\w.-]+/[\w.-]+)"
     r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(?P<path>.*))?"
-)
-UNPINNED_FOLDER = (
-    "this is a folder, which only a full commit can pin: hf://OWNER/REPO@COMMIT/. "
-    "Run `hatch-weights pin` to write the commit."
 )
 SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _RESERVED_NAMES = {manifest.NAME, "py.typed"}
@@ -184,7 +177,7 @@ def address(text: str) -> tuple[Literal["path", "url", "hf"], str]:
     if not text.startswith(("http://", "https://")):
         raise ValueError(f"{scheme[0]} is not supported. Use a path, https:// or hf://.")
     _check_url(text)
-    if text.startswith("http://") and not urls.is_loopback(text):
+    if text.startswith("http://") and not _is_loopback(urlsplit(text).hostname or ""):
         raise ValueError("plain http is allowed only for loopback addresses. Use https://.")
     return "url", text
 
@@ -222,9 +215,10 @@ def _check_url(text: str) -> None:
         raise ValueError("this is not a valid URL. Percent-encode any special characters in it.")
 
 
-def seconds_from(variable: str, default: float) -> float:
-    """Read a timeout from the environment. Unlike the other readers, this raises WeightsError."""
-    with suppress(ValueError):
-        if 0 < (seconds := float(os.environ.get(variable) or default)) < 1e6:
-            return seconds
-    raise WeightsError(f"{variable} is not a number of seconds. Correct or unset it.")
+def _is_loopback(host: str) -> bool:
+    import ipaddress
+
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -71,12 +71,12 @@ def switch_to_hatchling(pyproject: Pyproject, data: Table, hatch: Table) -> None
     others = [item for item in requires if project_name(item) != "uv-build"]
     data["build-system"] |= {"requires": others, "build-backend": BACKEND}
     # Left alone, Hatchling would put the whole project in the sdist. The other backends do not.
-    files = pyproject.selected_files().items()
-    tops = {
-        (path, *path.parents)[name.count("/")].relative_to(pyproject.root) for name, path in files
-    }
+    tops = set()
+    for name, path in pyproject.selected_files().items():
+        top = (path, *path.parents)[name.count("/")]  # The package that the file is in.
+        tops.add(top.relative_to(pyproject.root).as_posix())
     targets = _build_table(data, hatch).setdefault("targets", {})
-    targets.setdefault("sdist", {"only-include": sorted(top.as_posix() for top in tops)})
+    targets.setdefault("sdist", {"only-include": sorted(tops)})
 
 
 def add_hook(pyproject: Pyproject, data: Table, hatch: Table, requirement: str) -> None:
@@ -111,9 +111,8 @@ def _build_table(data: Table, hatch: Table) -> Any:
 def _shipped_by_default(pyproject: Pyproject, data: Table) -> dict[str, Path] | None:
     """The wheel's files by name, for uv_build or setuptools with no settings of the project's."""
     root, source = pyproject.root, pyproject.root / "src"
-    if pyproject.backend == "uv_build" and not data.get("tool", {}).get("uv", {}).get(
-        "build-backend"
-    ):
+    uv_settings = data.get("tool", {}).get("uv", {})
+    if pyproject.backend == "uv_build" and not uv_settings.get("build-backend"):
         package = source / project_name(pyproject.name or "").replace("-", "_")
         files = [f for f in package.rglob("*") if f.suffix != ".pyc" and f.name != ".DS_Store"]
     elif pyproject.backend == BACKEND and not (root / "MANIFEST.in").exists():

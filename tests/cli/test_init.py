@@ -95,6 +95,7 @@ def test_any_layout_of_pyproject_gets_the_hook(text, cli, fresh):
     ("line", "cause"),
     [
         ("[", "pyproject.toml"),
+        ("[tool.hatch.build]\nexclude = 1", "pyproject.toml"),
         ("[tool.hatch.build.hooks.weights]\nenable-by-default = false", "Remove"),
     ],
 )
