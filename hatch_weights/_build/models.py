@@ -7,6 +7,7 @@ import posixpath
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import PurePosixPath
 from typing import Literal
 
 from .._archive.deflate import is_worth_deflating
@@ -16,7 +17,7 @@ from .._config.load import config_error
 from .._config.model import ModelConfig, Policy
 from .._config.names import case_folded, path_problem
 from .._config.paths import is_anchored
-from .._content import Content
+from .._content import Blob, Content
 from .._convert.conversion import plan_conversion
 from .._convert.structure import Reference, Tensor
 from ..runtime._shared.errors import WeightsError
@@ -207,36 +208,24 @@ def plan_model(resolved: ResolvedModel, policy: Policy) -> ModelPlan:
     copied = resolved.data if action == "copied" else {}
     companions = [(n, Content.of(b)) for n, b in resolved.companions.items() if copied.get(n) != b]
     files = [*graphs.items(), *data, *companions]
-    _require_distinct([name for name, _ in files], resolved)
+    _require_distinct([name for name, _ in files], resolved.companions)
     names = [name for name, _ in data]
     return ModelPlan(
         resolved, policy, action, names, dict(files), places, external, tuple(warnings)
     )
 
 
-def _require_distinct(names: list[str], resolved: ResolvedModel) -> None:
+def _require_distinct(names: list[str], companions: Mapping[str, Blob]) -> None:
+    """Refuse names that some file system would not take, or would take for the same file."""
     seen: dict[str, str] = {}
-    for name in names:
+    for name in sorted(names, key=lambda name: name.count("/")):  # A file before those below it.
         if problem := path_problem(name):
             raise WeightsError(f"{name!r} is unsafe as a file name: {problem}. Rename it.")
-        if (key := case_folded(name)) in seen:
-            raise _clash(seen[key], name, resolved)
-        seen[key] = name
-    for key, name in seen.items():
-        while key := posixpath.dirname(key):
-            if key in seen:
-                raise _clash(seen[key], name, resolved)
-
-
-def _clash(first: str, second: str, resolved: ResolvedModel) -> WeightsError:
-    name = first if first in resolved.companions and second not in resolved.companions else second
-    if name in resolved.from_folder or name not in resolved.companions:
-        fix = f"Rename or delete the source's {name}"
-        fix += ", or leave it out with `exclude`." if resolved.is_folder else "."
-    else:
-        fix = "Give the one under `files` another `name`."
-    if first == second and name in resolved.companions:
-        cause = f"{resolved.companions[name].name} would clash with the model's own {name!r}"
-    else:
-        cause = f"{first!r} and {second!r} would clash in the model's folder, where case is ignored"
-    return WeightsError(f"{cause}. {fix}")
+        path = PurePosixPath(case_folded(name))
+        if other := next((seen[str(p)] for p in (path, *path.parents) if str(p) in seen), None):
+            source = companions[name].name if name in companions else name
+            raise WeightsError(
+                f"{source} would clash with the model's own {other!r}, where case is ignored. "
+                "Rename one of them, leave it out with `exclude`, or give it another `name`."
+            )
+        seen[str(path)] = name

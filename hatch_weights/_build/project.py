@@ -30,7 +30,7 @@ class Project:
 
     @classmethod
     def in_memory(cls, models: Iterable[ModelConfig], policy: Policy, label: str) -> Project:
-        """A project in the current folder that has no models.yaml. Messages name `label`."""
+        """A project in the current folder that has no models.yaml. `label` is a file's name."""
         config = Config(tuple(models), policy, label)
         return cls(paths.ProjectFolder(Path.cwd(), may_be_sdist=False), config, None)
 
@@ -61,8 +61,7 @@ class Project:
 
     def path_of(self, address: str) -> str:
         """Turn a path relative to models.yaml into one relative to the project's root."""
-        folder = posixpath.dirname(self.config.file) if self.config.raw else ""
-        return paths.join(folder, address)
+        return paths.join(posixpath.dirname(self.config.file), address)
 
     def locate(self, address: str) -> Path:
         """The file that a path in models.yaml names."""

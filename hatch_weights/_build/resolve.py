@@ -37,7 +37,6 @@ from .project import Project
 Role = Literal["weights", "companion", "shared", "excluded", "unchosen"]
 
 _CODE = re.compile(r".*\.(py[icd]?|so(\.\d+)*|dll|dylib)|py\.typed")
-_TEXT_SUFFIXES = (".json", ".md", ".txt", ".yaml", ".yml", ".py")
 _SMALLEST_CHECKPOINT = 1_000_000  # A file of this size may hold weights.
 
 
@@ -50,16 +49,12 @@ class ResolvedModel:
     companions: Mapping[str, Blob] = field(default_factory=dict)
     # For each companion that is itself a graph, the locations of its data files.
     companion_data: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    from_folder: Sequence[str] = ()  # The names that were chosen from the source, if a folder.
+    is_folder: bool = False
     fetched: Mapping[Blob, Fetched] = field(default_factory=dict)  # Where each file came from.
     roles: Mapping[Path, Role] = field(default_factory=dict)
     # For a folder's local files and each local companion, the paths and globs that chose it.
     chosen_by: Mapping[Path, Sequence[Path]] = field(default_factory=dict)
     searches: Sequence[Search] = ()  # Of local folders and globs.
-
-    @property
-    def is_folder(self) -> bool:
-        return bool(self.from_folder)
 
     @property
     def data(self) -> dict[str, Blob]:
@@ -116,14 +111,13 @@ class _Resolver:
         self._data_names: set[str] = set()  # Of the graphs and of any graph under `files`.
         self._companions: dict[str, Blob] = {}
         self._companion_data: dict[str, list[str]] = defaultdict(list)
-        self._from_folder: Sequence[str] = ()
         self._fetched: dict[Blob, Fetched] = {}
         self._roles: dict[Path, Role] = {}
         self._chosen_by: dict[Path, list[Path]] = defaultdict(list)
         self._weights: set[object] = set()  # The identities of the graphs and their data.
 
     def resolve(self, *, is_pinning: bool) -> ResolvedModel:
-        config = self._config
+        config, folder = self._config, None
         with self._noting_errors(config.source.where):
             if folder := folders.open_folder(self._root, self._fetcher, config):
                 self._add_folder(folder)
@@ -136,13 +130,14 @@ class _Resolver:
         if not self.problems:
             with self._noting_errors(config.where):
                 self._check_data_hashes(is_pinning=is_pinning)
-                self._add_renamed_sidecars()
+                if folder is None:
+                    self._add_renamed_sidecars()
         return ResolvedModel(
             config=config,
             graphs=self._graphs,
             companions=self._companions,
             companion_data=dict(self._companion_data),
-            from_folder=self._from_folder,
+            is_folder=folder is not None,
             fetched=self._fetched,
             roles=self._roles,
             chosen_by=dict(self._chosen_by),
@@ -158,7 +153,6 @@ class _Resolver:
 
     def _add_folder(self, folder: folders.Folder) -> None:
         """Add the chosen graphs with their data, and then the other chosen files."""
-        self._from_folder = folder.chosen
         for name in filter(formats.has_onnx_name, folder.chosen):
             self._add_graph(name, folder.fetch(name))
         weights = {*self._graphs, *self._data_names}
@@ -267,8 +261,6 @@ class _Resolver:
 
         Libraries find such a file by the graph's name, as Piper finds voice.onnx.json.
         """
-        if self._from_folder:
-            return
         old, (new,) = file_name_of(self._config.source), self._graphs
         prefixes = {old: new, posixpath.splitext(old)[0]: posixpath.splitext(new)[0]}
         exempt = {*(each.name for each in self._config.files), *self._data_names}
@@ -293,7 +285,7 @@ def _data_of_unchosen_graphs(folder: folders.Folder, weights: set[str]) -> set[s
     names = {*folder.chosen, *folder.excluded, *folder.others} - weights - graphs
     data = {name for name in names if folders.is_named_as_data_of(name, graphs)}
     # Scan a local graph for its data files. For a remote one, that would need a download.
-    if folder.path is not None and not all(n.endswith(_TEXT_SUFFIXES) for n in names - data):
+    if folder.path is not None:
         for graph in graphs:
             with suppress(WeightsError):
                 file = folder.fetch(graph).file

@@ -81,20 +81,19 @@ def plan_sdist(
         if fates[name] == KEEP and identity_of(path) in targets:
             fates[name], carried[name] = Fate("replace"), SourceFile.at(path, name)
 
-    kept = {name: path for name, path in origins.items() if fates[name] == KEEP and path.is_file()}
-    staying = kept | {name: file.path for name, file in carried.items()}
+    kept = {n: SourceFile.at(p, n) for n, p in origins.items() if fates[n] == KEEP and p.is_file()}
+    staying = kept | carried
     requirements = Metadata.from_members(wheel.members).requirements
     if problems := [
-        *damage.sdist_problems(origins, fates, needed, staying.values()),
+        *damage.sdist_problems(origins, fates, needed, staying),
         *requirement_problems(requirements, project.config.models, project.name),
     ]:
         raise config_error(problems)
 
     # A build from the sdist does not see the models that have wheels, so it cannot tell these.
     of_model_wheels = {path_key(p) for p, fate in in_wheel if fate.model and fate.model.wheel}
-    moved = {name for name, path in staying.items() if path_key(path) in of_model_wheels}
-    remaining = {name: SourceFile.at(path, name) for name, path in kept.items()}
-    return SdistPlan(fates, carried, remaining, sorted({*moved, *project.files_of_model_wheels}))
+    moved = {name for name, file in staying.items() if path_key(file.path) in of_model_wheels}
+    return SdistPlan(fates, carried, kept, sorted({*moved, *project.files_of_model_wheels}))
 
 
 def _local_sources(

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .._archive.wheel import WheelWriter
 from .._config.model import Config
+from .._content import Content
+from .._convert.externalize import write_files
 from ..runtime._shared import manifest
 from .models import ModelPlan
-from .placing import PlacedModel, planned_files
+from .placing import PlacedModel, place, planned_files
 
 _LOADER = Path(__file__).parent.parent / "runtime"
 Entries = Mapping[str, manifest.ModelEntry]  # By the model's name.
@@ -48,21 +49,12 @@ def add_loader(wheel: WheelWriter, folder: str, config: Config, entries: Entries
 
 def write_loader_folder(folder: Path, config: Config, models: Sequence[ModelPlan]) -> None:
     """Write the loader and the models to disk, as installing a wheel with them would."""
-    entries = {}
-    for model in models:
-        hashes = {}
-        for name, content in model.files.items():
-            path, hasher = folder / model.name / name, hashlib.sha256()
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("wb") as output:
-                for block in content.blocks():
-                    hasher.update(block)
-                    output.write(block)
-            hashes[name] = hasher.hexdigest()
-        entries[model.name] = model.manifest_entry(hashes, {})
+    placed = [place(model, ".") for model in models]
+    files = {member: file.content for member, file in planned_files(placed).items()}
+    entries = entries_of(placed, {member: content.sha256() for member, content in files.items()})
     for name, text in _loader_with_manifest(config, entries).items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(text)
+        files[name] = Content([text])
+    write_files(folder, files, folder.name, quiet=True)
 
 
 def loader_files() -> dict[str, bytes]:

@@ -10,18 +10,17 @@ from __future__ import annotations
 import posixpath
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from .._archive.reading import BaseWheel, WheelFile, have_same_bytes, installed_key
-from .._build.fates import Fates, leaving, path_key
+from .._build.fates import KEEP, Fates, leaving, path_key
 from .._build.placing import PlannedFile
 from .._config.model import Config, Where
 from .._content import Blob, SourceFile, read_all
 from .._convert.formats import has_onnx_name
-from .._convert.scan import scan_if_model
-from ..runtime._shared.errors import WeightsError
+from .._convert.structure import ScannedModel
 from ..runtime._shared.manifest import Manifest, ModelEntry
+from .rules import find_models
 
 Problem = tuple[Where, str]
 _GRAPH_IN_QUOTES = re.compile(rb"""(?i)["'/\\]([^"'/\\\n]{1,250}\.onnx)["']""")
@@ -37,14 +36,25 @@ def wheel_problems(
     yield from _mismatched_sources(base, sources)
     yield from _clashes(remaining, sources, added)
     yield from _moved_from_under_the_code(remaining, fates)
-    yield from _graphs_without_their_weights(base, remaining, sources, added)
+    for graph, data in _readers_of(sources, remaining, base) if sources else ():
+        after = added[data.name].content.copied_blob if data.name in added else None
+        if not (after and have_same_bytes(data, after)):
+            fate = "overwritten" if data.name in added else "removed"
+            yield (
+                sources[data.name],
+                f"{graph} reads its weights from {data.name}, which would be {fate} for this "
+                f"model. List {graph} as a model too, or list the folder that holds both.",
+            )
 
 
 def sdist_problems(
-    origins: Mapping[str, Path], fates: Fates, needed: Iterable[Path], staying: Iterable[Path]
+    origins: Mapping[str, Path],
+    fates: Fates,
+    needed: Iterable[Path],
+    staying: Mapping[str, SourceFile],
 ) -> Iterator[Problem]:
     """Find what an sdist would lose although its wheel, or a graph in it, needs that."""
-    present = {path_key(place) for path in staying for place in (path, *path.parents)}
+    present = {path_key(p) for file in staying.values() for p in (file.path, *file.path.parents)}
     missing = {path_key(path): path for path in needed if path_key(path) not in present}
     lost = {name: fate.model.where for name, fate in fates.items() if fate.model}
     for name, where in lost.items():
@@ -55,13 +65,12 @@ def sdist_problems(
                 "needs it, so no wheel could be built from the sdist. Take it out of the wheel's "
                 "files in pyproject.toml, or ship the model in the app's wheel.",
             )
-    kept = {n: path for n, path in origins.items() if fates[n].action == "keep" and path.is_file()}
-    files = {name: SourceFile.at(path, name) for name, path in kept.items()}
-    for graph, data, _ in _readers_of(lost, files, BaseWheel({}, origins)):
+    kept = {name: file for name, file in staying.items() if fates.get(name) == KEEP}
+    for graph, data in _readers_of(lost, kept, BaseWheel(staying, origins)) if lost else ():
         yield (
-            lost[data],
-            f"{graph} reads its weights from {data}, which the sdist leaves out with this model. "
-            f"Exclude {graph} from the sdist too, or list the folder that holds both.",
+            lost[data.name],
+            f"{graph} reads its weights from {data.name}, which the sdist leaves out with this "
+            f"model. Exclude {graph} from the sdist too, or list the folder that holds both.",
         )
 
 
@@ -196,57 +205,12 @@ def _moved_from_under_the_code(remaining: Mapping[str, Blob], fates: Fates) -> I
                 )
 
 
-def _graphs_without_their_weights(
-    base: BaseWheel,
-    remaining: Mapping[str, Blob],
-    sources: Mapping[str, Where],
-    added: Mapping[str, PlannedFile],
-) -> Iterator[Problem]:
-    """Find graphs that stay, and read a data file that would go or get other bytes."""
-    changed = {**sources, **{name: file.where for name, file in added.items()}}
-    for graph, member, before in _readers_of(changed, remaining, base):
-        after = added[member].content.copied_blob if member in added else None
-        if not (before and after and have_same_bytes(before, after)):
-            fate = "overwritten" if member in added else "removed"
-            yield (
-                changed[member],
-                f"{graph} reads its weights from {member}, which would be {fate} for this "
-                f"model. List {graph} as a model too, or list the folder that holds both.",
-            )
-
-
 def _readers_of(
-    changed: Collection[str], members: Mapping[str, Blob], base: BaseWheel
-) -> Iterator[tuple[str, str, Blob | None]]:
-    """Find the graphs among `members` that use one of the `changed` members as a data file.
-
-    Yields the graph, that data file, and the data file's content in `base` if it has any.
-    """
-    # A data file lies in its graph's folder or below it, so only the folders above need a scan.
-    folders = {folder for name in changed for folder in ("", *_parents(name))}
-    for graph, blob in members.items():
-        if graph not in changed and posixpath.dirname(graph) in folders:
-            for data, content in _data_of(graph, blob, base).items():
-                if data in changed:
-                    yield graph, data, content
-
-
-def _data_of(graph: str, blob: Blob, base: BaseWheel) -> dict[str, Blob | None]:
-    """If a member is a graph, its data files with their content before the build."""
-    found: dict[str, Blob | None] = {}
-
-    def find(location: str) -> Blob:
-        member = posixpath.join(posixpath.dirname(graph), location)
-        found[member] = None
-        path: Path | None = base.origins.get(member)
-        if path is None and graph in base.origins:  # The backend may have left the data out.
-            path = base.origins[graph].parent / location
-        data = base.members.get(member) or (SourceFile.at(path) if path else None)
-        if data is None:
-            raise WeightsError(f"{member} is missing.")
-        found[member] = data
-        return data
-
-    with suppress(WeightsError):  # The rules for unlisted files report a faulty graph.
-        scan_if_model(blob, find)
-    return found
+    gone: Collection[str], staying: Mapping[str, Blob], base: BaseWheel
+) -> Iterator[tuple[str, Blob]]:
+    """Each graph that stays, with each of its data files that is `gone`."""
+    withheld = ((name, base.origins[name]) for name in gone if name not in base.members)
+    before = {name: SourceFile.at(path, name) for name, path in withheld if path.is_file()}
+    for graph, model in find_models(staying, {**before, **base.members}).items():
+        if isinstance(model, ScannedModel):  # The rules for unlisted files report a faulty one.
+            yield from ((graph, data) for data in model.data_files.values() if data.name in gone)

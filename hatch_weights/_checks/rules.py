@@ -28,7 +28,7 @@ from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.units import format_size
 
 LOADER_REQUIREMENTS = {"numpy": "tensors", "onnxruntime": "sessions"}
-_PYPI_LIMIT, _PYPI_USUAL_RAISE, _PYPI_MOST = 100 << 20, 200 << 20, 1 << 30
+_PYPI_LIMIT = 100 << 20
 _NO_REASONS = {"", "false", "no", "n", "off", "0", "none", "null"}
 _CONVERT = "List it in models.yaml and build with the hook, or run `hatch-weights convert`."
 _LOWER_MINIMUM = "Lower `min-tensor-size` and build with this threshold, or give a `reason`."
@@ -258,7 +258,7 @@ def check_size(config: Config, name: str, size: int, wheel: str | None = None) -
     raise_if_any(wheel_size_problems(config, name, size))
     if wheel and any(model.download for model in config.models if model.wheel == wheel):
         return []  # It does not go to PyPI.
-    return list(pypi_size_warnings(name, size, is_model_wheel=bool(wheel)))
+    return list(pypi_size_warnings(name, size))
 
 
 def wheel_size_problems(config: Config, name: str, size: int) -> Iterator[str]:
@@ -272,21 +272,14 @@ def wheel_size_problems(config: Config, name: str, size: int) -> Iterator[str]:
         )
 
 
-def pypi_size_warnings(name: str, size: int, *, is_model_wheel: bool = False) -> Iterator[str]:
+def pypi_size_warnings(name: str, size: int) -> Iterator[str]:
     """Warn of a file that PyPI would refuse."""
-    if size <= _PYPI_LIMIT:
-        return
-    if size > _PYPI_MOST:
-        outlook = "PyPI takes no file over 1 GiB"
-    elif size > _PYPI_USUAL_RAISE:
-        outlook = "PyPI rarely raises that past 200 MiB for a model"
-    else:
-        outlook = "PyPI may raise that on request, and rarely past 200 MiB for a model"
-    keys = "a `download` address" if is_model_wheel else "a `wheel` and a `download` address"
-    yield (
-        f"{name} is {format_size(size)}, over PyPI's default limit of 100 MiB for a file. "
-        f"{outlook}. To publish on PyPI, give the model {keys} in models.yaml."
-    )
+    if size > _PYPI_LIMIT:
+        yield (
+            f"{name} is {format_size(size)}, over PyPI's default limit of 100 MiB for a file, "
+            "which PyPI rarely raises past 200 MiB for a model. To publish on PyPI, the model "
+            "needs a `wheel` and a `download` address in models.yaml."
+        )
 
 
 def loader_requirement_warnings(metadata: Metadata) -> Iterator[str]:

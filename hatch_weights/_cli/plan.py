@@ -9,7 +9,7 @@ from .._build.models import plan_project
 from .._build.placing import PlacedModel, planned_files
 from .._build.plan import plan_release
 from .._checks import rules
-from .._hatch.builds import require_safe_sdist
+from .._hatch.builds import require_hook_on_sdist
 from .._hatch.project import BACKEND, TABLE
 from .._hatch.workspace import apps_at
 from ..runtime._shared.errors import WeightsError
@@ -25,10 +25,9 @@ def run(arguments: Namespace) -> Outcome:
         folders = ", ".join(str(app.root) for app in (pyproject, *others))
         raise WeightsError(f"Several members of this workspace have models. Name one: {folders}.")
     project = pyproject.project()
-    planned = plan_project(project)
     if pyproject.settings is not None:
-        require_safe_sdist(project, [model.resolved for model in planned], pyproject.builder)
-    plan = plan_release(project, planned, pyproject.base_wheel())
+        require_hook_on_sdist(project, pyproject.builder)
+    plan = plan_release(project, plan_project(project), pyproject.base_wheel())
     assert plan.app
     warnings = list(plan.warnings)
     wheels: dict[str | None, Sequence[PlacedModel]] = {None: plan.app.models}

@@ -1,8 +1,12 @@
-"""Hand one of Hatchling's builds over to the planner: a wheel, an editable wheel or an sdist."""
+"""Hand one of Hatchling's builds over to the planner: a wheel, an editable wheel or an sdist.
+
+Each class plans the models as it is made, and has a `summary` with a line for each model.
+`withheld` names the members that Hatchling should skip, since compressing them only wastes time.
+`write` makes the artifact from Hatchling's, given the project's file behind each member.
+"""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,47 +14,31 @@ from typing import Any
 
 from .._archive.reading import BaseWheel, WheelFile
 from .._build import sdist
-from .._build.credentials import public_config, public_copies, require_named_files
+from .._build.credentials import public_config, require_named_files
 from .._build.editable import build_editable_wheel
-from .._build.fates import leaving, sdist_fates, wheel_fates
+from .._build.fates import leaving, wheel_fates
 from .._build.models import plan_project
 from .._build.placing import kept_members
 from .._build.plan import plan_release
 from .._build.project import Project
 from .._build.release import BuildResult, build_release
-from .._build.resolve import ResolvedModel, resolve
-from .._checks import rules
+from .._build.resolve import resolve
 from .._config.names import project_name
-from .._content import SourceFile
 from ..runtime._shared.errors import WeightsError
 from . import selection
 from .project import TABLE, config_file, hook_settings
 from .uv_cache import rebuild_unless_watched
 
 
-class Build(ABC):
-    """The hook's part in one artifact. Its constructor plans the models."""
-
-    summary: list[str]  # A line for each model.
-
-    @abstractmethod
-    def withheld(self, origins: Mapping[str, Path]) -> set[str]:
-        """The members that Hatchling should skip, since compressing them only wastes time."""
-
-    @abstractmethod
-    def write(self, base: Path, origins: Mapping[str, Path], target: Path) -> BuildResult:
-        """Write `target` from Hatchling's artifact, given the project's file behind each member."""
-
-
-class WheelBuild(Build):
+class WheelBuild:
     """A wheel for a release."""
 
     def __init__(self, project: Project, builder: Any) -> None:
+        require_hook_on_sdist(project, builder)
         self._project, self._builder = project, builder
         self._models = plan_project(project)
         self._resolved = [model.resolved for model in self._models]
         self.summary = [model.summary() for model in self._models]
-        require_safe_sdist(project, self._resolved, builder)
 
     def withheld(self, origins: Mapping[str, Path]) -> set[str]:
         base = BaseWheel({}, origins)
@@ -65,12 +53,12 @@ class WheelBuild(Build):
             return build_release(self._project, self._models, target, wheel, origins)
 
 
-class EditableBuild(Build):
+class EditableBuild:
     """An editable wheel, which is not a release."""
 
     def __init__(self, project: Project, builder: Any) -> None:
         self._project, self._resolved = project, resolve(project)
-        self.summary = []
+        self.summary: list[str] = []
 
     def withheld(self, origins: Mapping[str, Path]) -> set[str]:
         return leaving(wheel_fates(self._project, self._resolved, BaseWheel({}, origins), {}))
@@ -80,7 +68,7 @@ class EditableBuild(Build):
             return build_editable_wheel(self._project, self._resolved, wheel, origins, target)
 
 
-class SdistBuild(Build):
+class SdistBuild:
     """An sdist, which must be able to build its wheel."""
 
     def __init__(self, project: Project, builder: Any) -> None:
@@ -115,27 +103,23 @@ class SdistBuild(Build):
         return sdist.plan_sdist(self._project, self._resolved, origins, self._wheel, self._named)
 
 
-def require_safe_sdist(project: Project, models: list[ResolvedModel], wheel_builder: Any) -> None:
-    """If Hatchling can build the sdist without the hook, refuse what must not be in it."""
+Build = WheelBuild | EditableBuild | SdistBuild
+
+
+def require_hook_on_sdist(project: Project, wheel_builder: Any) -> None:
+    """Refuse a project whose sdist Hatchling alone would build, with what must not be in it."""
     builder, config = _sibling(wheel_builder, "sdist"), project.config
     has_hook = _has_hook(builder, project)
-    if has_hook and (hook_settings(builder) or {}).get("enable-by-default", True):
+    is_always_on = has_hook and (hook_settings(builder) or {}).get("enable-by-default", True)
+    if not is_always_on and public_config(config) != config.raw:
+        leak = f"the credentials in {config.file}"
+    elif not has_hook and any(model.wheel for model in config.models):
+        leak = "the models that have wheels of their own"
+    else:
         return
-    in_wheels = [model for model in models if model.config.wheel and not has_hook]
-    if not in_wheels and public_config(config) == config.raw:
-        return
-    origins = selection.selected_files(builder)
-    files = {name: SourceFile.at(path, name) for name, path in origins.items() if path.is_file()}
-    leaks = [f"{name}, which has credentials" for name in public_copies(config, files)]
-    leaks += [
-        f"{name}, which belongs in the wheel {fate.model.wheel}"
-        for name, fate in sdist_fates(in_wheels, origins, (), ()).items()
-        if fate.model and fate.action == "move"
-    ]
-    rules.raise_if_any(
-        f"pyproject.toml: an sdist would be built without the hook, and would publish {leak}. "
-        f"Turn the hook on for every build with {TABLE}, or exclude that file from the sdist."
-        for leak in leaks
+    raise WeightsError(
+        f"pyproject.toml: an sdist would be built without the hook, and could publish {leak}. "
+        f"Turn the hook on for every build with {TABLE}."
     )
 
 

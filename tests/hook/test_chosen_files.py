@@ -125,16 +125,14 @@ def test_a_hook_that_could_not_clean_the_sdist_fails_the_build(tables, with_pass
     app = with_password
     app.edit("pyproject.toml", HOOK, tables)
     for said in (app.failure(), cli("plan", app.root, status=1)):
-        assert "would publish models.yaml, which has credentials" in said
+        assert "could publish the credentials in models.yaml" in said
         assert "swordfish" not in said
-    app.append("pyproject.toml", "[tool.hatch.build.targets.sdist]\nexclude = ['models.yaml']\n")
-    assert b"swordfish" not in b"".join(members(app.wheel()).values())
 
 
 def test_so_does_the_wheel_that_a_front_end_builds_from_that_sdist(with_password, tmp_path):
     with_password.edit("pyproject.toml", HOOK, WHEEL_HOOK)
     with_password.sdist()
-    assert "has credentials" in with_password.from_sdist(tmp_path / "again").failure()
+    assert "the credentials" in with_password.from_sdist(tmp_path / "again").failure()
 
 
 def test_a_table_for_each_target_is_as_good_as_one_for_all(with_password):
@@ -146,7 +144,7 @@ def test_a_table_for_each_target_is_as_good_as_one_for_all(with_password):
 def test_a_hook_for_the_wheel_alone_cannot_keep_a_model_out_of_the_sdist(app):
     app.edit("pyproject.toml", HOOK, WHEEL_HOOK)
     listing(app, "source: d/m.onnx, wheel: my-app-m")
-    assert "d/weights.bin, which belongs in the wheel my-app-m" in app.failure()
+    assert "could publish the models that have wheels" in app.failure()
     listing(app, "source: d/m.onnx")
     app.wheel()
 

@@ -61,8 +61,8 @@ def test_a_neighbour_never_loses_its_weights(keys, location, fate, ignored, app)
     source = models.save_external(models.mlp(60, 60), app.root / "my_app/a.onnx", location)
     listing(app, f"source: my_app/a.onnx, {keys}", **{"my_app/b.pb": source.read_bytes()})
     app.write(".gitignore", ignored)
-    if ignored and fate == "removed":  # The backend's own wheel lacks the data too.
-        assert "my_app/w.bin is missing from the wheel" in failure(app)
+    if ignored:  # The backend's own wheel lacks the data too.
+        assert f"my_app/{location} is missing from the wheel" in failure(app)
     else:
         assert f"my_app/b.pb reads its weights from my_app/{location}, which would be {fate}" in (
             refusal(app)

@@ -1,6 +1,5 @@
 import pytest
 
-from hatch_weights._checks import rules
 from tests.support import models
 from tests.support.apps import members, unpack
 from tests.support.zips import write_wheel
@@ -176,12 +175,3 @@ def test_a_graph_under_files_brings_its_data(app, tmp_path):
 def test_a_python_that_the_loader_cannot_run_on_draws_a_warning(admitted, warns, app, cli):
     app.edit("pyproject.toml", ">=3.10", admitted)
     assert ("the loader needs Python 3.10" in cli("plan", app.root)) == warns
-
-
-@pytest.mark.parametrize(
-    ("mib", "outlook"), [(101, "may raise"), (201, "rarely raises"), (1025, "no file over")]
-)
-def test_the_size_warning_says_what_pypi_will_do(mib, outlook):
-    (warning,) = rules.pypi_size_warnings("a.whl", mib << 20)
-    assert outlook in warning
-    assert "a `download` address" in warning

@@ -161,4 +161,8 @@ def test_warnings_for_undeclared_libraries_and_pypis_limit(app):
     assert "does not declare numpy" in output
     assert "declare onnxruntime" not in output
     assert output.count("over PyPI's default limit") == 2
+    assert "a `download` address" in output
+    keys = "    wheel: my-app-big\n    download: https://example.org/\n    files:"
+    app.edit("models.yaml", "    files:", keys)
+    assert "PyPI" not in app.build().output
     app.build("--clean-only")
