@@ -95,7 +95,7 @@ def _install_record(
     config = project.config
     # A model may have the name of a key, such as `test`, and then that line counts.
     counted = _FILE_KEYS | {model.name for model in config.models}
-    release_keys = sorted(set(_keys_in(DOCUMENT.schema())) - counted)
+    release_keys = sorted(set(_keys_in(DOCUMENT.schema)) - counted)
     return _editable.InstallRecord(
         package=package,
         project=str(project.name),
