@@ -40,6 +40,20 @@ MANIFEST_FORMAT_2 = """{
     "test": {"max_private_memory": 1000, "has_inputs": false},
     "tensors": [["w", 2, [1, 2], 1, 1, 2]]}}
 }"""
+MANIFEST_FORMAT_3 = """{
+  "format": 3, "version": null, "threshold": 100000000, "alignment": 4096,
+  "models": {"old": {
+    "graphs": ["old.onnx"], "data": ["old.onnx.data"], "paths": {}, "wheel": null,
+    "files": {
+      "old.onnx": {"size": 0,
+        "sha256": "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"},
+      "old.onnx.data": {"size": 3,
+        "sha256": "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"}},
+    "origin": {"source": "old.onnx", "sha256": null}, "license": null,
+    "externalize": "always", "reason": null, "free_dimensions": [["batch", ""]],
+    "test": null, "weight_bytes": 2}}
+}"""
+MANIFESTS = [MANIFEST_FORMAT_1, MANIFEST_FORMAT_2, MANIFEST_FORMAT_3]
 
 
 @pytest.fixture
@@ -62,7 +76,7 @@ def old_graph():
     return helper.make_model(helper.make_graph([], "old", [], [], [tensor])).SerializeToString()
 
 
-@pytest.mark.parametrize("text", [MANIFEST_FORMAT_1, MANIFEST_FORMAT_2], ids=["1", "2"])
+@pytest.mark.parametrize("text", MANIFESTS, ids=["1", "2", "3"])
 def test_a_manifest_of_every_format_opens_whole(text, app, tmp_path):
     folder = unpack(app.wheel(), tmp_path / "site") / "my_app/_weights"
     stored, graph = json.loads(text), old_graph()
@@ -74,6 +88,7 @@ def test_a_manifest_of_every_format_opens_whole(text, app, tmp_path):
     (folder / "old/old.onnx.data").write_bytes(b"abc")
     code = "from my_app._weights import load; m = load('old'); m.verify(); print(m.tensors['w'])"
     assert python(code, path=tmp_path / "site").stdout == "[[98 99]]\n"
+    assert manifest.decode(text.encode(), "", "")["models"]["old"]["weight_bytes"] == 2
 
 
 def test_a_manifest_from_a_later_release_asks_for_an_upgrade():
@@ -114,6 +129,6 @@ def test_the_public_surface_of_0_4(runtime):
 def test_a_manifest_with_a_download_address_opens_whole():
     download = {"url": "https://example.org/m-1-py3-none-any.whl", "size": 9, "manifest_sha256": ""}
     pin = {"name": "m", "version": "1", "extra": None, "app": "app", "download": download}
-    stored = json.loads(MANIFEST_FORMAT_2)
-    stored["models"]["old"].update(wheel=pin, graphs=[], data=[], files={}, tensors=[])
+    stored = json.loads(MANIFEST_FORMAT_3)
+    stored["models"]["old"].update(wheel=pin, graphs=[], data=[], files={})
     assert manifest.decode(json.dumps(stored).encode(), "manifest.json", "") == stored

@@ -53,7 +53,7 @@ class ModelWheel:
                 pin["download"] = self._download(address)
             entry = pinned[name] = self.entries[name].copy()
             entry.update({"graphs": [], "data": [], "files": {}, "wheel": pin})
-            entry.update({"tensors": [], "free_dimensions": []})
+            entry.update({"weight_bytes": 0, "free_dimensions": []})
         return pinned
 
     def _download(self, address: str) -> manifest.Download:

@@ -24,7 +24,6 @@ from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.manifest import FileEntry, ModelEntry, Origin, TestEntry
 from ..runtime._shared.units import format_size
 from .ignored import ignored_file_problems
-from .index import tensor_index
 from .project import Project
 from .resolve import ResolvedModel, resolve
 
@@ -97,7 +96,6 @@ class ModelPlan:
             name: FileEntry(size=content.size, sha256=hashes[name])
             for name, content in self.files.items()
         }
-        entry["tensors"] = tensor_index(self.resolved.graphs, self.files, self.data, self.places)
         return entry
 
 
@@ -117,6 +115,7 @@ def _entry_without_files(model: ResolvedModel) -> ModelEntry:
     shown = posixpath.basename(source.address.rstrip("/")) if is_absolute else source.public
     fetched = None if model.is_folder else model.fetched.get(model.weights[0])
     dimensions = (each for graph in model.graphs.values() for each in graph.free_dimensions)
+    tensors = (tensor for graph in model.graphs.values() for tensor in graph.tensors)
     return ModelEntry(
         graphs=list(model.graphs),
         data=[],
@@ -129,7 +128,7 @@ def _entry_without_files(model: ResolvedModel) -> ModelEntry:
         reason=config.reason and urls.without_logins(config.reason),
         test=test,
         free_dimensions=list(dict.fromkeys(dimensions)),
-        tensors=[],
+        weight_bytes=sum(tensor.size for tensor in tensors if tensor.graph and tensor.values),
     )
 
 

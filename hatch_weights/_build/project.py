@@ -13,8 +13,8 @@ from typing import Any
 
 from .._config import paths
 from .._config.model import Config, ModelConfig, Policy
+from ..runtime._shared import manifest
 from ..runtime._shared.errors import WeightsError
-from ..runtime._shared.manifest import ModelEntry
 
 # The key under which an sdist's `paths.PINS` file lists `Project.files_of_model_wheels`.
 MOVED_FILES = "_moved_files"
@@ -35,10 +35,14 @@ class Project:
         return cls(paths.ProjectFolder(Path.cwd(), may_be_sdist=False), config, None)
 
     @cached_property
-    def pinned(self) -> dict[str, ModelEntry]:
+    def pinned(self) -> dict[str, manifest.ModelEntry]:
         """In an unpacked sdist: the entries of the models whose wheels were made with it."""
         names = (model.name for model in self.config.models if model.wheel)
-        return {name: self._pins[name] for name in names if name in self._pins}
+        entries = {name: self._pins[name] for name in names if name in self._pins}
+        for entry in entries.values():
+            if "tensors" in entry:  # The sdist is from a release that wrote format 2.
+                manifest.migrate_entry_of_format_2(entry)
+        return entries
 
     @property
     def files_of_model_wheels(self) -> list[str]:

@@ -39,7 +39,7 @@ _GRAPH_OPENINGS = {bytes([tag(number)]) for number in (1, 2, 5, 10, 11, 12, 13, 
 _ATTRIBUTE_LISTS = tag(7, FIXED32), tag(8, VARINT), tag(9)
 _ATTRIBUTE_VALUES = {*_ATTRIBUTE_LISTS, tag(4), tag(7), tag(8)}
 _RUNS = {"Attribute": runs(*_ATTRIBUTE_LISTS)}
-_NODE_TEXTS = {tag(3): "name", tag(4): "op_type", tag(7): "domain", tag(8): "overload"}
+_NODE_TEXTS = {tag(4): "op_type", tag(7): "domain", tag(8): "overload"}
 # The submessages that the scan does not go on to read, and so only validates.
 _OPAQUE = {
     message: {t: child for t, child in fields.items() if child not in {*TENSOR_HOLDERS, "Tensor"}}
@@ -129,18 +129,13 @@ class _Scanner:
 
     def model(self) -> ScannedModel:
         parts = self.top_level()
-        self._graph(parts[tag(7)], None, "", _InlineReasons())
+        self._graph(parts[tag(7)], None, _InlineReasons())
         for frame in parts.get(tag(25), []):
             self._function(frame)
         for frame in parts.get(tag(20), []):
             graphs = self._group([frame], "TrainingInfo")
             for field in {tag(1), tag(2)} & graphs.keys():
-                self._graph(
-                    graphs[field],
-                    None,
-                    "training/",
-                    _InlineReasons().everything(placement.TRAINING),
-                )
+                self._graph(graphs[field], None, _InlineReasons().everything(placement.TRAINING))
         return ScannedModel(
             self._file,
             self._data_files.found,
@@ -205,10 +200,8 @@ class _Scanner:
         for field in {tag(1), tag(2)} & parts.keys():
             self._tensor(parts[field], None, placement.SPARSE)
 
-    def _graph(
-        self, frames: list[Frame], parent: Graph | None, path: str, inline: _InlineReasons
-    ) -> Graph:
-        graph = Graph(parent, path)
+    def _graph(self, frames: list[Frame], parent: Graph | None, inline: _InlineReasons) -> Graph:
+        graph = Graph(parent, is_nested=bool(self._graphs))
         self._graphs.append(graph)
         for field in self._children(frames, "Graph"):
             if field.tag == onnx.GRAPH_NODE:
@@ -221,7 +214,7 @@ class _Scanner:
                 info = self._group([field], "ValueInfo")
                 is_input = field.tag == onnx.GRAPH_INPUT
                 (graph.inputs if is_input else graph.outputs).append(self._text(info.get(tag(1))))
-                if is_input and not path:
+                if is_input and not graph.is_nested:
                     self._note_free_dimensions(info.get(tag(2), []))
         return graph
 
@@ -237,7 +230,7 @@ class _Scanner:
     def _function(self, frame: Frame) -> None:
         parts = self._group([frame], "Function")
         domain, name, overload = (self._text(parts.get(tag(number))) for number in (10, 1, 13))
-        body = Graph(None, f"{name}/")
+        body = Graph(None, is_nested=True)
         body.inputs = [self._text([field]) for field in parts.get(tag(4), [])]
         body.outputs = [self._text([field]) for field in parts.get(tag(5), [])]
         self._graphs.append(body)
@@ -290,5 +283,4 @@ class _Scanner:
         for frames in messages(22, 23):
             self._sparse(frames)
         for frames in messages(6, 11):
-            path = f"{graph.path}{node.name or f'{node.op_type}_{len(graph.nodes)}'}/{name}/"
-            node.subgraphs.append(self._graph(frames, graph, path, inline))
+            node.subgraphs.append(self._graph(frames, graph, inline))

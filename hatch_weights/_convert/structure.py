@@ -53,7 +53,7 @@ class Tensor:
     @property
     def is_nested(self) -> bool:
         """Whether it lies in a subgraph or a function."""
-        return bool(self.graph and self.graph.path)
+        return bool(self.graph and self.graph.is_nested)
 
     @property
     def size_in_graph(self) -> int:
@@ -66,7 +66,6 @@ class Tensor:
 class Node:
     """An operator with the names of its inputs and outputs."""
 
-    name: str = ""
     op_type: str = ""
     domain: str = ""
     overload: str = ""
@@ -80,7 +79,7 @@ class Graph:
     """A scope of names: the main graph, a subgraph or a function's body."""
 
     parent: Graph | None
-    path: str  # Empty for the main graph.
+    is_nested: bool  # False only for the main graph.
     inputs: list[str] = field(default_factory=list)
     outputs: list[str] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)

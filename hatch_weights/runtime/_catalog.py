@@ -7,7 +7,6 @@ import sys
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
 
 from ._files import Listing, ModelFiles
 from ._shared import manifest
@@ -29,15 +28,8 @@ class NotDownloadedError(WeightsError):
     """The model would have to be downloaded, and the caller did not want that."""
 
 
-class _Catalog(NamedTuple):
-    """A manifest, read once for all its models."""
-
-    status: Status
-    manifest: manifest.Manifest
-    weight_bytes: dict[str, int]  # Of each model. The long lists of tensors are not kept.
-
-
-_catalogs: dict[Path, _Catalog] = {}
+# Each manifest that has been read, with the status of its file at that time.
+_manifests: dict[Path, tuple[Status, manifest.Manifest]] = {}
 
 
 def has_manifest() -> bool:
@@ -47,12 +39,12 @@ def has_manifest() -> bool:
 
 def names() -> list[str]:
     """The names of the models in the app's manifest."""
-    return list(_read(store_at(_ROOT)).manifest["models"])
+    return list(_read(store_at(_ROOT))["models"])
 
 
 def entry_of(name: str) -> manifest.ModelEntry:
     """What the app's own manifest says of a model."""
-    models = _read(store_at(_ROOT)).manifest["models"]
+    models = _read(store_at(_ROOT))["models"]
     if name not in models:
         raise unknown_name("model", name, models, LOADER)
     return models[name]
@@ -64,25 +56,24 @@ def find(name: str, *, may_download: bool = True) -> ModelFiles:
     editable = store.status("_editable/install.json") and import_module(f"{LOADER}._editable")
     if editable and (reason := editable.reason_to_reinstall(name)):
         raise WeightsError(reason)
-    catalog, entry, remedy = _read(store), entry_of(name), _reinstall(LOADER)
+    status, entry, remedy = store.status(manifest.NAME), entry_of(name), _reinstall(LOADER)
     if editable and "sources" in entry:
         files, graphs = editable.current_files(name, entry["sources"], entry["graphs"])
         return open_files(name, Folder(_ROOT), files, graphs)
     if pin := entry["wheel"]:
         store, remedy = _model_wheel(name, pin, may_download)
-        catalog = _read(store)
-        entry = catalog.manifest["models"][name]
+        status, entry = store.status(manifest.NAME), _read(store)["models"][name]
     listing = Listing(
         graphs=entry["graphs"],
         data=entry["data"],
         members={file: manifest.member_of(name, entry, file) for file in entry["files"]},
         sizes={file: facts["size"] for file, facts in entry["files"].items()},
         free_dimensions=entry["free_dimensions"],
-        weight_bytes=catalog.weight_bytes[name],
+        weight_bytes=entry["weight_bytes"],
     )
     hashes = {file: facts["sha256"] for file, facts in entry["files"].items()}
     model = ModelFiles(name, store, listing, hashes, remedy)
-    if store.status(manifest.NAME) != catalog.status:  # An upgrade came in between.
+    if store.status(manifest.NAME) != status:  # An upgrade came in between.
         return find(name, may_download=may_download)
     return model
 
@@ -110,19 +101,14 @@ def _graph_at(model: ModelFiles, path: Path) -> str | None:
     return None
 
 
-def _read(store: Store) -> _Catalog:
+def _read(store: Store) -> manifest.Manifest:
     where, status = store.root / manifest.NAME, store.status(manifest.NAME)
     if status is None:
         raise WeightsError(f"{where} is missing. {REINSTALL} {_collect_all(LOADER)}")
-    catalog = _catalogs.get(where)
-    if catalog is None or catalog.status != status:
+    if where not in _manifests or _manifests[where][0] != status:
         with store.open(manifest.NAME) as stream:
-            catalog = _Catalog(status, manifest.decode(stream.read(), str(where), REINSTALL), {})
-        for name, entry in catalog.manifest["models"].items():
-            places = {tuple(tensor[3:]) for tensor in entry["tensors"]}
-            catalog.weight_bytes[name], entry["tensors"] = sum(size for *_, size in places), []
-        _catalogs[where] = catalog
-    return catalog
+            _manifests[where] = status, manifest.decode(stream.read(), str(where), REINSTALL)
+    return _manifests[where][1]
 
 
 def _model_wheel(model: str, pin: manifest.WheelPin, may_download: bool) -> tuple[Store, str]:
@@ -138,7 +124,7 @@ def _model_wheel(model: str, pin: manifest.WheelPin, may_download: bool) -> tupl
                 continue
         except (WeightsError, OSError):  # Python too skips a place that it cannot read.
             continue
-        if (version := _read(store).manifest["version"]) == pin["version"]:
+        if (version := _read(store)["version"]) == pin["version"]:
             return store, _reinstall(package)
         installed = installed or version
     if "download" in pin:

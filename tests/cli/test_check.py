@@ -209,7 +209,7 @@ def test_what_cannot_be_read_fails(cli, tmp_path):
         lambda manifest: manifest.update(threshold=None),
         lambda manifest: manifest["models"]["big"].update(origin="here"),
         lambda manifest: manifest["models"]["big"]["files"]["big.onnx"].update(size="9"),
-        lambda manifest: manifest["models"]["big"]["tensors"][0].pop(),
+        lambda manifest: manifest["models"]["big"].update(weight_bytes=[]),
     ],
 )
 def test_a_manifest_with_a_value_of_the_wrong_type_is_named(change, cli, app):

@@ -33,7 +33,6 @@ def seeds():
 def exercise(data):
     """Convert some bytes in memory. Returns the new graph, or None if they were refused."""
     from hatch_weights import WeightsError
-    from hatch_weights._build.index import tensor_index
     from hatch_weights._config.alignment import LayoutSettings
     from hatch_weights._content import MemoryBlob
     from hatch_weights._convert.conversion import plan_conversion
@@ -52,7 +51,6 @@ def exercise(data):
     byte_breakdown(model, 0)
     written = {name: b"".join(content.blocks()) for name, content in conversion.files.items()}
     assert [len(file) for file in written.values()] == [c.size for c in conversion.files.values()]
-    tensor_index({"out.onnx": model}, conversion.files, list(written)[1:], conversion.places)
     scan(MemoryBlob("out.onnx", written["out.onnx"]), lambda name: MemoryBlob(name, written[name]))
     return written["out.onnx"]
 

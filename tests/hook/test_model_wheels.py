@@ -55,6 +55,17 @@ def test_the_app_pins_it_and_its_sdist_builds_the_same_wheel(has_extra, app, tmp
     cli("check", "dist/*", cwd=app.root)
 
 
+def test_an_sdist_with_entries_of_format_2_builds_the_same_wheel(app, tmp_path):
+    app.build()
+    again = app.from_sdist(tmp_path / "again")
+    entries = json.loads((again.root / "_model_wheels.json").read_bytes())
+    del entries["big"]["weight_bytes"]
+    entries["big"]["tensors"] = []
+    again.write("_model_wheels.json", json.dumps(entries))
+    name = "my_app/_weights/manifest.json"
+    assert json.loads(members(again.wheel())[name]) == json.loads(members(app.artifact(OWN))[name])
+
+
 def test_its_bytes_do_not_depend_on_the_compressor_that_is_installed(app):
     app.policy("compression: deflate")
     app.build("-t", "wheel")

@@ -1,6 +1,5 @@
 """`open_model` serves files that no build has seen, and never writes beside them."""
 
-import json
 import os
 import pickle
 import shutil
@@ -11,6 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from hatch_weights._content import Content, Extent, SourceFile
+from hatch_weights._convert.external import beside
+from hatch_weights._convert.scan import scan
 from tests.support import cases, models, needs
 from tests.support.apps import App, python, snapshot, unpack
 
@@ -211,19 +213,22 @@ def test_a_hub_snapshot_whose_files_are_links_opens(shared, loader, tmp_path):
         assert models.run(loader.open_model(path).session(mode)) == expected
 
 
-def test_tensors_are_those_that_a_build_lists(tmp_path, site_at):
+def test_tensors_are_those_that_the_converter_finds(tmp_path, site_at):
     app = App.bare(tmp_path / "project")
     for name, make in cases.RUNNABLE.items():
         models.save(make()[0], app.root / f"{name}.onnx")
     listed = "".join(f"  {name}: {name}.onnx\n" for name in cases.RUNNABLE)
     app.write("models.yaml", "models:\n" + listed)
-    site = site_at(unpack(app.wheel(), tmp_path / "site"))
-    loader, manifest = site.loader(), json.loads((site.folder / "manifest.json").read_bytes())
-    for name, entry in manifest["models"].items():
-        content = (app.root / f"{name}.onnx").read_bytes()
-        wanted = {key: content[start : start + size] for key, *_, start, size in entry["tensors"]}
-        for model in (loader.load(name), loader.open_model(app.root / f"{name}.onnx")):
-            assert {key: array.tobytes() for key, array in model.tensors.items()} == wanted, name
+    loader = site_at(unpack(app.wheel(), tmp_path / "site")).loader()
+    for name in cases.RUNNABLE:
+        file = SourceFile.at(app.root / f"{name}.onnx")
+        named = (tensor for tensor in scan(file, beside(file)).tensors if tensor.graph)
+        flat = (tensor.values for tensor in named if isinstance(tensor.values, Extent))
+        wanted = sorted(b"".join(Content([values]).blocks()) for values in flat)
+        listed, opened = loader.load(name).tensors, loader.open_model(file.path).tensors
+        assert list(listed) == list(opened), name
+        for tensors in (listed, opened):
+            assert sorted(array.tobytes() for array in tensors.values()) == wanted, name
 
 
 def test_a_name_that_graphs_share_needs_no_prefix_where_the_tensors_are_equal(loader, tmp_path):

@@ -4,12 +4,12 @@
 import hashlib
 import json
 import re
-from typing import Any, NamedTuple, TypedDict, get_args, get_origin, is_typeddict
+from typing import Any, TypedDict, get_args, get_origin, is_typeddict
 
 from .errors import WeightsError
 
 NAME = "manifest.json"
-FORMAT = 2
+FORMAT = 3
 
 
 class FileEntry(TypedDict):
@@ -17,17 +17,6 @@ class FileEntry(TypedDict):
 
     size: int
     sha256: str
-
-
-class TensorEntry(NamedTuple):
-    """Where one tensor's values lie in a model's files."""
-
-    name: str
-    data_type: int  # TensorProto.DataType
-    shape: list[int]
-    file: int  # An index into the graphs followed by the data files.
-    offset: int
-    size: int
 
 
 class Origin(TypedDict):
@@ -68,7 +57,7 @@ class TestEntry(TypedDict):
 
 class _OptionalModelKeys(TypedDict, total=False):
     # In an editable install: the absolute path of each graph and companion, by its shipped name.
-    # `files`, `data` and `tensors` are then empty, and the loader reads them from these files.
+    # `files` and `data` are then empty, and the loader reads them from these files.
     sources: dict[str, str]
 
 
@@ -86,7 +75,7 @@ class ModelEntry(_OptionalModelKeys):
     reason: str | None
     test: TestEntry | None
     free_dimensions: list[tuple[str, str]]
-    tensors: list[TensorEntry]
+    weight_bytes: int  # The size of its initializers and Constants.
 
 
 class Manifest(TypedDict):
@@ -125,13 +114,13 @@ def decode(text: bytes, where: str, fix: str) -> Manifest:
             )
         if manifest["format"] == 1:
             _migrate_format_1(manifest)
+        for model in manifest["models"].values() if manifest["format"] <= 2 else ():
+            migrate_entry_of_format_2(model)
         _check_type(NAME, manifest, Manifest)
         for model in manifest["models"].values():
             files = model.get("sources") or model["files"]
             if absent := {*model["graphs"], *model["data"]} - files.keys():
                 raise KeyError(min(absent))
-            if any(len(tensor) != len(TensorEntry._fields) for tensor in model["tensors"]):
-                raise TypeError("tensors")
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise WeightsError(f"{where} is damaged ({error!r}). {fix}") from None
     return manifest
@@ -141,6 +130,12 @@ def _migrate_format_1(manifest: Any) -> None:
     manifest["version"] = None
     for model in manifest["models"].values():
         model.update(graphs=[model.pop("graph")], paths={}, wheel=None, test=None)
+
+
+def migrate_entry_of_format_2(model: Any) -> None:
+    """Format 2 listed each tensor's place, which the loader now reads from the graph."""
+    places = {tuple(tensor[3:]) for tensor in model.pop("tensors")}
+    model["weight_bytes"] = sum(size for _file, _offset, size in places)
 
 
 def _check_type(key: str, value: Any, kind: Any) -> None:
