@@ -20,9 +20,8 @@ from .._config.paths import is_anchored
 from .._content import Blob, Content
 from .._convert.conversion import plan_conversion
 from .._convert.structure import Reference, Tensor
-from ..runtime._shared.errors import WeightsError
+from ..runtime._shared.errors import WeightsError, format_size
 from ..runtime._shared.manifest import FileEntry, ModelEntry, Origin, TestEntry
-from ..runtime._shared.units import format_size
 from .ignored import ignored_file_problems
 from .project import Project
 from .resolve import ResolvedModel, resolve

@@ -16,8 +16,7 @@ from .._config.load import config_error
 from .._config.paths import PINS, archive_name
 from .._content import Blob, Content, MemoryBlob, SourceFile, identity_of, read_all
 from .._progress import Progress
-from ..runtime._shared.errors import WeightsError
-from ..runtime._shared.units import format_size
+from ..runtime._shared.errors import WeightsError, format_size
 from .credentials import public_config, public_copies
 from .fates import KEEP, Fate, Fates, leaving, path_key, sdist_fates, wheel_fates
 from .model_wheel import pinned_entries, pins_of

@@ -24,8 +24,7 @@ from .._convert.external import DataFinder
 from .._convert.placement import Placement, misaligned_tensors
 from .._convert.scan import scan_if_model
 from .._convert.structure import Reference, ScannedModel, Tensor
-from ..runtime._shared.errors import WeightsError
-from ..runtime._shared.units import format_size
+from ..runtime._shared.errors import WeightsError, format_size
 
 LOADER_REQUIREMENTS = {"numpy": "tensors", "onnxruntime": "sessions"}
 _PYPI_LIMIT = 100 << 20

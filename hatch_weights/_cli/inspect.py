@@ -17,8 +17,8 @@ from .._convert.external import beside
 from .._convert.placement import byte_breakdown, misaligned_tensors
 from .._convert.scan import scan
 from .._convert.structure import ScannedModel, Tensor
+from ..runtime._shared.errors import format_size
 from ..runtime._shared.onnx import DATA_TYPES
-from ..runtime._shared.units import format_size
 from .printing import Outcome, bar
 
 _LABEL_WIDTH = 36

@@ -11,7 +11,7 @@ from dataclasses import asdict
 from .._measure.command import MODE_NAMES, CommandReport, measure_command
 from .._measure.model import ModelReport, measure_model
 from .._measure.processes import format_memory
-from ..runtime._shared.units import format_size
+from ..runtime._shared.errors import format_size
 from .printing import Outcome, bar
 
 _ROW_KEYS = "private", "peak", "mapped", "start", "latency", "identical", "problem"

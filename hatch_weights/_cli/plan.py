@@ -12,8 +12,7 @@ from .._checks import rules
 from .._hatch.builds import require_hook_on_sdist
 from .._hatch.project import BACKEND, TABLE
 from .._hatch.workspace import apps_at
-from ..runtime._shared.errors import WeightsError
-from ..runtime._shared.units import format_size
+from ..runtime._shared.errors import WeightsError, format_size
 from .printing import Outcome
 
 

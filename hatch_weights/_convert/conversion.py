@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 
 from .._config.alignment import LARGE_ALIGNMENT, LARGE_TENSOR, LayoutSettings
 from .._content import Content, Extent, Piece, PieceReader, Zeros, size_of
-from ..runtime._shared.errors import WeightsError
+from ..runtime._shared.errors import WeightsError, format_size
 from ..runtime._shared.onnx import RAW_DATA, external_fields
-from ..runtime._shared.units import format_size
 from ..runtime._shared.wire import header
 from .placement import Placement, bytes_by_reason, inline_bytes
 from .structure import Frame, Reference, ScannedModel, Tensor

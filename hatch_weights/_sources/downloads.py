@@ -21,6 +21,7 @@ from .._progress import Progress
 from ..runtime._shared import cache
 from ..runtime._shared.disk import sha256_of
 from ..runtime._shared.errors import WeightsError
+from ..runtime._shared.lock import locked
 from ..runtime._shared.manifest import WheelPin, fingerprint
 
 AREA = "downloads"
@@ -45,7 +46,8 @@ def fetch(url: str, expected: str | None) -> tuple[Path, str]:
 
     try:
         if not is_cached():
-            with cache.writing(path), _naming_the_address(url):
+            lock = locked(path.with_suffix(".lock"), patience=cache.PATIENCE)
+            with lock, _naming_the_address(url):
                 if not is_cached():  # Another build may have fetched it while this one waited.
                     digest = _download(url, draft := path.with_suffix(".partial"), expected)
                     path = draft.replace(folder / digest)

@@ -20,9 +20,8 @@ from ._options import Options
 from ._prepared import Preparation, is_worth_preparing, unprepared
 from ._process import import_onnxruntime, loader_at_work
 from ._shared import cache
-from ._shared.errors import CacheUnavailableError, WeightsError
+from ._shared.errors import CacheUnavailableError, WeightsError, format_size
 from ._shared.manifest import Download
-from ._shared.units import format_size
 
 
 class _Subject(NamedTuple):
@@ -76,7 +75,7 @@ def _verify(subject: _Subject) -> str:
 def _clear(subject: _Subject) -> str:
     # A download that is unfinished or damaged has its key, but is not among the entries.
     key = subject.download and _download.path_of(subject.download).name
-    downloads = [path for path in _entry.all_paths() if cache.key_of(path) == key]
+    downloads = [path for path in cache.entries() if cache.key_of(path) == key]
     _inventory.clear({*subject.entries, *downloads})
     return f"cache entries removed: {len(_cache_facts(subject.entries))}"
 
@@ -196,7 +195,7 @@ def main() -> int:
             folder = load(arguments.model).folder(arguments.mode)
             sys.stdout.buffer.write(os.fsencode(folder) + b"\n")  # UTF-8 on Windows.
         elif arguments.command == "clear" and arguments.all:
-            _inventory.clear(paths := _entry.all_paths())
+            _inventory.clear(paths := cache.entries())
             print(f"cache entries removed: {len(paths)}")
         else:
             return _for_each(arguments.command, arguments.models, getattr(arguments, "json", False))

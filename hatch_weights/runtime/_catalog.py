@@ -11,8 +11,7 @@ from pathlib import Path, PurePosixPath
 from ._files import Listing, ModelFiles
 from ._shared import manifest
 from ._shared.disk import below
-from ._shared.errors import WeightsError, unknown_name
-from ._shared.log import LOADER
+from ._shared.errors import LOADER, WeightsError, unknown_name
 from ._store import REINSTALL, Folder, Status, Store, store_at
 from ._unlisted import open_files
 

@@ -13,10 +13,8 @@ from . import _entry
 from ._entry import Entry, User
 from ._shared import cache
 from ._shared.disk import below, free_space
-from ._shared.errors import WeightsError
-from ._shared.log import warn_once
+from ._shared.errors import WeightsError, format_size, warn_once
 from ._shared.manifest import NAME, Download, FileEntry, WheelPin, fingerprint
-from ._shared.units import format_size
 
 _APP_MANIFEST = str(Path(__file__).absolute().with_name(NAME))
 _OFFLINE = "HATCH_WEIGHTS_OFFLINE"
@@ -24,7 +22,7 @@ _OFFLINE = "HATCH_WEIGHTS_OFFLINE"
 
 def path_of(download: Download) -> Path:
     """Where the wheel's entry is or will be. Its address is no part of the key."""
-    return _entry.path_for(download["manifest_sha256"][:32])
+    return cache.path_for(download["manifest_sha256"][:32])
 
 
 def find(download: Download) -> Entry | None:
@@ -61,11 +59,11 @@ def _download(pin: WheelPin, user: User) -> Entry:
     if os.environ.get(_OFFLINE, "").strip() not in ("", "0"):
         raise WeightsError(f"{_OFFLINE} is set, and {cache.root()} has no copy of it.")
     try:
-        with _entry.writing(path):
+        with cache.writing(path):
             # Another worker may have downloaded it while this one waited.
             if not (entry := find(pin["download"])):
                 # The draft of a process that failed or was killed has the start of the wheel.
-                draft = next(iter(_entry.drafts_of(path)), None) or cache.new_draft(path)
+                draft = next(iter(cache.drafts_of(path)), None) or cache.new_draft(path)
                 _entry.publish(draft, path, "downloaded", _fill(draft, pin, user), user)
                 entry = find(pin["download"])
                 _entry.prune(user)

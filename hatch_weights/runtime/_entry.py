@@ -19,9 +19,8 @@ from typing import Any, NamedTuple, TypedDict
 
 from ._shared import cache
 from ._shared.disk import below, flush, remove_folder, sha256_of
-from ._shared.errors import WeightsError
+from ._shared.errors import LOADER, WeightsError
 from ._shared.lock import Lease
-from ._shared.log import LOADER
 from ._shared.manifest import FileEntry, fingerprint
 from ._store import store_at
 
@@ -82,15 +81,6 @@ class Entry(NamedTuple):
 
     def keep_for_life(self) -> None:
         cache.lifelong_leases[self.path] = self.lease
-
-
-# TEMPORARY
-path_for, writing, drafts_of, all_paths = (
-    cache.path_for,
-    cache.writing,
-    cache.drafts_of,
-    cache.entries,
-)
 
 
 def read_record(path: Path) -> Record | None:

@@ -10,8 +10,7 @@ from typing import IO, TypedDict, TypeVar
 
 from ._entry import User
 from ._shared.disk import below, sha256_of
-from ._shared.errors import WeightsError, unknown_name
-from ._shared.log import LOADER
+from ._shared.errors import LOADER, WeightsError, unknown_name
 from ._shared.manifest import fingerprint
 from ._store import Archive, Span, Status, Store
 

@@ -12,8 +12,7 @@ from ._prepared import Preparation, unprepared
 from ._process import import_onnxruntime, loader_at_work, require_choice
 from ._shared import cache
 from ._shared.disk import below
-from ._shared.errors import CacheUnavailableError, MissingDependencyError
-from ._shared.log import LOADER, warn_once
+from ._shared.errors import LOADER, CacheUnavailableError, MissingDependencyError, warn_once
 from ._source import has_refused_links
 
 

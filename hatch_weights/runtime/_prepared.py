@@ -23,8 +23,7 @@ from ._key import RECIPE, cpu_key, runtime_key, settings_key
 from ._options import Constructor, Options
 from ._shared import cache, manifest, memory
 from ._shared.disk import below, is_in_memory
-from ._shared.errors import CacheUnavailableError, WeightsError, short_cause
-from ._shared.log import warn_once
+from ._shared.errors import CacheUnavailableError, WeightsError, short_cause, warn_once
 from ._shared.manifest import fingerprint
 from ._source import Locator, Patch, Source, is_at_least, patched, sample_of
 from ._store import Span

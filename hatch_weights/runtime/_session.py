@@ -21,8 +21,7 @@ from ._low_memory import LOW_MEMORY_OPTIONS, give_back_after_runs
 from ._options import CPU, NO_PREPACKING, Constructor, Options, borrowed, has_providers, runs_on_cpu
 from ._prepared import TOO_SMALL, Preparation, is_worth_preparing, unprepared
 from ._process import SessionStatus, loader_at_work, register
-from ._shared.errors import CacheUnavailableError, WeightsError
-from ._shared.log import warn_once
+from ._shared.errors import CacheUnavailableError, WeightsError, warn_once
 from ._source import installed_source
 from ._store import Archive
 from ._traits import foreign_operators, why_not_mapped

@@ -12,9 +12,8 @@ from ._copies import span_of
 from ._files import ModelFiles
 from ._graph import file_of
 from ._shared import onnx
-from ._shared.errors import WeightsError, missing_dependency, unknown_name
+from ._shared.errors import WeightsError, missing_dependency, unknown_name, warn_once
 from ._shared.fork import forks_delayed
-from ._shared.log import warn_once
 from ._shared.onnx import DATA_TYPES, DataType
 from ._shared.wire import BYTES, MAX_DEPTH, Reader, TooDeepError, tag
 from ._store import open_file

@@ -15,8 +15,7 @@ from .._message import Message
 from .._prepared import Outcome, Preparation, resource_limits
 from .._shared import cache, onnx
 from .._shared.disk import below, free_space, is_in_memory
-from .._shared.errors import CacheUnavailableError, WeightsError
-from .._shared.log import LOADER
+from .._shared.errors import LOADER, CacheUnavailableError, WeightsError
 from .._shared.manifest import FileEntry, fingerprint
 from .._shared.wire import Reader
 from .._source import Locator, Patch, sample_of

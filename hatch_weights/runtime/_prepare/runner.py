@@ -18,10 +18,8 @@ from .. import _child as child
 from .._options import CPU, Options
 from .._shared import memory
 from .._shared.disk import remove_folder
-from .._shared.errors import CacheUnavailableError
+from .._shared.errors import LOADER, CacheUnavailableError, format_size, warn_once
 from .._shared.fork import forks_allowed
-from .._shared.log import LOADER, warn_once
-from .._shared.units import format_size
 from .._source import Source
 
 Interface = dict[str, list[list[Any]]]  # The names and types of a session's inputs and outputs.

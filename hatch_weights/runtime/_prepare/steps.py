@@ -24,9 +24,8 @@ from .._names import initializer_names, uses_by_name
 from .._options import DATA_FOLDER, NO_PREPACKING, Options
 from .._shared import cache, onnx
 from .._shared.disk import BLOCK, below, free_space, remove_folder
-from .._shared.errors import CacheUnavailableError, short_cause
+from .._shared.errors import CacheUnavailableError, format_size, short_cause
 from .._shared.manifest import FileEntry
-from .._shared.units import format_size
 from .._shared.wire import WireError
 from .._source import Locator, Source, is_at_least, nested_tensors, with_real_locations
 from .._store import Span

@@ -25,7 +25,7 @@ RELOCATE = f"Set {VARIABLE} to a writable folder of this user's, with free space
 DAY = 24 * 60 * 60
 
 AREA = "entries"
-_PATIENCE = 10  # Seconds for which the holder of an entry's lock may show no sign of life.
+PATIENCE = 10  # Seconds for which the holder of an entry's lock may show no sign of life.
 _MARKER = "hatch-weights-entry"
 # A key, then what tells apart the entries for one key, or the drafts.
 _ENTRY_NAME = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{8}|\.[0-9a-f]{8}\.partial)?")
@@ -138,10 +138,9 @@ def writing(entry: Path, *, wait: bool = True) -> AbstractContextManager[None]:
 
     Raises TimeoutError if its holder seems to be suspended, or without `wait`, BlockingIOError.
     """
-    if entry.parent.name == AREA:  # TEMPORARY
-        _require_trust()
+    _require_trust()
     lock = entry.with_name(f"{key_of(entry)}.lock")
-    return locked(lock, patience=_PATIENCE) if wait else locked(lock, wait=False)
+    return locked(lock, patience=PATIENCE) if wait else locked(lock, wait=False)
 
 
 def new_draft(entry: Path) -> Path:

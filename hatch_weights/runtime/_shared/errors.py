@@ -1,10 +1,15 @@
-"""The errors that callers see."""
+"""What users are told: errors, warnings, and the parts of their messages."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
 from .fork import forks_delayed
+
+# The loader's own import name, such as `my_app._weights`.
+LOADER = __name__.rsplit(".", 2)[0]
+
+_said: set[str] = set()
 
 
 class WeightsError(Exception):
@@ -24,6 +29,26 @@ class MissingDependencyError(WeightsError, ImportError):
 
 class CacheUnavailableError(WeightsError):
     """A cache entry cannot be made or used here. `mode="auto"` carries on without it."""
+
+
+def warn_once(message: str, topic: str | None = None, *, is_minor: bool = False) -> None:
+    """Log a message, unless it or another on the same topic has been logged.
+
+    A minor one is logged as information, which Python does not show by default.
+    """
+    if (topic or message) not in _said:
+        _said.add(topic or message)
+        with forks_delayed():
+            import logging
+        logging.getLogger(LOADER).log(logging.INFO if is_minor else logging.WARNING, message)
+
+
+def format_size(size: int) -> str:
+    """A number of bytes in decimal units, for a message."""
+    for unit, scale in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size} B"
 
 
 def short_cause(error: Exception) -> str:

@@ -55,9 +55,7 @@ def header(field_tag: int, length: int) -> bytes:
 
 def delimited(field_tag: int, value: bytes) -> bytes:
     """Encode a field whose value is bytes, text or a message."""
-    if (
-        field_tag < 0x80 and len(value) < 0x80
-    ):  # By far the most common case, and much the quickest.
+    if field_tag < 0x80 and len(value) < 0x80:  # The common case, which has to be quick.
         return bytes((field_tag, len(value))) + value
     return header(field_tag, len(value)) + value
 

@@ -1,1 +1,0 @@
-from .arrays import difference as difference  # TEMPORARY
