@@ -73,11 +73,9 @@ def _fill(preparation: Preparation, folder: Path) -> tuple[dict[str, FileEntry],
     data_name = f"prepared-{preparation.key[-8:]}.data"
     before = model.confirm(model.weights)
     try:
-        files, results = prepare_graphs(model, options, folder, data_name)
-        outcomes = {
-            graph: _outcome(preparation, graph, dict(result), folder, data_name)
-            for graph, result in results.items()
-        }
+        files, outcomes = prepare_graphs(preparation, folder, data_name)
+        for graph, outcome in outcomes.items():
+            _complete(outcome, model, graph, folder, data_name)
     except Exception as error:
         model.confirm(model.weights)
         if isinstance(error, OSError | WeightsError | MemoryError):
@@ -96,22 +94,18 @@ def _fill(preparation: Preparation, folder: Path) -> tuple[dict[str, FileEntry],
     }
 
 
-def _outcome(
-    preparation: Preparation, graph: str, result: Any, folder: Path, data_name: str
-) -> Outcome:
-    model = preparation.model
-    outcome = Outcome(
-        source=model.hashes[graph],
-        data={
-            posixpath.relpath(f"/{name}", posixpath.dirname(f"/{graph}")): model.hashes[name]
-            for name in _data_files_of(model, graph)
-        },
-        cpu=None if result.pop("is_portable", False) else preparation.cpu,
-    )
-    outcome.update(result)
+def _complete(
+    outcome: Outcome, model: ModelFiles, graph: str, folder: Path, data_name: str
+) -> None:
+    """Add what a later start needs to recognize the graph, and to open it without parsing it."""
+    outcome["source"] = model.hashes[graph]
+    outcome["data"] = {
+        posixpath.relpath(f"/{name}", posixpath.dirname(f"/{graph}")): model.hashes[name]
+        for name in _data_files_of(model, graph)
+    }
     if "reason" in outcome:
         outcome["limits"] = resource_limits()
-        return outcome
+        return
     locator = Locator(model, graph, [below(folder, file_of(graph, data_name))])
     encoded = below(folder, graph).read_bytes()
     tensors = {locator.span(each): each for each in external_tensors(Message.parse(encoded))}
@@ -123,7 +117,6 @@ def _outcome(
     outcome["shared_bytes"] = sum(span.size for span in tensors)
     # Where all the weights are in the entry, the graph's own location for them will do.
     outcome["patches"] = _patches(encoded, "Model", 0, len(encoded)) if installed else []
-    return outcome
 
 
 def _patches(graph: bytes, kind: str, start: int, end: int) -> list[Patch]:

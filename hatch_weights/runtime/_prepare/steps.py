@@ -13,15 +13,14 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import TypedDict
 
 from .. import _probe as probe
 from .._child import SAVE_PACKED
-from .._files import ModelFiles
 from .._graph import bring_inline, external_tensors, is_weight, point_to, read_graph
 from .._message import Message
 from .._names import initializer_names, uses_by_name
-from .._options import DATA_FOLDER, NO_PREPACKING, Options
+from .._options import DATA_FOLDER, NO_PREPACKING
+from .._prepared import Outcome, Preparation
 from .._shared import cache, onnx
 from .._shared.disk import BLOCK, below, free_space, remove_folder
 from .._shared.errors import CacheUnavailableError, format_size, short_cause
@@ -36,34 +35,19 @@ from .portability import make_portable
 from .runner import Interface, OrtError, OutOfMemoryError, Runner
 from .transposes import Transposes
 
-RECIPE = 4  # Raise this when entries are made differently, and the old ones are not used again.
+RECIPE = 4  # As in `_key.py`. The two differ only if the app was upgraded while it ran.
 _SAVE_DATA_AS = "session.optimized_model_external_initializers_file_name"
 _LEAST_WORTH_A_WARNING = 4 << 20
 
 
-class PreparedGraph(TypedDict):
-    """What a later start needs to know of one prepared graph."""
-
-    is_shared: bool  # False if a session on it is mostly private even so.
-    is_portable: bool  # Whether it suits every CPU of this architecture.
-    rewritten: list[str]  # The source's initializers that the optimizer merged or renamed.
-
-
-class Refusal(TypedDict):
-    """Why a graph could not be prepared."""
-
-    reason: str
-    memory: int | None  # If memory was the cause: how much must be available to try again.
-
-
 def prepare_graphs(
-    model: ModelFiles, options: Options, folder: Path, data_name: str
-) -> tuple[dict[str, FileEntry], dict[str, PreparedGraph | Refusal]]:
+    preparation: Preparation, folder: Path, data_name: str
+) -> tuple[dict[str, FileEntry], dict[str, Outcome]]:
     """Fill `folder`, with the same bytes each time. Returns its files and each graph's outcome."""
-    scratch = folder.with_name("scratch")
+    model, options, scratch = preparation.model, preparation.options, folder.with_name("scratch")
     scratch.mkdir()
     files: dict[str, FileEntry] = {}
-    outcomes: dict[str, PreparedGraph | Refusal] = {}
+    outcomes: dict[str, Outcome] = {}
     # The graphs of one folder share a data file. onnxruntime refuses a location with `..`.
     names = {graph: posixpath.join(posixpath.dirname(graph), data_name) for graph in model.graphs}
     is_coarse = sys.platform == "win32" and not is_at_least(options.ort, 1, 23)
@@ -73,7 +57,7 @@ def prepare_graphs(
     with closing(Runner(options, scratch)) as runner:
         model.check_before_preparing()  # Meanwhile the child imports onnxruntime.
         for graph, name in names.items():
-            preparer = _GraphPreparer(model, graph, options, runner, data[name], packed)
+            preparer = _GraphPreparer(preparation, graph, runner, data[name], packed)
             try:
                 encoded, outcomes[graph] = preparer.prepare()
             except (OutOfMemoryError, OrtError, UnsoundError, WireError) as error:
@@ -94,15 +78,14 @@ class _GraphPreparer:
 
     def __init__(
         self,
-        model: ModelFiles,
+        preparation: Preparation,
         graph: str,
-        options: Options,
         runner: Runner,
         data: DataFile,
         packed: set[Span],
     ) -> None:
         self._name = posixpath.basename(graph)
-        self._options = options
+        self._options, self._cpu = preparation.options, preparation.cpu
         self._runner = runner
         self._scratch = runner.scratch
         self._data = data
@@ -111,9 +94,9 @@ class _GraphPreparer:
             left_over.unlink()
         # For the weights that the optimizer needs in another form than they are installed in.
         self._temporary = DataFile(self._scratch / f"{data.path.name}.tmp")
-        self._locator = Locator(model, graph, [data.path, self._temporary.path])
+        self._locator = Locator(preparation.model, graph, [data.path, self._temporary.path])
 
-    def prepare(self) -> tuple[bytes, PreparedGraph]:
+    def prepare(self) -> tuple[bytes, Outcome]:
         source = read_graph(self._locator.file(self._name), self._name)
         source_names, installed = _all_initializer_names(source), self._installed_weights(source)
 
@@ -127,19 +110,19 @@ class _GraphPreparer:
         transposes.unfold(model, spans)
         self._store_tensors(model, spans, installed)
         rewritten = sorted(source_names - _all_initializer_names(model))
-        is_portable = make_portable(model, source, self._options.entries)
+        cpu = None if make_portable(model, source, self._options.entries) else self._cpu
 
         batches = Batches(model, self._data)
         if self._options.packs_weights:
             self._pack(batches)
         encoded = batches.whole_graph()
         is_shared = self._validate(encoded, interface, packs=not batches.are_forms_certain)
-        return encoded, {"is_shared": is_shared, "is_portable": is_portable, "rewritten": rewritten}
+        return encoded, Outcome(cpu=cpu, is_shared=is_shared, rewritten=rewritten)
 
-    def refusal(self, error: Exception) -> Refusal:
+    def refusal(self, error: Exception) -> Outcome:
         """Why the graph is refused, to be remembered. Raises if the model is not the cause."""
         if isinstance(error, OutOfMemoryError):
-            return Refusal(reason=str(error), memory=error.needed)
+            return Outcome(cpu=self._cpu, reason=str(error), memory=error.needed)
         # onnxruntime does not pass on the OSError behind a failed save. So provoke it again, with
         # a little more space and a few more descriptors than a save needs.
         with ExitStack() as files:
@@ -152,7 +135,7 @@ class _GraphPreparer:
         except OrtError:
             raise CacheUnavailableError(f"{reason} Check the limits of this process.") from None
         fix = "Check its custom operators and the limits of this process, or try a later version."
-        return Refusal(reason=f"{reason} {fix}", memory=None)
+        return Outcome(cpu=self._cpu, reason=f"{reason} {fix}", memory=None)
 
     def _installed_weights(self, source: Message) -> ContentIndex[tuple[str, int]]:
         """The location and offset of each weight that can stay where it is installed.
