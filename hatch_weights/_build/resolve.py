@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -19,8 +18,7 @@ from .._config.names import path_problem
 from .._config.paths import join
 from .._content import Blob, SourceFile
 from .._convert import formats
-from .._convert.external import beside
-from .._convert.scan import scan, scan_if_model
+from .._convert.scan import scan, scan_file, scan_if_model
 from .._convert.structure import ScannedModel
 from .._editable.matching import Search
 from .._sources import folders
@@ -40,20 +38,20 @@ _CODE = re.compile(r".*\.(py[icd]?|so(\.\d+)*|dll|dylib)|py\.typed")
 _SMALLEST_CHECKPOINT = 1_000_000  # A file of this size may hold weights.
 
 
-@dataclass(frozen=True)
+@dataclass
 class ResolvedModel:
     """A model whose files have been fetched and scanned. Each file is named as it will ship."""
 
     config: ModelConfig
-    graphs: Mapping[str, ScannedModel]
-    companions: Mapping[str, Blob] = field(default_factory=dict)
+    graphs: dict[str, ScannedModel] = field(default_factory=dict)
+    companions: dict[str, Blob] = field(default_factory=dict)
     # For each companion that is itself a graph, the locations of its data files.
-    companion_data: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    companion_data: dict[str, list[str]] = field(default_factory=dict)
     is_folder: bool = False
-    fetched: Mapping[Blob, Fetched] = field(default_factory=dict)  # Where each file came from.
-    roles: Mapping[Path, Role] = field(default_factory=dict)
+    fetched: dict[Blob, Fetched] = field(default_factory=dict)  # Where each file came from.
+    roles: dict[Path, Role] = field(default_factory=dict)
     # For a folder's local files and each local companion, the paths and globs that chose it.
-    chosen_by: Mapping[Path, Sequence[Path]] = field(default_factory=dict)
+    chosen_by: dict[Path, list[Path]] = field(default_factory=dict)
     searches: Sequence[Search] = ()  # Of local folders and globs.
 
     @property
@@ -107,17 +105,12 @@ class _Resolver:
         self._root = project.folder
         self._config = config
         self._fetcher = Fetcher(project.folder, project.path_of("."), config)
-        self._graphs: dict[str, ScannedModel] = {}
+        self._model = ResolvedModel(config, searches=self._fetcher.searches)
         self._data_names: set[str] = set()  # Of the graphs and of any graph under `files`.
-        self._companions: dict[str, Blob] = {}
-        self._companion_data: dict[str, list[str]] = defaultdict(list)
-        self._fetched: dict[Blob, Fetched] = {}
-        self._roles: dict[Path, Role] = {}
-        self._chosen_by: dict[Path, list[Path]] = defaultdict(list)
         self._weights: set[object] = set()  # The identities of the graphs and their data.
 
     def resolve(self, *, is_pinning: bool) -> ResolvedModel:
-        config, folder = self._config, None
+        config = self._config
         with self._noting_errors(config.source.where):
             if folder := folders.open_folder(self._root, self._fetcher, config):
                 self._add_folder(folder)
@@ -130,19 +123,9 @@ class _Resolver:
         if not self.problems:
             with self._noting_errors(config.where):
                 self._check_data_hashes(is_pinning=is_pinning)
-                if folder is None:
+                if not self._model.is_folder:
                     self._add_renamed_sidecars()
-        return ResolvedModel(
-            config=config,
-            graphs=self._graphs,
-            companions=self._companions,
-            companion_data=dict(self._companion_data),
-            is_folder=folder is not None,
-            fetched=self._fetched,
-            roles=self._roles,
-            chosen_by=dict(self._chosen_by),
-            searches=self._fetcher.searches,
-        )
+        return self._model
 
     @contextmanager
     def _noting_errors(self, where: Where) -> Iterator[None]:
@@ -153,15 +136,16 @@ class _Resolver:
 
     def _add_folder(self, folder: folders.Folder) -> None:
         """Add the chosen graphs with their data, and then the other chosen files."""
+        self._model.is_folder = True
         for name in filter(formats.has_onnx_name, folder.chosen):
             self._add_graph(name, folder.fetch(name))
-        weights = {*self._graphs, *self._data_names}
+        weights = {*self._model.graphs, *self._data_names}
         unused_data = _data_of_unchosen_graphs(folder, weights)
         for name in sorted(set(folder.chosen) - weights - unused_data):
             self._add_companion(name, folder.fetch(name), is_shared=folder.holds_project)
         if folder.path is not None:
             self._note_files_left_out(folder, folder.path, unused_data)
-            for name in {*self._graphs, *self._companions} - self._data_names:
+            for name in {*self._model.graphs, *self._model.companions} - self._data_names:
                 self._note_chosen(join(folder.path, name), folder.path, self._globs_for(name))
 
     def _note_files_left_out(self, folder: folders.Folder, top: str, unused_data: set[str]) -> None:
@@ -173,11 +157,11 @@ class _Resolver:
             is_weights = formats.has_onnx_name(name) or name in unused_data
             is_large = path.is_file() and path.stat().st_size >= _SMALLEST_CHECKPOINT
             if is_weights and name not in passed_over:
-                self._roles[path] = "excluded"
+                self._model.roles[path] = "excluded"
             elif lies_in_app or name.endswith(".py"):
                 continue  # It may be the app's own.
             elif is_weights or is_large or name not in passed_over:
-                self._roles[path] = "unchosen"
+                self._model.roles[path] = "unchosen"
 
     def _globs_for(self, name: str) -> list[str]:
         """The globs, relative to the model's folder, that choose one of its files."""
@@ -187,21 +171,24 @@ class _Resolver:
 
     def _note_chosen(self, file: str, folder: str, globs: Iterable[str]) -> None:
         locate = self._root.locate
-        self._chosen_by[locate(file)] += (locate(join(folder, each)) for each in globs)
+        chosen_by = self._model.chosen_by.setdefault(locate(file), [])
+        chosen_by += (locate(join(folder, each)) for each in globs)
 
     def _add_graph(self, name: str, fetched: Fetched) -> None:
         with self._fetcher.scanning():
             graph = scan(fetched.file, lambda at: self._data_file(name, fetched, at))
-        self._graphs[name], self._fetched[fetched.file] = graph, fetched
-        for each in (self._fetched[blob] for blob in (graph.file, *graph.data_files.values())):
+        self._model.graphs[name], self._model.fetched[fetched.file] = graph, fetched
+        for each in (
+            self._model.fetched[blob] for blob in (graph.file, *graph.data_files.values())
+        ):
             self._weights.add(each.file.identity)
             if each.local is not None:
-                self._roles[each.file.path] = "weights"
+                self._model.roles[each.file.path] = "weights"
 
     def _data_file(self, name: str, graph: Fetched, location: str) -> SourceFile:
         self._data_names.add(data_name := next_to(name, location))
         fetched = self._fetcher.data_file(graph, location, data_name)
-        self._fetched[fetched.file] = fetched
+        self._model.fetched[fetched.file] = fetched
         return fetched.file
 
     def _add_files(self, source: Source) -> None:
@@ -222,11 +209,11 @@ class _Resolver:
         with self._fetcher.scanning():
             graph = scan_if_model(fetched.file, lambda at: self._data_file(name, fetched, at))
         for location, blob in graph.data_files.items() if graph else ():
-            self._companion_data[name].append(location)
-            self._add_file(next_to(name, location), self._fetched[blob], is_shared=is_shared)
+            self._model.companion_data.setdefault(name, []).append(location)
+            self._add_file(next_to(name, location), self._model.fetched[blob], is_shared=is_shared)
 
     def _add_file(self, name: str, fetched: Fetched, *, is_shared: bool) -> None:
-        file = fetched.file
+        model, file = self._model, fetched.file
         if problem := path_problem(name):
             raise WeightsError(
                 f"{file.name} would ship as {name!r}, which is unsafe as a file name: "
@@ -234,16 +221,16 @@ class _Resolver:
             )
         if problem := formats.lfs_pointer_problem(formats.head_of(file)):
             raise WeightsError(f"{file.name} {problem}")
-        self._fetched.setdefault(file, fetched)
-        other = self._fetched[self._companions.setdefault(name, file)].file
+        model.fetched.setdefault(file, fetched)
+        other = model.fetched[model.companions.setdefault(name, file)].file
         if other.identity != file.identity:
             raise WeightsError(
                 f"{other.name} and {file.name} would both ship as {name!r}. "
                 "Give one of them another `name`."
             )
-        if fetched.local is not None and self._roles.get(file.path) not in ("weights", "shared"):
+        if fetched.local is not None and model.roles.get(file.path) not in ("weights", "shared"):
             is_shared = is_shared or bool(_CODE.fullmatch(file.path.name))
-            self._roles[file.path] = "shared" if is_shared else "companion"
+            model.roles[file.path] = "shared" if is_shared else "companion"
 
     def _check_data_hashes(self, *, is_pinning: bool) -> None:
         for name in sorted(self._config.data_sha256.keys() - self._data_names):
@@ -261,12 +248,12 @@ class _Resolver:
 
         Libraries find such a file by the graph's name, as Piper finds voice.onnx.json.
         """
-        old, (new,) = file_name_of(self._config.source), self._graphs
+        old, (new,) = file_name_of(self._config.source), self._model.graphs
         prefixes = {old: new, posixpath.splitext(old)[0]: posixpath.splitext(new)[0]}
         exempt = {*(each.name for each in self._config.files), *self._data_names}
-        for name, blob in list(self._companions.items()):
+        for name, blob in list(self._model.companions.items()):
             renamed = [b + name[len(a) :] for a, b in prefixes.items() if name.startswith(f"{a}.")]
-            if not renamed or renamed[0] in self._companions:
+            if not renamed or renamed[0] in self._model.companions:
                 continue
             if name in exempt or formats.has_onnx_name(name):
                 continue
@@ -276,7 +263,7 @@ class _Resolver:
                     f"it `name: {renamed[0]}` if a library finds it by the graph's name, and "
                     f"otherwise `name: {name}`."
                 )
-            self._companions[renamed[0]] = blob
+            self._model.companions[renamed[0]] = blob
 
 
 def _data_of_unchosen_graphs(folder: folders.Folder, weights: set[str]) -> set[str]:
@@ -288,6 +275,6 @@ def _data_of_unchosen_graphs(folder: folders.Folder, weights: set[str]) -> set[s
     if folder.path is not None:
         for graph in graphs:
             with suppress(WeightsError):
-                file = folder.fetch(graph).file
-                data |= {next_to(graph, at) for at in scan(file, beside(file)).data_files}
+                locations = scan_file(folder.fetch(graph).file.path).data_files
+                data |= {next_to(graph, location) for location in locations}
     return data & names

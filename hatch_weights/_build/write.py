@@ -47,9 +47,9 @@ def add_loader(wheel: WheelWriter, folder: str, config: Config, entries: Entries
         wheel.add_text(f"{folder}/{name}", text)
 
 
-def write_loader_folder(folder: Path, config: Config, models: Sequence[ModelPlan]) -> None:
-    """Write the loader and the models to disk, as installing a wheel with them would."""
-    placed = [place(model, ".") for model in models]
+def write_loader_folder(folder: Path, model: ModelPlan) -> None:
+    """Write the loader and one model to disk, as installing a wheel with them would."""
+    config, placed = Config((model.config,), model.policy, folder.name), [place(model, ".")]
     files = {member: file.content for member, file in planned_files(placed).items()}
     entries = entries_of(placed, {member: content.sha256() for member, content in files.items()})
     for name, text in _loader_with_manifest(config, entries).items():

@@ -22,7 +22,6 @@ from . import integrity, licenses, rules
 class CheckResult(rules.Findings):
     """What `check` found in one wheel or model."""
 
-    notes: list[str] = field(default_factory=list)
     listing: Listing = field(default_factory=Listing)
     metadata: Metadata | None = None  # Only of a wheel that has a manifest.
     manifest_sha256: str | None = None  # Only of a model wheel.

@@ -47,6 +47,7 @@ class Findings:
 
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     models: list[str] = field(default_factory=list)  # The graphs that were checked.
 
 

@@ -14,14 +14,11 @@ from .._build.credentials import public_config
 from .._build.models import plan_project
 from .._build.ownership import project_of
 from .._build.project import Project
-from .._build.standalone import scan_folder
+from .._build.standalone import scan_graphs
 from .._checks import gate
 from .._checks.gate import CheckResult
 from .._config.model import Policy
-from .._content import SourceFile
-from .._convert.external import beside
 from .._convert.formats import has_onnx_name
-from .._convert.scan import scan
 from .._hatch.project import Pyproject, surrounding_project
 from .._hatch.workspace import workspace_projects
 from ..runtime._shared.errors import WeightsError
@@ -65,10 +62,7 @@ def _check(path: Path, threshold: int | None, project: Project | None) -> CheckR
         if _is_wheel(path):
             with WheelFile.at(path) as wheel:
                 return gate.check_wheel(wheel, threshold, config)
-        if path.is_dir():
-            graphs = list(scan_folder(path).values())
-        else:
-            graphs = [scan(file := SourceFile.at(path), beside(file))]
+        graphs = list(scan_graphs(path).values())
         return gate.check_model(graphs, Policy.threshold if threshold is None else threshold)
     except WeightsError as error:
         return CheckResult([str(error)], models=[] if _is_wheel(path) else [path.name])

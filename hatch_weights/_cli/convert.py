@@ -25,17 +25,14 @@ def run(arguments: Namespace) -> Outcome:
 
 def _convert_folder(source: Path, destination: Path, settings: LayoutSettings) -> Outcome:
     """Write a folder as a wheel would have it. It appears whole or not at all."""
-    from .._build.models import plan_model
-    from .._build.resolve import resolve
-    from .._build.standalone import project_for
+    from .._build.standalone import plan_alone
 
     if os.path.lexists(destination) and (not destination.is_dir() or any(destination.iterdir())):
         raise WeightsError(f"{destination} already exists. Name a new or an empty folder.")
     target = destination.resolve()
     if target.is_relative_to(source.resolve()):
         raise WeightsError(f"{destination} is inside the source. Choose another destination.")
-    project = project_for(source, settings, graphs_only=False)
-    model = plan_model(resolve(project)[0], project.config.policy)
+    model = plan_alone(source, settings, graphs_only=False)
     with staged(target) as folder:
         write_files(folder / target.name, model.files, target.name, quiet=False)
     facts: dict[str, object] = {"files": list(model.files), "warnings": model.warnings}

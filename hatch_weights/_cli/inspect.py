@@ -10,12 +10,9 @@ from typing import NamedTuple
 
 from .._archive.listing import Listing
 from .._archive.reading import WheelFile
-from .._build.standalone import scan_folder
+from .._build.standalone import scan_graphs
 from .._checks import rules
-from .._content import SourceFile
-from .._convert.external import beside
 from .._convert.placement import byte_breakdown, misaligned_tensors
-from .._convert.scan import scan
 from .._convert.structure import ScannedModel, Tensor
 from ..runtime._shared.errors import format_size
 from ..runtime._shared.onnx import DATA_TYPES
@@ -38,13 +35,13 @@ class _ShippedModel(NamedTuple):
 
 def run(arguments: Namespace) -> Outcome:
     """Describe a model, each graph of a folder, or the models of a wheel."""
-    if not arguments.model.is_dir():
-        if arguments.model.suffix == ".whl":
-            return _inspect_wheel(arguments.model)
-        file = SourceFile.at(arguments.model)
-        return _inspect_graph(scan(file, beside(file)), arguments.min_tensor_size)
-    graphs = scan_folder(arguments.model).items()
+    path: Path = arguments.model
+    if path.suffix == ".whl" and not path.is_dir():
+        return _inspect_wheel(path)
+    graphs = scan_graphs(path).items()
     outcomes = {name: _inspect_graph(model, arguments.min_tensor_size) for name, model in graphs}
+    if not path.is_dir():
+        return outcomes[path.name]
     lines = [line for outcome in outcomes.values() for line in ("", *outcome.lines)]
     return Outcome(lines[1:], {"graphs": {name: each.facts for name, each in outcomes.items()}})
 

@@ -7,12 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from .._config.alignment import LayoutSettings
-from .._content import Content, SourceFile
+from .._content import Content
 from .._progress import Progress
 from .conversion import Report, plan_conversion
-from .external import beside
 from .output import staged_output
-from .scan import scan
+from .scan import scan_file
 
 
 def externalize(
@@ -44,10 +43,9 @@ def externalize(
 
 def convert(source: Path, destination: Path, settings: LayoutSettings, *, quiet: bool) -> Report:
     """Do what `externalize` does, with a progress display unless it is `quiet`."""
-    file = SourceFile.at(source)
-    model = scan(file, beside(file))
+    model = scan_file(source)
     conversion = plan_conversion({destination.name: model}, destination.name, settings)
-    with staged_output(destination, [file, *model.data_files.values()]) as folder:
+    with staged_output(destination, [model.file, *model.data_files.values()]) as folder:
         write_files(folder, conversion.files, destination.name, quiet=quiet)
     return conversion.report
 

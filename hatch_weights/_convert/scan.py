@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 
-from .._content import Blob
+from .._content import Blob, SourceFile
 from ..runtime._shared import onnx
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.onnx import CHILDREN, TENSOR_HOLDERS
@@ -27,7 +28,7 @@ from ..runtime._shared.wire import (
     tag,
 )
 from . import formats, placement
-from .external import DataFiles, DataFinder
+from .external import DataFiles, DataFinder, beside
 from .formats import validate
 from .scan_tensor import TensorScanner, runs
 from .structure import Frame, Graph, Node, ScannedModel, Tensor
@@ -51,6 +52,12 @@ def scan(file: Blob, find: DataFinder) -> ScannedModel:
     """Read a model's structure and check it, with the data files that `find` locates."""
     with _explained(file), file.open() as stream:
         return _Scanner(file, Reader(stream), find).model()
+
+
+def scan_file(path: Path) -> ScannedModel:
+    """Scan a model on disk, with the data files beside it."""
+    file = SourceFile.at(path)
+    return scan(file, beside(file))
 
 
 def require_whole(file: Blob) -> None:

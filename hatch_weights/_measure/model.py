@@ -9,10 +9,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from .._build.models import ModelPlan, plan_model
-from .._build.resolve import resolve
+from .._build.models import ModelPlan
 from .._build.standalone import MODEL as MODEL
-from .._build.standalone import project_for
+from .._build.standalone import plan_alone
 from .._build.write import write_loader_folder
 from .._config.alignment import LayoutSettings
 from .._config.model import ModelTestConfig, Policy
@@ -90,11 +89,10 @@ class ModelReport:
 @contextmanager
 def install_alone(path: Path) -> Iterator[tuple[ScratchInstall, ModelPlan]]:
     """Install an app that has a file or a folder as its one model, externalized."""
-    project = project_for(path, LayoutSettings(), graphs_only=True)
-    model = plan_model(resolve(project)[0], project.config.policy)
+    model = plan_alone(path, LayoutSettings(), graphs_only=True)
     with scratch_folder() as folder:
         scratch = ScratchInstall(folder)
-        write_loader_folder(scratch.site / scratch.loader, project.config, [model])
+        write_loader_folder(scratch.site / scratch.loader, model)
         yield scratch, model
 
 

@@ -12,6 +12,7 @@ from .._archive.reading import WheelFile, installed_path
 from .._build.project import Project
 from .._build.resolve import ResolvedModel, resolve
 from .._checks.gate import CheckResult
+from .._checks.rules import Findings
 from .._config.model import ArrayFile, ModelConfig, ModelTestConfig, Where
 from .._convert.structure import ScannedModel
 from ..runtime._shared.errors import WeightsError, suggestion
@@ -21,14 +22,6 @@ from .processes import format_memory
 from .scratch import ScratchInstall, scratch_folder, write_loader
 from .worker import Figures, WorkerError, run_once
 from .workloads import Outputs
-
-
-@dataclass
-class ModelTestResults:
-    """The failures of some model tests, and what else there is to report."""
-
-    problems: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -77,12 +70,12 @@ class ModelTest:
 
 def run_on_wheels(
     wheels: Sequence[WheelFile], loader: str | None, tests: Sequence[ModelTest]
-) -> ModelTestResults:
+) -> Findings:
     """Install wheels in a temporary folder, and run the tests there.
 
     `loader` is the installed folder of the app's loader, or None if there are only model wheels.
     """
-    results = ModelTestResults()
+    results = Findings()
     with scratch_folder() as folder:
         scratch = ScratchInstall(folder)
         own_loaders = {}
@@ -103,7 +96,7 @@ def run_on_wheels(
 
 def run_on_built_wheels(
     checked: Mapping[Path, CheckResult], loader: str | None, project: Project | None
-) -> ModelTestResults:
+) -> Findings:
     """Run every model of an app's wheel, which comes first, and of its model wheels.
 
     With no `loader`, the one wheel is a model wheel.
