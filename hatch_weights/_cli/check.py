@@ -12,23 +12,21 @@ from .._archive.reading import WheelFile
 from .._archive.sdist import unpack_sdist
 from .._build.credentials import public_config
 from .._build.models import plan_project
-from .._build.ownership import project_of
 from .._build.project import Project
 from .._build.standalone import scan_graphs
 from .._checks import gate
 from .._checks.gate import CheckResult
 from .._config.model import Policy
 from .._convert.formats import has_onnx_name
-from .._hatch.project import Pyproject, surrounding_project
-from .._hatch.workspace import workspace_projects
+from .._hatch.ownership import nearby_projects, project_of, surrounding_project
+from .._hatch.project import Pyproject
 from ..runtime._shared.errors import WeightsError
 from .printing import Outcome
 
 
 def run(arguments: Namespace) -> Outcome:
     """Check each path, match the wheels with their model wheels, and run them if asked to."""
-    current = surrounding_project()
-    projects = list(filter(None, [current, *workspace_projects(Path.cwd())]))
+    current, projects = surrounding_project(), nearby_projects()
     owners = {p: project_of(p, projects) if _is_wheel(p) else current for p in arguments.paths}
     checked = {path: _check(path, arguments.threshold, owners[path]) for path in owners}
     for path, project in owners.items():

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 TABLE = "[tool.hatch.build.hooks.weights]"
 BACKEND = "hatchling.build"
-_PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg", DEFAULT_FILE)
+PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg", DEFAULT_FILE)
 # The hook's settings. `config` is ours, and Hatchling reads the others.
 _KEYS = (
     "config",
@@ -87,7 +87,7 @@ class Pyproject:
         """Read a folder's build configuration."""
         from hatchling.builders.wheel import WheelBuilder
 
-        if not any((root / name).is_file() for name in _PROJECT_FILES):
+        if not any((root / name).is_file() for name in PROJECT_FILES):
             raise WeightsError(f"{root} has no pyproject.toml. Run this in the app's folder.")
         has_file = (root / "pyproject.toml").is_file()  # Hatchling would look further up.
         builder: Any = WheelBuilder(str(root), config=None if has_file else {})
@@ -115,21 +115,6 @@ class Pyproject:
 
         with reporting_errors(self.root):
             return selection.base_wheel(self.builder)
-
-
-def surrounding_project() -> Project | None:
-    """The project in or above the current folder, if there is one and it has a models.yaml."""
-    here = Path.cwd()
-    for names in (_PROJECT_FILES[:1], _PROJECT_FILES):
-        roots = (f for f in (here, *here.parents) if any((f / name).is_file() for name in names))
-        if root := next(roots, None):
-            try:
-                pyproject = Pyproject.at(root)
-            except WeightsError:
-                continue  # Some other kind of project.
-            if pyproject.settings is not None or (root / DEFAULT_FILE).exists():
-                return pyproject.project()
-    return None
 
 
 def _backend_of(root: Path, table: Mapping[str, Any]) -> str:

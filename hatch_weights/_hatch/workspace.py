@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from .._build.pins import read_pyproject
-from .._build.project import Project
 from .._config.edit import parse_toml
 from .._config.load import DEFAULT_FILE
 from ..runtime._shared.errors import WeightsError
@@ -94,21 +93,15 @@ def apps_at(folder: Path) -> list[Pyproject]:
     workspace = Workspace.at(folder)
     if workspace is None:
         return [Pyproject.at(folder)]
-    if apps := _with_models(workspace):
+    if apps := apps_in(workspace):
         return apps
     raise WeightsError(
         f"No project of the workspace at {folder} has a {DEFAULT_FILE}. Run `hatch-weights init`."
     )
 
 
-def workspace_projects(folder: Path) -> list[Project]:
-    """The projects with models in the workspace that this folder lies in, if it lies in one."""
-    found = (Workspace.at(root) for root in (folder, *folder.parents))
-    workspace = next(filter(None, found), None)
-    return [app.project() for app in _with_models(workspace)] if workspace else []
-
-
-def _with_models(workspace: Workspace) -> list[Pyproject]:
+def apps_in(workspace: Workspace) -> list[Pyproject]:
+    """The projects of a workspace that have models."""
     projects = [Pyproject.at(folder) for folder in (workspace.root, *workspace.members)]
     return [
         each

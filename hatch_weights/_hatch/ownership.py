@@ -9,9 +9,35 @@ from contextlib import suppress
 from pathlib import Path
 
 from .._archive.reading import WheelFile, installed_path
+from .._build.project import Project
+from .._config.load import DEFAULT_FILE
 from .._config.names import project_name
 from ..runtime._shared.errors import WeightsError
-from .project import Project
+from .project import PROJECT_FILES, Pyproject
+from .workspace import Workspace, apps_in
+
+
+def surrounding_project() -> Project | None:
+    """The project in or above the current folder, if there is one and it has a models.yaml."""
+    here = Path.cwd()
+    for names in (PROJECT_FILES[:1], PROJECT_FILES):
+        roots = (f for f in (here, *here.parents) if any((f / name).is_file() for name in names))
+        if root := next(roots, None):
+            try:
+                pyproject = Pyproject.at(root)
+            except WeightsError:
+                continue  # Some other kind of project.
+            if pyproject.settings is not None or (root / DEFAULT_FILE).exists():
+                return pyproject.project()
+    return None
+
+
+def nearby_projects() -> list[Project]:
+    """The surrounding project, and then those of the workspace that the current folder is in."""
+    here, current = Path.cwd(), surrounding_project()
+    workspace = next(filter(None, map(Workspace.at, (here, *here.parents))), None)
+    others = [app.project() for app in apps_in(workspace)] if workspace else []
+    return [current, *others] if current else others
 
 
 def project_of(wheel: Path, projects: Iterable[Project]) -> Project | None:
