@@ -113,7 +113,7 @@ def require_hook_on_sdist(project: Project, wheel_builder: Any) -> None:
     is_always_on = has_hook and (hook_settings(builder) or {}).get("enable-by-default", True)
     if not is_always_on and public_config(config) != config.raw:
         leak = f"the credentials in {config.file}"
-    elif not has_hook and any(model.wheel for model in config.models):
+    elif not has_hook and any(m.wheel and m.source.kind == "path" for m in config.models):
         leak = "the models that have wheels of their own"
     else:
         return
