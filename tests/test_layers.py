@@ -44,7 +44,7 @@ def test_the_loader_imports_nothing_that_an_app_lacks():
 def test_only_the_adapter_imports_hatchling():
     users = {module.split(".")[1] for module, name in imports() if name.startswith("hatchling")}
     assert users == {"hooks", "_hatch"}
-    code = "import sys, hatch_weights._build.repair; print('hatchling' in sys.modules)"
+    code = "import sys, hatch_weights._release.repair; print('hatchling' in sys.modules)"
     assert python(code).stdout == "False\n"
 
 

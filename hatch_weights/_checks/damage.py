@@ -13,12 +13,12 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from .._archive.reading import BaseWheel, WheelFile, have_same_bytes, installed_key
-from .._build.fates import KEEP, Fates, leaving, path_key
-from .._build.placing import PlannedFile
 from .._config.model import Config, Where
 from .._content import Blob, SourceFile, read_all
 from .._convert.formats import has_onnx_name
 from .._convert.structure import ScannedModel
+from .._release.fates import KEEP, Fates, leaving, path_key
+from .._release.placing import PlannedFile
 from ..runtime._shared.manifest import Manifest, ModelEntry
 from .rules import find_models
 

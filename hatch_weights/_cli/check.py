@@ -10,16 +10,16 @@ from pathlib import Path
 from .._archive.listing import wheel_file_name
 from .._archive.reading import WheelFile
 from .._archive.sdist import unpack_sdist
-from .._build.credentials import public_config
-from .._build.models import plan_project
-from .._build.project import Project
-from .._build.standalone import scan_graphs
 from .._checks import gate
 from .._checks.gate import CheckResult
 from .._config.model import Policy
 from .._convert.formats import has_onnx_name
 from .._hatch.ownership import nearby_projects, project_of, surrounding_project
 from .._hatch.project import Pyproject
+from .._release.credentials import public_config
+from .._release.models import plan_project
+from .._release.project import Project
+from .._release.standalone import scan_graphs
 from ..runtime._shared.errors import WeightsError
 from .printing import Outcome
 

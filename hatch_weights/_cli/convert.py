@@ -25,7 +25,7 @@ def run(arguments: Namespace) -> Outcome:
 
 def _convert_folder(source: Path, destination: Path, settings: LayoutSettings) -> Outcome:
     """Write a folder as a wheel would have it. It appears whole or not at all."""
-    from .._build.standalone import plan_alone
+    from .._release.standalone import plan_alone
 
     if os.path.lexists(destination) and (not destination.is_dir() or any(destination.iterdir())):
         raise WeightsError(f"{destination} already exists. Name a new or an empty folder.")

@@ -13,9 +13,6 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from .._archive.atomic import explain_write_errors, write_together
-from .._build.ignored import ignored_paths
-from .._build.placing import PackagePaths
-from .._build.project import Project
 from .._config.compose import models_section
 from .._config.discover import FileRules, FoundModel, discover, is_in_a_package
 from .._config.edit import edit_toml, parse_toml
@@ -27,6 +24,9 @@ from .._hatch import add_hook
 from .._hatch.project import BACKEND, TABLE, Pyproject, config_file, reporting_errors
 from .._hatch.uv_cache import add_cache_keys
 from .._hatch.workspace import Workspace, is_virtual, uses_uv
+from .._release.ignored import ignored_paths
+from .._release.placing import PackagePaths
+from .._release.project import Project
 from ..runtime._shared.errors import WeightsError
 from .printing import Outcome
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from .._archive.listing import Listing
 from .._archive.reading import WheelFile
-from .._build.standalone import scan_graphs
 from .._checks import rules
 from .._convert.placement import byte_breakdown, misaligned_tensors
 from .._convert.structure import ScannedModel, Tensor
+from .._release.standalone import scan_graphs
 from ..runtime._shared.errors import format_size
 from ..runtime._shared.onnx import DATA_TYPES
 from .printing import Outcome, bar

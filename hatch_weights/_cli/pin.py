@@ -12,10 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._archive.atomic import write_together
-from .._build import pins
-from .._build.model_wheel import pinned_entries
-from .._build.project import Project
-from .._build.resolve import resolve
 from .._checks.licenses import spdx_expression
 from .._config import document
 from .._config.edit import edit_toml, edit_yaml, parse_toml, yaml_lines
@@ -25,6 +21,10 @@ from .._config.values import HubAddress, hub_address
 from .._hatch.project import BACKEND, Pyproject
 from .._hatch.uv_cache import add_cache_keys
 from .._hatch.workspace import apps_at, uses_uv
+from .._release import pins
+from .._release.model_wheel import pinned_entries
+from .._release.project import Project
+from .._release.resolve import resolve
 from .._sources import hub
 from .._sources.fetcher import download_and_hash
 from ..runtime._shared.errors import WeightsError

@@ -5,13 +5,13 @@ from __future__ import annotations
 from argparse import Namespace
 from collections.abc import Sequence
 
-from .._build.models import plan_project
-from .._build.placing import PlacedModel, planned_files
-from .._build.plan import plan_release
 from .._checks import rules
 from .._hatch.builds import require_hook_on_sdist
 from .._hatch.project import BACKEND, TABLE
 from .._hatch.workspace import apps_at
+from .._release.models import plan_project
+from .._release.placing import PlacedModel, planned_files
+from .._release.plan import plan_release
 from ..runtime._shared.errors import WeightsError, format_size
 from .printing import Outcome
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .._build.release import BuildResult
+    from .._release.release import BuildResult
 
 
 @dataclass(frozen=True)

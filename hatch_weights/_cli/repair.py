@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from argparse import Namespace
 
-from .._build.repair import repair
 from .._hatch.ownership import nearby_projects, project_of
+from .._release.repair import repair
 from ..runtime._shared.errors import WeightsError
 from .printing import Outcome
 

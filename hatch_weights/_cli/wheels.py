@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from .._build.models import plan_project
-from .._build.release import BuildResult, build_release
 from .._hatch.workspace import apps_at
+from .._release.models import plan_project
+from .._release.release import BuildResult, build_release
 from ..runtime._shared.errors import WeightsError
 from .printing import Outcome
 

@@ -13,17 +13,17 @@ from pathlib import Path
 from typing import Any
 
 from .._archive.reading import BaseWheel, WheelFile
-from .._build import sdist
-from .._build.credentials import public_config, require_named_files
-from .._build.editable import build_editable_wheel
-from .._build.fates import leaving, wheel_fates
-from .._build.models import plan_project
-from .._build.placing import kept_members
-from .._build.plan import plan_release
-from .._build.project import Project
-from .._build.release import BuildResult, build_release
-from .._build.resolve import resolve
 from .._config.names import project_name
+from .._release import sdist
+from .._release.credentials import public_config, require_named_files
+from .._release.editable import build_editable_wheel
+from .._release.fates import leaving, wheel_fates
+from .._release.models import plan_project
+from .._release.placing import kept_members
+from .._release.plan import plan_release
+from .._release.project import Project
+from .._release.release import BuildResult, build_release
+from .._release.resolve import resolve
 from ..runtime._shared.errors import WeightsError
 from . import selection
 from .project import TABLE, config_file, hook_settings

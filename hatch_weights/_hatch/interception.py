@@ -17,7 +17,7 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
-from .._build.release import BuildResult
+from .._release.release import BuildResult
 from ..runtime._shared.disk import Stamp, stamp_of
 from .builds import Build
 from .selection import by_member, member_of, selected_files
@@ -31,7 +31,7 @@ class Interception:
     ) -> None:
         """`reporting` goes around each step of `build`, and turns its errors into Hatch's."""
         self._builder = builder
-        self._build = build
+        self._release = build
         self._reporting = reporting
         self._origins: dict[str, Path] | None = None  # With the withheld members.
         self._built: tuple[BuildResult, Stamp] | None = None
@@ -61,7 +61,7 @@ class Interception:
         files = list(type(self._builder).recurse_included_files(self._builder))
         self._origins = by_member(files)
         with self._reporting():
-            withheld = self._build.withheld(self._origins)
+            withheld = self._release.withheld(self._origins)
         yield from (file for file in files if member_of(file) not in withheld)
         # Patch this last, so that a build which stops earlier leaves Hatchling as it was.
         if self._replace_file:
@@ -78,4 +78,4 @@ class Interception:
 
     def _write(self, base: Path, target: Path) -> BuildResult:
         origins = selected_files(self._builder) if self._origins is None else self._origins
-        return self._build.write(base, origins, target)
+        return self._release.write(base, origins, target)

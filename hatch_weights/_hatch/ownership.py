@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from .._archive.reading import WheelFile, installed_path
-from .._build.project import Project
 from .._config.load import DEFAULT_FILE
 from .._config.names import project_name
+from .._release.project import Project
 from ..runtime._shared.errors import WeightsError
 from .project import PROJECT_FILES, Pyproject
 from .workspace import Workspace, apps_in

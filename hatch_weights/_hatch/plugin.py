@@ -35,7 +35,7 @@ class WeightsBuildHook(BuildHookInterface):  # type: ignore[type-arg]
         """Plan the models, before Hatchling builds the artifact."""
         if self.target_name not in ("sdist", "wheel"):
             return
-        from .._build import source_hashes
+        from .._release import source_hashes
         from .project import read_project
 
         builder = self.build_config.builder

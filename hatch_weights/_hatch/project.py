@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .._build.project import Project
 from .._config import paths
 from .._config.load import DEFAULT_FILE, load_config
 from .._config.names import project_name
+from .._release.project import Project
 from ..runtime._shared.errors import WeightsError, suggestion
 
 if TYPE_CHECKING:

@@ -13,11 +13,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .._build.pins import FILE, read_pyproject
-from .._build.project import Project
 from .._config.discover import data_files_of
 from .._config.edit import parse_toml
 from .._config.paths import is_anchored, join
+from .._release.pins import FILE, read_pyproject
+from .._release.project import Project
 from ..runtime._shared.errors import WeightsError
 from .workspace import would_hide_uv_settings
 

@@ -8,9 +8,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from .._build.pins import read_pyproject
 from .._config.edit import parse_toml
 from .._config.load import DEFAULT_FILE
+from .._release.pins import read_pyproject
 from ..runtime._shared.errors import WeightsError
 from .project import Pyproject
 

@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 
 from .._archive.atomic import Draft
 from .._archive.reading import WheelFile, installed_path
-from .._build.models import ModelPlan
-from .._build.project import Project
 from .._config.model import ModelConfig
+from .._release.models import ModelPlan
+from .._release.project import Project
 from ..runtime._shared.errors import WeightsError
 
 SKIP_VARIABLE = "HATCH_WEIGHTS_SKIP_TEST"

@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from .._build.models import ModelPlan
-from .._build.standalone import MODEL as MODEL
-from .._build.standalone import plan_alone
-from .._build.write import write_loader_folder
 from .._config.alignment import LayoutSettings
 from .._config.model import ModelTestConfig, Policy
 from .._convert.structure import ScannedModel
+from .._release.models import ModelPlan
+from .._release.standalone import MODEL as MODEL
+from .._release.standalone import plan_alone
+from .._release.write import write_loader_folder
 from ..runtime._shared.errors import WeightsError
 from .arrays import Feed, difference, read_arrays
 from .scratch import ScratchInstall, scratch_folder, size_on_disk

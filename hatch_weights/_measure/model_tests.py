@@ -9,12 +9,12 @@ from pathlib import Path
 
 from .._archive.listing import find_manifests
 from .._archive.reading import WheelFile, installed_path
-from .._build.project import Project
-from .._build.resolve import ResolvedModel, resolve
 from .._checks.gate import CheckResult
 from .._checks.rules import Findings
 from .._config.model import ArrayFile, ModelConfig, ModelTestConfig, Where
 from .._convert.structure import ScannedModel
+from .._release.project import Project
+from .._release.resolve import ResolvedModel, resolve
 from ..runtime._shared.errors import WeightsError, suggestion
 from ..runtime._shared.manifest import ModelEntry
 from .arrays import Feed, difference, read_arrays

@@ -13,10 +13,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._build.write import loader_files
 from .._content import Content, SourceFile
 from .._convert.externalize import write_files
 from .._convert.structure import ScannedModel
+from .._release.write import loader_files
 from ..runtime._shared import cache
 from ..runtime._shared.disk import is_in_memory
 from ..runtime._shared.errors import WeightsError

@@ -11,8 +11,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from packaging.metadata import Metadata
 
-from hatch_weights._build import model_metadata, sbom
 from hatch_weights._checks.licenses import listed_problem, spdx_expression
+from hatch_weights._release import model_metadata, sbom
 from tests.support import models
 from tests.support.apps import call, members
 from tests.support.zips import write_wheel
