@@ -1,1 +1,1 @@
-"""Write wheels and sdists: the one place where members are compressed, hashed and laid out."""
+"""Read and write files: planned content, wheels and sdists, each whole or not at all."""

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from .._config.model import Compression
-from .._content import Content
+from .content import Content
 
 _ZLIB_LEVEL = 6
 _fastest: Any

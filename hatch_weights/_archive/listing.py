@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._content import Blob, read_all
 from ..runtime._shared import manifest
 from ..runtime._shared.errors import WeightsError
+from .content import Blob, read_all
 from .reading import REBUILD, SBOM, installed_path
 
 # The names of the CycloneDX properties that are read back from an SBOM.

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from email.parser import HeaderParser
 
 from .._config.names import project_name
-from .._content import Blob, read_all
 from ..runtime._shared.errors import WeightsError
+from .content import Blob, read_all
 
 
 @dataclass(frozen=True)

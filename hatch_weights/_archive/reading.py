@@ -19,9 +19,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from .._config.names import case_folded
-from .._content import BLOCK, Blob, Content, SourceFile
 from ..runtime._shared.disk import data_offset
 from ..runtime._shared.errors import WeightsError, format_size
+from .content import BLOCK, Blob, Content, SourceFile
 
 REBUILD = "Build the wheel again."
 SBOM = "sboms/hatch-weights.cdx.json"  # From the .dist-info folder, as PEP 770 asks.

@@ -13,10 +13,10 @@ from typing import IO
 
 from .._config.model import Compression
 from .._config.names import path_problem
-from .._content import BLOCK, Content
 from .._progress import Progress
 from ..runtime._shared.errors import WeightsError
 from . import deflate
+from .content import BLOCK, Content
 from .deflate import threaded_map
 
 _ZIP_SEARCH = 66_000  # How far from the end zip readers look.

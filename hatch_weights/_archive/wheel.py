@@ -11,9 +11,9 @@ import zlib
 from collections.abc import Container, Iterator
 from typing import IO
 
-from .._content import Content
 from .._progress import Progress
 from . import deflate
+from .content import Content
 from .reading import WheelFile
 from .zip import DEFLATED, EXECUTABLE_FILE, REGULAR_FILE, STORED, DateTime, MemberHeader, ZipWriter
 

@@ -13,7 +13,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from .._content import Blob, Content, read_all
+from .._archive.content import Blob, Content, read_all
 from .._convert import formats
 from .model_reads import find_reads
 

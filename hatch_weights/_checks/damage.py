@@ -12,9 +12,9 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
+from .._archive.content import Blob, SourceFile, read_all
 from .._archive.reading import BaseWheel, WheelFile, have_same_bytes, installed_key
 from .._config.model import Config, Where
-from .._content import Blob, SourceFile, read_all
 from .._convert.formats import has_onnx_name
 from .._convert.structure import ScannedModel
 from .._release.fates import KEEP, Fates, leaving, path_key

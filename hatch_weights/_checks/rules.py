@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from .._archive.content import Blob
 from .._archive.metadata import Metadata
 from .._archive.reading import is_package_member
 from .._config.alignment import PAGE, LayoutSettings
 from .._config.compose import Proposal, models_section
 from .._config.model import Config
 from .._config.names import project_name
-from .._content import Blob
 from .._convert import formats
 from .._convert.external import DataFinder
 from .._convert.placement import Placement, misaligned_tensors

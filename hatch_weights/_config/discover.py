@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._content import SourceFile, identity_of
+from .._archive.content import SourceFile, identity_of
 from .._convert.external import beside
 from .._convert.formats import has_onnx_name
 from .._convert.scan import scan_if_model

@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from .._archive.content import Content, Extent, Piece, PieceReader, Zeros, size_of
 from .._config.alignment import LARGE_ALIGNMENT, LARGE_TENSOR, LayoutSettings
-from .._content import Content, Extent, Piece, PieceReader, Zeros, size_of
 from ..runtime._shared.errors import WeightsError, format_size
 from ..runtime._shared.onnx import RAW_DATA, external_fields
 from ..runtime._shared.wire import header

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from .._content import Blob, Extent, SourceFile
+from .._archive.content import Blob, Extent, SourceFile
 from ..runtime._shared.errors import WeightsError
 from . import formats
 from .structure import Reference

@@ -6,8 +6,8 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from .._archive.content import Content
 from .._config.alignment import LayoutSettings
-from .._content import Content
 from .._progress import Progress
 from .conversion import Report, plan_conversion
 from .output import staged_output

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from .._content import Blob
+from .._archive.content import Blob
 from ..runtime._shared.onnx import CHILDREN
 from ..runtime._shared.wire import MAX_DEPTH, Reader, TooDeepError
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .._archive.content import BLOCK, MemoryBlob, PieceReader
 from .._config.alignment import LayoutSettings
-from .._content import BLOCK, MemoryBlob, PieceReader
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.onnx import DATA_TYPES, STRING
 from . import placement

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import IO
 
 from .._archive.atomic import staged
+from .._archive.content import Blob, SourceFile, identity_of
 from .._config.alignment import ALIGNMENTS
-from .._content import Blob, SourceFile, identity_of
 from ..runtime._shared.errors import WeightsError
 from .conversion import alignment_of, shard_name
 from .formats import has_onnx_name

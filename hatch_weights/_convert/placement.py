@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from .._archive.content import Extent
 from .._config.alignment import PAGE
-from .._content import Extent
 from ..runtime._shared.onnx import INT32, INT64
 from .structure import Graph, Node, Reference, ScannedModel, Tensor
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from .._content import Blob, SourceFile
+from .._archive.content import Blob, SourceFile
 from ..runtime._shared import onnx
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.onnx import CHILDREN, TENSOR_HOLDERS

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO, TYPE_CHECKING
 
-from .._content import Blob, Extent, Piece
+from .._archive.content import Blob, Extent, Piece
 from ..runtime._shared import onnx
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.onnx import DataType

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from .._content import Blob, Piece
+from .._archive.content import Blob, Piece
 
 
 @dataclass(slots=True, eq=False)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from .._archive import metadata
+from .._archive.content import MemoryBlob, SourceFile
 from .._archive.reading import BaseWheel
-from .._content import MemoryBlob, SourceFile
 
 # What these keys of Hatch's configuration name, a wheel can be built without.
 _NOT_READ = {"artifacts", "envs", "exclude", "include", "only-include", "sdist"}

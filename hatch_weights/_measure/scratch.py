@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._content import Content, SourceFile
+from .._archive.content import Content, SourceFile
 from .._convert.externalize import write_files
 from .._convert.structure import ScannedModel
 from .._release.write import loader_files

@@ -6,11 +6,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from .._archive.content import Blob, read_all
 from .._config import document, urls
 from .._config.edit import encode_if_intended
 from .._config.load import config_error
 from .._config.model import Config
-from .._content import Blob, read_all
 from ..runtime._shared.errors import WeightsError
 
 

@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from .._archive.content import Blob, SourceFile, identity_of
 from .._archive.listing import find_manifests, members_of
 from .._archive.reading import BaseWheel, have_same_bytes, installed_path
 from .._config.model import ModelConfig
 from .._config.paths import is_added_by_sdist
-from .._content import Blob, SourceFile, identity_of
 from ..runtime._shared import manifest
 from .placing import KeptMembers
 from .project import Project

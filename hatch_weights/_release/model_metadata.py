@@ -7,9 +7,9 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 
 from .._archive import metadata
+from .._archive.content import Content
 from .._archive.reading import SBOM
 from .._checks.licenses import spdx_expression
-from .._content import Content
 from .placing import PlacedModel
 
 _LONGEST_SUMMARY = 512  # PyPI's limit.

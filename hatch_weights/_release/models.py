@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Literal
 
+from .._archive.content import Blob, Content
 from .._archive.deflate import is_worth_deflating
 from .._checks import licenses, rules
 from .._config import urls
@@ -17,7 +18,6 @@ from .._config.load import config_error
 from .._config.model import ModelConfig, Policy
 from .._config.names import case_folded, path_problem
 from .._config.paths import is_anchored
-from .._content import Blob, Content
 from .._convert.conversion import plan_conversion
 from .._convert.structure import Reference, Tensor
 from ..runtime._shared.errors import WeightsError, format_size

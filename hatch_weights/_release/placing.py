@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from .._archive.content import Blob, Content, SourceFile
 from .._archive.reading import (
     BaseWheel,
     have_same_bytes,
@@ -20,7 +21,6 @@ from .._archive.reading import (
 from .._config.load import config_error
 from .._config.model import Config, Where
 from .._config.paths import is_added_by_sdist
-from .._content import Blob, Content, SourceFile
 from ..runtime._shared.errors import WeightsError, suggestion
 from .models import ModelPlan
 from .resolve import next_to

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from .._archive.content import Blob, Content, MemoryBlob
 from .._archive.metadata import Metadata
 from .._archive.reading import BaseWheel, have_same_bytes
 from .._checks import damage, licenses, rules
 from .._checks.broken_uses import ConvertedFile, broken_uses
 from .._config.load import config_error
-from .._content import Blob, Content, MemoryBlob
 from ..runtime._shared import manifest
 from . import placing
 from .credentials import public_copies

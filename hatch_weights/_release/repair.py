@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from .._archive.atomic import Draft, explain_write_errors, set_aside
+from .._archive.content import identity_of
 from .._archive.listing import Listing
 from .._archive.metadata import Metadata
 from .._archive.reading import WheelFile, installed_path, is_package_member
@@ -16,7 +17,6 @@ from .._checks import integrity, rules
 from .._checks.gate import check_wheel
 from .._config.compose import model_names
 from .._config.model import ModelConfig, Policy, Source, Where
-from .._content import identity_of
 from .._convert.structure import ScannedModel
 from ..runtime._shared.errors import WeightsError
 from .models import ModelPlan, plan_models, plan_project

@@ -11,12 +11,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
 
+from .._archive.content import Blob, SourceFile
 from .._config.edit import yaml_lines
 from .._config.load import config_error
 from .._config.model import ModelConfig, Source, Where
 from .._config.names import path_problem
 from .._config.paths import join
-from .._content import Blob, SourceFile
 from .._convert import formats
 from .._convert.scan import scan, scan_file, scan_if_model
 from .._convert.structure import ScannedModel

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+from .._archive.content import Blob, Content
 from .._archive.listing import ALLOWED_LICENSES, ORIGIN
 from .._archive.metadata import Metadata
 from .._archive.reading import SBOM
@@ -20,7 +21,6 @@ from .._checks import rules
 from .._checks.licenses import spdx_expression
 from .._config.model import Policy
 from .._config.values import hub_address
-from .._content import Blob, Content
 from .._convert.structure import ScannedModel
 from ..runtime._shared.manifest import ModelEntry
 from . import source_hashes

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._archive.atomic import Draft, explain_write_errors
+from .._archive.content import Blob, Content, MemoryBlob, SourceFile, identity_of, read_all
 from .._archive.metadata import Metadata
 from .._archive.reading import BaseWheel
 from .._checks import damage, rules
 from .._config.load import config_error
 from .._config.paths import PINS, archive_name
-from .._content import Blob, Content, MemoryBlob, SourceFile, identity_of, read_all
 from .._progress import Progress
 from ..runtime._shared.errors import WeightsError, format_size
 from .credentials import public_config, public_copies

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from .._content import Blob, Content, SourceFile
+from .._archive.content import Blob, Content, SourceFile
 from ..runtime._shared.errors import WeightsError
 from .project import Project
 

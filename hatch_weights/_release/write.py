@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from .._archive.content import Content
 from .._archive.wheel import WheelWriter
 from .._config.model import Config
-from .._content import Content
 from .._convert.externalize import write_files
 from ..runtime._shared import manifest
 from .models import ModelPlan

@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from urllib.parse import quote, unquote, urlsplit
 
+from .._archive.content import SourceFile, read_all
 from .._config import paths, values
 from .._config.model import ModelConfig, Source
-from .._content import SourceFile, read_all
 from .._convert import formats
 from .._convert.external import beside
 from .._convert.scan import require_whole

@@ -33,8 +33,8 @@ def seeds():
 def exercise(data):
     """Convert some bytes in memory. Returns the new graph, or None if they were refused."""
     from hatch_weights import WeightsError
+    from hatch_weights._archive.content import MemoryBlob
     from hatch_weights._config.alignment import LayoutSettings
-    from hatch_weights._content import MemoryBlob
     from hatch_weights._convert.conversion import plan_conversion
     from hatch_weights._convert.placement import byte_breakdown
     from hatch_weights._convert.scan import scan

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
 from hatch_weights import externalize
-from hatch_weights._content import SourceFile
+from hatch_weights._archive.content import SourceFile
 from hatch_weights._convert.external import beside
 from hatch_weights._convert.scan import scan
 from tests.support import models

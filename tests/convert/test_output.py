@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from hatch_weights import WeightsError, externalize, write_model
-from hatch_weights._content import Content, SourceFile
+from hatch_weights._archive.content import Content, SourceFile
 from tests.support import needs
 from tests.support.apps import python, snapshot
 from tests.support.models import floats, meaning, mlp, model, save, save_external

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hatch_weights._archive import zip as writer
-from hatch_weights._content import BLOCK, Content, Extent, MemoryBlob, Zeros
+from hatch_weights._archive.content import BLOCK, Content, Extent, MemoryBlob, Zeros
 from tests.support.zips import check_strictly
 
 DATE = (2020, 2, 2, 0, 0, 0)

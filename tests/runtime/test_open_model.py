@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hatch_weights._content import Content, Extent, SourceFile
+from hatch_weights._archive.content import Content, Extent, SourceFile
 from hatch_weights._convert.external import beside
 from hatch_weights._convert.scan import scan
 from tests.support import cases, models, needs

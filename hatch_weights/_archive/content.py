@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Protocol
 
-from .runtime._shared.disk import BLOCK as BLOCK
-from .runtime._shared.errors import WeightsError
+from ..runtime._shared.disk import BLOCK as BLOCK
+from ..runtime._shared.errors import WeightsError
 
 
 class Blob(Protocol):
