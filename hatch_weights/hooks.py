@@ -1,7 +1,5 @@
 """Register the build hook with Hatch."""
 
-from __future__ import annotations
-
 from hatchling.plugin import hookimpl
 
 from ._hatch.plugin import WeightsBuildHook

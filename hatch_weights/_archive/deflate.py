@@ -1,7 +1,5 @@
 """Raw deflate streams, made of independent blocks so that threads can share the work."""
 
-from __future__ import annotations
-
 import os
 import struct
 import zlib

@@ -1,7 +1,5 @@
 """Unpack an sdist, or copy it with members added. The copy is one ordinary gzip stream."""
 
-from __future__ import annotations
-
 import io
 import shutil
 import struct

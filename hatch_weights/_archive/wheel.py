@@ -1,7 +1,5 @@
 """Write a wheel: new members, members copied from another wheel, and the RECORD of them all."""
 
-from __future__ import annotations
-
 import base64
 import csv
 import hashlib

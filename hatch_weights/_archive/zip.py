@@ -5,8 +5,6 @@ field out of the central directory. PyPI refuses gaps, raw padding and data desc
 header is written first and completed afterwards.
 """
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterable
 from dataclasses import dataclass

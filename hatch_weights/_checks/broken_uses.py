@@ -5,8 +5,6 @@ of the graph, code that reads or copies the graph alone, and `onnx.load` where t
 hard links. The search reads the code and never runs it, so it can miss a use or see one too many.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 import re

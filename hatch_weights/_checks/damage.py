@@ -5,8 +5,6 @@ listed model with its data and companions, the loader, a pin or the SBOM. Every 
 keeps its bytes and mode, every other requirement stays, and every graph reads its own weights.
 """
 
-from __future__ import annotations
-
 import posixpath
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping

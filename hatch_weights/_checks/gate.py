@@ -1,7 +1,5 @@
 """Check a finished wheel or a model file against the rules, whichever tool made it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Whether a wheel is safe to unpack, and has the bytes that its RECORD says."""
 
-from __future__ import annotations
-
 import re
 import stat
 from collections import Counter

@@ -1,7 +1,5 @@
 """SPDX licence expressions, and the rule of `policy.licenses` for a build and for `check`."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache

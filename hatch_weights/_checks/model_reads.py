@@ -1,7 +1,5 @@
 """Find the places where a package's Python code needs a model to be a single file."""
 
-from __future__ import annotations
-
 import ast
 import itertools
 import posixpath

@@ -1,7 +1,5 @@
 """The `hatch-weights` command: its arguments and exit codes. Each subcommand has a module."""
 
-from __future__ import annotations
-
 import argparse
 import glob
 import io

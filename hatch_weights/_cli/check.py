@@ -1,7 +1,5 @@
 """`hatch-weights check`."""
 
-from __future__ import annotations
-
 import tempfile
 import zipfile
 from argparse import Namespace

@@ -1,7 +1,5 @@
 """`hatch-weights convert`."""
 
-from __future__ import annotations
-
 import os
 from argparse import Namespace
 from dataclasses import asdict

@@ -1,7 +1,5 @@
 """`hatch-weights init`."""
 
-from __future__ import annotations
-
 import os
 from argparse import Namespace
 from collections.abc import Iterator

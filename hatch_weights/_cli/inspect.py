@@ -1,7 +1,5 @@
 """`hatch-weights inspect`: where a model's bytes are, or which models a wheel has."""
 
-from __future__ import annotations
-
 import heapq
 from argparse import Namespace
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """`hatch-weights measure`, of a model or of a whole command."""
 
-from __future__ import annotations
-
 import shlex
 import sys
 from argparse import Namespace

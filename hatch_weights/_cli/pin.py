@@ -1,7 +1,5 @@
 """`hatch-weights pin`: write down the remote sources' commits and hashes, and the wheels' pins."""
 
-from __future__ import annotations
-
 import os
 from argparse import Namespace
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """`hatch-weights plan`."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 from collections.abc import Sequence
 

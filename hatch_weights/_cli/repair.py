@@ -1,7 +1,5 @@
 """`hatch-weights repair`."""
 
-from __future__ import annotations
-
 import sys
 from argparse import Namespace
 

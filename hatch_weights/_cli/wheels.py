@@ -1,7 +1,5 @@
 """`hatch-weights wheels`."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 
 from .._hatch.workspace import apps_at

@@ -1,7 +1,5 @@
 """How tensors are laid out in data files: the boundaries, and the settings that choose them."""
 
-from __future__ import annotations
-
 import operator
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Write entries of models.yaml, for `init` and for errors that show what to add."""
 
-from __future__ import annotations
-
 import glob
 import posixpath
 import re

@@ -1,7 +1,5 @@
 """Find a project's models, each with its data and the files that libraries read beside it."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable, Collection, Iterator

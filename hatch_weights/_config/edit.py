@@ -4,8 +4,6 @@ The caller gives the data that the file should hold. The edited text is parsed a
 returned only if it holds exactly that data. `write_together` then replaces the file.
 """
 
-from __future__ import annotations
-
 import difflib
 import json
 import re

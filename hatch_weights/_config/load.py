@@ -1,7 +1,5 @@
 """Read models.yaml. `python -m hatch_weights._config.load` prints the file's JSON Schema."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Iterator
 

@@ -1,7 +1,5 @@
 """Names: which are safe as file names on every platform, and which count as the same."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 

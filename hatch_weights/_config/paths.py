@@ -4,8 +4,6 @@ An sdist cannot hold anything above its root, so it keeps such sources in a fold
 and a build from that sdist looks for them there.
 """
 
-from __future__ import annotations
-
 import os
 import posixpath
 import re

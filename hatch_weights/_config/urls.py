@@ -1,7 +1,5 @@
 """Keep the credentials in URLs out of logs, manifests and artifacts."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from urllib.parse import unquote

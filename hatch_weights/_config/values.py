@@ -1,7 +1,5 @@
 """Read single values as people write them. Each reader raises ValueError with the fix."""
 
-from __future__ import annotations
-
 import keyword
 import re
 from typing import Literal, NamedTuple

@@ -1,7 +1,5 @@
 """Find and check the data files that a source model refers to."""
 
-from __future__ import annotations
-
 import posixpath
 import re
 from collections.abc import Callable, Mapping

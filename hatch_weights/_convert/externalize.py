@@ -1,7 +1,5 @@
 """Convert a model file."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from pathlib import Path

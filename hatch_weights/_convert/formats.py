@@ -1,7 +1,5 @@
 """Tell ONNX from the files that people mistake for it, and from damaged messages."""
 
-from __future__ import annotations
-
 import re
 
 from .._archive.content import Blob

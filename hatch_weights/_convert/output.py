@@ -1,7 +1,5 @@
 """Put a converted model in place. It replaces an earlier output of the converter, and no more."""
 
-from __future__ import annotations
-
 import glob
 import io
 import os

@@ -1,7 +1,5 @@
 """Decide which tensors stay in the graph, and account for every byte of a model."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping

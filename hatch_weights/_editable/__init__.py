@@ -3,8 +3,6 @@
 The build copies this package into the loader, so it imports only the standard library.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import posixpath

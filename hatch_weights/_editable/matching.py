@@ -1,7 +1,5 @@
 """Match the globs and patterns of models.yaml, for a build and for an editable install."""
 
-from __future__ import annotations
-
 import glob
 import os
 import posixpath

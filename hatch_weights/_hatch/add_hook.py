@@ -1,7 +1,5 @@
 """Add the hook to a project's settings, and switch its backend where that ships the same files."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Collection
 from importlib.metadata import distribution

@@ -5,8 +5,6 @@ Each class plans the models as it is made, and has a `summary` with a line for e
 `write` makes the artifact from Hatchling's, given the project's file behind each member.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path

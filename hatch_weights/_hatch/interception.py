@@ -9,8 +9,6 @@ Both only make a build faster and safer. If a later Hatchling makes neither call
 completes the artifact from what it finds in dist/.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress

@@ -1,7 +1,5 @@
 """Tell which project a finished wheel was built from, for `repair` and `check`."""
 
-from __future__ import annotations
-
 import configparser
 import os
 from collections.abc import Iterable

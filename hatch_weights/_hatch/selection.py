@@ -1,7 +1,5 @@
 """What Hatchling would put in a wheel or an sdist, and what else it reads to build a wheel."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path

@@ -3,8 +3,6 @@
 uv reuses its last build of a project until a file in `tool.uv.cache-keys` has a newer ctime.
 """
 
-from __future__ import annotations
-
 import os
 import posixpath
 import re

@@ -1,7 +1,5 @@
 """A graph's inputs and outputs: read them from a file, generate inputs, compare outputs."""
 
-from __future__ import annotations
-
 import re
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence

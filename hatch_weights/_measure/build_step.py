@@ -3,8 +3,6 @@
 A build without tests imports this module too, so numpy and the workers are imported late.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """Measure a whole Python command as it is, with `share()`, and with `share(memory="low")`."""
 
-from __future__ import annotations
-
 import json
 import os
 import shlex

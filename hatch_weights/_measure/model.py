@@ -1,7 +1,5 @@
 """Measure a model that belongs to no project in every mode, and recommend one."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections.abc import Callable, Iterator

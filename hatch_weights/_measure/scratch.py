@@ -1,7 +1,5 @@
 """A temporary folder with models installed in it, and the jobs that open them there."""
 
-from __future__ import annotations
-
 import importlib.util
 import os
 import signal

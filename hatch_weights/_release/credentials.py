@@ -1,7 +1,5 @@
 """Remove the credentials from the URLs in any copy of models.yaml that ships."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from typing import Any

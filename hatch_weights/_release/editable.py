@@ -5,8 +5,6 @@ tree would leak into builds. So the loader goes in a top-level package of its ow
 hook presents as `<package>._weights`, and which a stub package presents to type checkers.
 """
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence

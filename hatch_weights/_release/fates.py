@@ -1,7 +1,5 @@
 """Decide the fate of each file that the backend puts in a wheel or an sdist."""
 
-from __future__ import annotations
-
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The rule that a folder or a glob never ships a file that git ignores by accident."""
 
-from __future__ import annotations
-
 import os
 import re
 import subprocess

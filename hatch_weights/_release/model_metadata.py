@@ -1,7 +1,5 @@
 """The METADATA of a model wheel, with its licences as PEP 639 asks."""
 
-from __future__ import annotations
-
 import re
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Write a wheel that holds only models. Its version is a hash of its content."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

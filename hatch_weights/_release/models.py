@@ -1,7 +1,5 @@
 """Decide the files of each model: convert it, or copy it as it is."""
 
-from __future__ import annotations
-
 import os
 import posixpath
 from collections.abc import Iterable, Mapping

@@ -4,8 +4,6 @@ The build adds the pins to every artifact's metadata. uv resolves a project from
 without building it, so it sees only the pins that `hatch-weights pin` has written there too.
 """
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence

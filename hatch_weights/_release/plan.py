@@ -1,7 +1,5 @@
 """Plan every file that a release's wheels gain or lose, and check that plan against the rules."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path

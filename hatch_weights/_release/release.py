@@ -1,7 +1,5 @@
 """Build the wheels of a release: for the hook, for `repair` and for `wheels`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass

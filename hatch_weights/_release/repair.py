@@ -1,7 +1,5 @@
 """Do to a finished wheel, from any build backend, what the hook does to Hatchling's."""
 
-from __future__ import annotations
-
 import posixpath
 from collections import defaultdict
 from collections.abc import Sequence

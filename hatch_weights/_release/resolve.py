@@ -1,7 +1,5 @@
 """Fetch, verify and scan everything that models.yaml lists, and report every problem at once."""
 
-from __future__ import annotations
-
 import posixpath
 import re
 from collections.abc import Iterable, Iterator, Sequence

@@ -3,8 +3,6 @@
 It has no timestamp, and its serial number is a hash, so the same build gives the same bytes.
 """
 
-from __future__ import annotations
-
 import json
 import posixpath
 import re

@@ -1,7 +1,5 @@
 """Plan and build an sdist that carries what is needed to build the same wheel from it."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Write the files that a plan adds: the models, the loader and the manifest."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """The build's downloads from URLs, and their cache, in which each file is named for its SHA-256."""
 
-from __future__ import annotations
-
 import base64
 import gzip
 import netrc

@@ -1,7 +1,5 @@
 """Turn the addresses of one model into verified files, and note which of them are local."""
 
-from __future__ import annotations
-
 import glob
 import json
 import posixpath

@@ -1,7 +1,5 @@
 """Choose the files of a model that is a folder, on disk or on Hugging Face."""
 
-from __future__ import annotations
-
 import glob
 import os
 import posixpath

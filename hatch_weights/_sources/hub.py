@@ -4,8 +4,6 @@ That library checks neither the hash nor the commit of a download, and retries o
 requests, after only some errors. This module does the rest.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

@@ -9,8 +9,6 @@ hatch-weights copies this loader into the wheel. It imports only the standard li
 array or a session is asked for. The names in `__all__` are its whole interface.
 """
 
-from __future__ import annotations
-
 from ._shared.errors import WeightsError
 
 # In hatch-weights itself, a build passes through here on its way to `_shared`, and must not pay

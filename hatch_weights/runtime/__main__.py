@@ -1,7 +1,5 @@
 """`python -m <package>._weights`: fill, check, show or empty the cache, or print a folder."""
 
-from __future__ import annotations
-
 import argparse
 import io
 import json

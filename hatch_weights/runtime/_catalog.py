@@ -1,7 +1,5 @@
 """Find a model by name: in the app's own manifest, and from there in a model wheel's."""
 
-from __future__ import annotations
-
 import os
 import sys
 from contextlib import suppress

@@ -4,8 +4,6 @@ They are handed this module's code and never import the app, whose own start-up 
 session. So nothing here may import from the rest of the loader, and `memory` is passed in.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import sys

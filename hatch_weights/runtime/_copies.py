@@ -4,8 +4,6 @@ That is so in an archive, behind the links that onnxruntime refuses, and in an e
 whose sources have other names than the files of a release.
 """
 
-from __future__ import annotations
-
 import atexit
 import os
 from collections.abc import Collection

@@ -1,7 +1,5 @@
 """A folder with all of a model's files, for a library that opens the graphs by their paths."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from . import _entry

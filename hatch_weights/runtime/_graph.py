@@ -1,7 +1,5 @@
 """Read a graph without its weights, and say where each of its tensors lies."""
 
-from __future__ import annotations
-
 import math
 import posixpath
 from collections.abc import Iterator, Mapping

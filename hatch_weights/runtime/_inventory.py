@@ -1,7 +1,5 @@
 """What the cache holds for a model, or for the files that were opened by their paths."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """What a prepared graph depends on: its source, onnxruntime, the options, and sometimes the CPU."""
 
-from __future__ import annotations
-
 import os
 import sys
 from contextlib import suppress

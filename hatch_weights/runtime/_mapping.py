@@ -1,7 +1,5 @@
 """One read-only mapping for each file, which lasts as long as anything views it."""
 
-from __future__ import annotations
-
 import mmap
 import os
 import sys

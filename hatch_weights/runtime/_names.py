@@ -1,7 +1,5 @@
 """The names of values in a graph: what defines them and what reads them, across subgraphs."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple

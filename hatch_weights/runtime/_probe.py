@@ -1,7 +1,5 @@
 """The smallest models that show what some SessionOptions do, encoded without onnx."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 from ._shared import onnx

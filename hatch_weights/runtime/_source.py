@@ -1,7 +1,5 @@
 """Give onnxruntime a graph so that it maps the data where it lies."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import re

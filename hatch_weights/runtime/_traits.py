@@ -1,7 +1,5 @@
 """What a graph's content means for the way to open it."""
 
-from __future__ import annotations
-
 from ._files import ModelFiles
 from ._graph import read_graph
 from ._message import Message

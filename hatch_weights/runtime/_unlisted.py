@@ -1,7 +1,5 @@
 """Models that no build has seen: list their files by reading their graphs, and hash them once."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Iterable, Iterator

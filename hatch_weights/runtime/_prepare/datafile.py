@@ -1,7 +1,5 @@
 """An append-only file of aligned tensors, and a way to find bytes that are stored already."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import sys

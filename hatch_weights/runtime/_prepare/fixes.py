@@ -1,7 +1,5 @@
 """Mend the graph that onnxruntime saves, which it often cannot itself load, run or share."""
 
-from __future__ import annotations
-
 from .._graph import ExternalTensor, external_initializers
 from .._message import Message
 from .._names import initializer_names, naming_fault, uses_by_name, uses_in, value_names

@@ -5,8 +5,6 @@ each result up by its hash among the packed forms that the graph lists, and maps
 finds. A form that it does not find costs private memory, and never changes an answer.
 """
 
-from __future__ import annotations
-
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator

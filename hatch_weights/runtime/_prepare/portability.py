@@ -6,8 +6,6 @@ width of the CPU's vectors, nor for quantized and float16 operators. These are l
 whether or not this CPU's optimizer touched them, since another CPU's might.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable
 

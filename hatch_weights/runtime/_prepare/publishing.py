@@ -1,7 +1,5 @@
 """Make room for a prepared entry, have its graphs prepared, and publish it with its record."""
 
-from __future__ import annotations
-
 import io
 import posixpath
 from pathlib import Path

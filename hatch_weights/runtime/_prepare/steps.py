@@ -4,8 +4,6 @@ Weights stay on disk throughout. The result names two kinds of files: the model'
 for the weights that the optimizer left alone, and one new data file for all the others.
 """
 
-from __future__ import annotations
-
 import hashlib
 import posixpath
 import sys

@@ -6,8 +6,6 @@ graph that it would have made itself. Afterwards each matrix product is told to 
 It packs `w` to the very same bytes, so the answers keep every bit, and the copy can go.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 
 from .._graph import ExternalTensor, external_initializers, point_to

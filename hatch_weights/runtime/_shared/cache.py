@@ -4,8 +4,6 @@ An entry is a folder that is named for its key and holds a marker file. Nothing 
 removed, since the user may have pointed the cache at a folder with files of their own.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import stat

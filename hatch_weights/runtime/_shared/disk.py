@@ -1,7 +1,5 @@
 """Files on disk: naming them, telling when they change, hashing and flushing them."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import struct

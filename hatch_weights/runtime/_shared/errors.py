@@ -1,7 +1,5 @@
 """What users are told: errors, warnings, and the parts of their messages."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from .fork import forks_delayed

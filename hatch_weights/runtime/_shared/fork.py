@@ -5,8 +5,6 @@ as the lock of a module being imported or a mutex inside onnxruntime, stays held
 So a fork waits until the other threads have left the loader, or are themselves only waiting.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 import threading

@@ -3,8 +3,6 @@
 This module imports the network stack, so import it only when there is something to download.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import ssl

@@ -1,7 +1,5 @@
 """File locks between processes and threads, which the system frees if their holder dies."""
 
-from __future__ import annotations
-
 import os
 import sys
 import threading

@@ -3,8 +3,6 @@
 The child processes are handed this module's code, so it imports nothing of the loader.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Unpack a downloaded model wheel, trusting only the hash that the app has for its manifest."""
 
-from __future__ import annotations
-
 import hashlib
 import zipfile
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """The parts of onnx.proto that matter here. Importing onnx would cost more than a whole build."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Protobuf's wire format: walk the fields of a message without loading their values."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 from typing import IO
