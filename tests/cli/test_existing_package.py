@@ -58,9 +58,9 @@ def test_with_another_backend(app, cli, tmp_path):
     assert_both_ways_work(app.root / "wheelhouse" / wheel.name, tmp_path / "site")
 
 
-def test_the_warning_is_the_one_that_is_shown(app, cli):
+def test_the_error_is_the_one_that_is_shown(app, cli):
     app.edit("my_app/vad.py", "(MODEL)", "(MODEL.read_bytes())")
-    (shown,) = manual.blocks(GUIDE, "Read the warnings", "")
-    assert " ".join(shown.removeprefix("warning: ").split()[:20]) in cli(
+    (shown,) = manual.blocks(GUIDE, "If the build refuses", "")
+    assert " ".join(shown.split()[:20]) in cli(
         "repair", build(app.root)[0], "--threshold", "10kB", status=1
     )

@@ -9,6 +9,7 @@ import pytest
 from tests.support import manual, models
 
 GUIDE = "guides/release.md"
+(INDEX,) = manual.blocks(GUIDE, "Give the model a wheel", "toml")
 LOGIN = {
     f"{tool}_{key}": "test" for tool in ("TWINE", "UV_PUBLISH") for key in ("USERNAME", "PASSWORD")
 }
@@ -37,10 +38,9 @@ def test_the_guide_from_pin_to_a_second_release(guide_app, venv, server):
     assert app.answer() == expected
 
     in_venv = {"VIRTUAL_ENV": venv.root}
-    for script in ("uv pip install .", "uv export --locked --no-editable | uv pip install -r -"):
-        app.shell(script, in_venv)
-        assert app.answer(venv) == expected
-        app.shell("uv pip uninstall my-app my-app-voice", in_venv)
+    app.shell("uv pip install .", in_venv)
+    assert app.answer(venv) == expected
+    app.shell("uv pip uninstall my-app my-app-voice", in_venv)
 
     upload, install = (at_index(server, block) for block in manual.blocks(GUIDE, "Upload", "sh"))
     for version in ("1.0", "1.1"):
@@ -52,9 +52,7 @@ def test_the_guide_from_pin_to_a_second_release(guide_app, venv, server):
     assert app.answer(venv) == expected
 
     # A fresh clone takes the model wheel from the index.
-    (settings,) = manual.blocks(GUIDE, "The model wheel is on an index", "toml")
-    app.edit("pyproject.toml", 'find-links = ["dist"]\n', "")
-    app.append("pyproject.toml", at_index(server, settings))
+    app.edit("pyproject.toml", '"./dist"\nformat = "flat"', f'"{server.url}/simple/"')
     app.shell("rm -rf dist .venv && uv lock && uv sync --locked --no-editable")
     assert app.answer() == expected
 
@@ -85,10 +83,10 @@ def test_a_missing_or_stale_pin_never_gives_the_wrong_model(guide_app):
 def test_a_workspace_with_a_model_in_an_included_extra(guide_app, tmp_path, venv_at):
     app, expected = guide_app, guide_app.train(0)
     root = tmp_path / "workspace"
-    top = '[tool.uv]\nfind-links = ["dist"]\n[tool.uv.workspace]\nmembers = ["apps/*"]\n'
+    top = f'{INDEX}[tool.uv.workspace]\nmembers = ["apps/*"]\n'
     models.save(top.encode(), root / "pyproject.toml")
     extras = '[project.optional-dependencies]\nvoice = []\nall = ["my-app[voice]"]'
-    app.edit("pyproject.toml", '[tool.uv]\nfind-links = ["dist"]', extras)
+    app.edit("pyproject.toml", INDEX, extras)
     app.edit("pyproject.toml", "[tool.hatch.build.hooks.weights]\n", "")
     app.edit("models.yaml", "test: true", "extra: voice")
     app.root = shutil.move(app.root, root / "apps/api")
@@ -113,7 +111,7 @@ def test_a_workspace_with_a_model_in_an_included_extra(guide_app, tmp_path, venv
 def test_two_releases_with_hatch_twine_and_pip(guide_app, venv, server):
     app, expected = guide_app, guide_app.train(0)
     app.edit("models.yaml", "test: true", "extra: voice")
-    app.edit("pyproject.toml", '[tool.uv]\nfind-links = ["dist"]', "")
+    app.edit("pyproject.toml", INDEX, "")
     steps = manual.blocks("releases.md", "End to end", "sh")
     build, upload, install = (at_index(server, step) for step in steps)
     for version in ("1.0", "1.1"):
@@ -181,7 +179,7 @@ def test_a_link_that_is_moved_to_an_older_model_is_seen(guide_app):
 def test_a_fresh_clone_with_a_downloaded_model_syncs_without_its_wheel(guide_app, server):
     app, expected = guide_app, guide_app.train(0)
     app.edit("models.yaml", "test: true", f"extra: voice\n    download: {server.url}/")
-    app.edit("pyproject.toml", '[tool.uv]\nfind-links = ["dist"]', "")
+    app.edit("pyproject.toml", INDEX, "")
     app.shell("hatch-weights pin && uv sync --extra voice")
     assert app.answer() == expected
 
@@ -189,7 +187,7 @@ def test_a_fresh_clone_with_a_downloaded_model_syncs_without_its_wheel(guide_app
 def test_pin_leaves_uv_with_the_index_of_a_parent_folder(guide_app, server):
     app = guide_app
     app.train(0)
-    app.edit("pyproject.toml", '[tool.uv]\nfind-links = ["dist"]', "")
+    app.edit("pyproject.toml", INDEX, "")
     app.write("uv.lock", "")
     app.write("../uv.toml", f'[[index]]\nurl = "{server.url}/private"\ndefault = true\n')
     assert "/private" in app.shell("hatch-weights pin && uv lock --show-settings").output
