@@ -26,7 +26,8 @@ def test_the_build_imports_only_the_loaders_shared_layer():
     used = {
         name
         for module, name in imports()
-        if name.startswith(LOADER) and not module.startswith(LOADER)
+        # The package's own `__init__` offers `share`, `open_model` and `status` to scripts.
+        if name.startswith(LOADER) and not module.startswith((LOADER, "hatch_weights.__init__"))
     }
     assert used
     assert {name for name in used if not name.startswith(f"{LOADER}._shared")} == set()

@@ -153,11 +153,11 @@ def _set_up_build(setup: _Setup, pyproject: Pyproject, config: Config, listed: l
         setup.lines += [
             f"This project builds with {backend}, which cannot run the hook. `init` did not switch "
             f"it to Hatchling, because {obstacle}.",
-            "Either build the wheel as you do now, and then run:",
-            f"  {_REPAIR}",
-            f'Or set `build-backend = "{BACKEND}"` under [build-system], check which files the '
+            f'Either set `build-backend = "{BACKEND}"` under [build-system], check which files the '
             "wheel then has, and run `init` again. Only then do `uv run` and editable installs get "
             "the models.",
+            "Or build the wheel as you do now, and then run:",
+            f"  {_REPAIR}",
         ]
         return
     if backend:

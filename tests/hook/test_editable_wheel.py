@@ -11,11 +11,12 @@ from tests.support import models
 from tests.support.apps import App, python, unpack
 
 DESCRIBE = """
-import json, site, sys
+import json, pickle, site, sys
 site.addsitedir(sys.argv[1])
 import numpy, onnxruntime
 from my_app._weights import load
-model = load(sys.argv[2])
+model = pickle.loads(pickle.dumps(load(sys.argv[2])))
+model.verify()
 x = {"x": numpy.ones((1, len(model.tensors["w0"])), "f")}
 graph, folder = model.graphs[0], model.folder()
 (answer,) = model.session(graph=graph).run(None, x)

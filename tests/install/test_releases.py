@@ -91,8 +91,9 @@ def test_a_project_on_another_backend_adopts_it(backend, venv, tmp_path):
     wheel = app.artifact("*.whl")
     weights("repair", wheel, "--threshold", "100kB", cwd=tmp_path)
 
-    command = weights("init", cwd=app.root).splitlines()[-1].split()
-    weights(*command[1:], "--threshold", "100kB", cwd=app.root)
+    last_line = weights("init", cwd=app.root).splitlines()[-1]
+    assert ("repair dist/*.whl" in last_line) == (backend != "uv_build")  # That one is switched.
+    weights("repair", "dist/*.whl", "--threshold", "100kB", cwd=app.root)
     for folder in (tmp_path, app.root):
         repaired = folder / "wheelhouse" / wheel.name
         assert "my_app/data/m.onnx.data" in members(repaired)

@@ -105,7 +105,7 @@ def test_preparing_twice_gives_the_same_names_and_bytes(install, tmp_path):
 def test_on_a_full_disk_the_old_versions_entry_goes_first(install, cache, entries, monkeypatch):
     install({"m.onnx": half_packed()}).command("prepare")
     (old,) = entries()
-    capacity = 4 * 2**20 - size_of(old) // 2
+    capacity = 5 * 2**20 - size_of(old) // 2
     monkeypatch.setattr(
         shutil, "disk_usage", lambda _: SimpleNamespace(free=capacity - size_of(cache))
     )
