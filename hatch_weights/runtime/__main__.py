@@ -13,7 +13,7 @@ from ._catalog import MissingExtraError, NotDownloadedError
 from ._files import ModelFiles
 from ._inventory import Entries
 from ._key import architecture
-from ._model import Model, load
+from ._model import load
 from ._options import Options
 from ._prepared import Preparation, is_worth_preparing, unprepared
 from ._process import import_onnxruntime, loader_at_work
@@ -32,14 +32,12 @@ class _Subject(NamedTuple):
 
 
 def _listed(name: str) -> _Subject:
-    model, pin = None, _catalog.entry_of(name)["wheel"]
+    pin, model = _catalog.entry_of(name)["wheel"], None
     with suppress(NotDownloadedError):
         model = _catalog.find(name, may_download=False)
     entries = _inventory.entries_of(model) if model else {}
-    download = pin.get("download") if pin else None
-    with suppress(CacheUnavailableError):  # An installed model wheel needs no cache.
-        if download and (entry := _download.find(download)):
-            entries[entry.path] = entry.record
+    if download := pin.get("download") if pin else None:
+        entries |= _inventory.records(_download.key_of(download))
     return _Subject(name, entries, model, download)
 
 
@@ -53,9 +51,8 @@ def _prepare(name: str) -> str:
     except CacheUnavailableError as error:
         raise unprepared(model, error) from None
     for each in found:
-        _entry.note_use(each.entry.path, preparation.user, on_any_host=True)
-    is_portable = not any(each.outcome["cpu"] for each in found)
-    return f"prepared for {_cpus(is_portable)}"
+        _entry.note_use(each.entry.path, preparation.user)
+    return f"prepared for {_cpus(not any(each.outcome['cpu'] for each in found))}"
 
 
 def _cpus(is_portable: bool) -> str:
@@ -63,18 +60,17 @@ def _cpus(is_portable: bool) -> str:
 
 
 def _verify(subject: _Subject) -> str:
+    _inventory.verify(subject.name, subject.entries)
     if subject.model:
-        Model(subject.model).verify()
-    else:
-        _inventory.verify(subject.name, subject.entries)
+        subject.model.check_hashes(subject.model.files)
     return "not downloaded" if subject.download and not subject.model else "ok"
 
 
 def _clear(subject: _Subject) -> str:
-    # A download that is unfinished or damaged has its key, but is not among the entries.
-    key = subject.download and _download.path_of(subject.download).name
-    downloads = [path for path in cache.entries() if cache.key_of(path) == key]
+    # An unfinished download has its key, but is not among the entries.
+    downloads = cache.entries(_download.key_of(subject.download)) if subject.download else []
     _inventory.clear({*subject.entries, *downloads})
+    _entry.prune(None)  # This removes the download of the app's previous version.
     return f"cache entries removed: {len(_cache_facts(subject.entries))}"
 
 
@@ -186,6 +182,7 @@ def _for_each(command: str, named: list[str], is_json: bool) -> int:
 
 def main() -> int:
     arguments = _parser().parse_args()
+    _entry.markers_name_the_host = False
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A pipe on Windows is not Unicode.
     try:

@@ -46,7 +46,7 @@ def copy_to_cache(model: ModelFiles, names: Collection[str]) -> Path:
     try:
         if not (entry := Entry.find(path)):
             with cache.writing(path):
-                if not _entry.read_record(path):
+                if not Entry.find(path):  # Another process may have made it while this one waited.
                     with cache.drafting(path) as draft:
                         _entry.publish(draft, path, "copied", {}, user)
                 entry = Entry.find(path)

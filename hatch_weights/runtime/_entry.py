@@ -6,12 +6,10 @@ a model's files, a download, or what was learnt by reading a model. It stays whi
 
 from __future__ import annotations
 
-import atexit
 import json
 import os
 import sys
-import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -28,9 +26,8 @@ _RECORD = "entry.json"
 _USERS = "users"  # This folder of an entry has a marker file for each user.
 _MONTH = 30 * cache.DAY
 
-_STARTED = os.getpid(), time.time_ns() - 10**7  # A file's clock lags by a tick.
-
-_users_seen: set[User] = set()
+# The commands turn this off, so that an image's cache is the same whichever host builds it.
+markers_name_the_host = True
 
 
 class Record(TypedDict):
@@ -72,7 +69,9 @@ class Entry(NamedTuple):
         with suppress(FileNotFoundError, NotADirectoryError):
             lease = cache.lease(path)
             if record := read_record(path):
-                return cls(path, record, lease)
+                entry, files = cls(path, record, lease), record["files"].items()
+                if all(below(entry.folder, n).stat().st_size == file["size"] for n, file in files):
+                    return entry
         return None
 
     @property
@@ -84,7 +83,7 @@ class Entry(NamedTuple):
 
 
 def read_record(path: Path) -> Record | None:
-    """The record, if it is undamaged and the entry has all its files at their full size.
+    """An entry's record, if that is undamaged.
 
     Raises OSError if that cannot be told, as when the process is out of descriptors.
     """
@@ -92,9 +91,7 @@ def read_record(path: Path) -> Record | None:
         stored = json.loads((path / _RECORD).read_bytes())
         record: Record = stored["record"]
         if stored["checksum"] == fingerprint(record):
-            folder, files = path / record["folder"], record["files"].items()
-            if all(below(folder, name).stat().st_size == file["size"] for name, file in files):
-                return record
+            return record
     return None
 
 
@@ -119,24 +116,10 @@ def publish(
     (draft / _USERS).mkdir(exist_ok=True)
     (draft / _USERS / user.name).write_bytes(_marker_of(user))
     write_record(draft, Record(kind=kind, folder=folder.name, files=files, details=details))
-    cache.discard(path, is_damaged=read_record(path) is None)
+    cache.discard(path, is_damaged=Entry.find(path) is None)
     draft.rename(path)
-    _users_seen.add(user)
     for earlier in cache.drafts_of(path):
         cache.discard(earlier)
-
-
-def remove(path: Path, *, is_damaged: bool = False) -> None:
-    """Remove an entry, or raise a WeightsError that says why that cannot be done."""
-    try:
-        with cache.writing(path):
-            cache.discard(path, is_damaged=is_damaged)
-    except (BlockingIOError, TimeoutError):
-        raise WeightsError(
-            f"{path} is in use, and was not removed. Stop the processes that use it and try again."
-        ) from None
-    except OSError as error:
-        raise cache.unwritable(path, error) from None
 
 
 def is_intact(path: Path, record: Record, names: Iterable[str] | None = None) -> bool:
@@ -150,10 +133,10 @@ def is_intact(path: Path, record: Record, names: Iterable[str] | None = None) ->
     return False
 
 
-def note_use(path: Path, user: User, *, on_any_host: bool = False) -> None:
+def note_use(path: Path, user: User) -> None:
     """Record that this user needs an entry. The first time, prune what it needed before."""
-    marker = path / _USERS / (user.name if on_any_host else user.on_this_host)
-    _users_seen.add(user)
+    names_host = markers_name_the_host and not user.named_in
+    marker = path / _USERS / (user.on_this_host if names_host else user.name)
     with suppress(OSError):  # The cache may be read-only.
         if _read_marker(marker).get("version") != user.version:
             marker.write_bytes(_marker_of(user))
@@ -178,63 +161,71 @@ def files_opened_by_path(path: Path) -> set[str]:
 
 
 def prune(
-    user: User | None, *, of_deleted_files: bool = False, is_short_of_disk: bool = False
+    user: User | None,
+    *,
+    of_deleted_files: bool = False,
+    is_doomed: Callable[[str], bool] = lambda _: False,
+    is_short_of_disk: bool = False,
 ) -> None:
     """Remove the entries that have no user left, and what dead processes left in their drafts.
 
-    A use ends when its user comes with another version, has not been seen for 30 days, or, with
-    `of_deleted_files`, has lost its file. So two venvs never evict each other.
-    """
-    own = {user.name, user.on_this_host} if user else set()
+    `user` gives up the entries of its other versions, and no user gives up those of another. So
+    two venvs never evict each other.
 
-    def ended_uses(markers: list[Path]) -> list[Path]:
-        ended = []
-        for marker in markers:
-            facts = _read_marker(marker)
-            has_moved_on = user and marker.name in own and facts.get("version") != user.version
-            if user and has_moved_on and is_short_of_disk and marker.name == user.name:
-                # This install made the entry. In containers, its other hosts no longer exist.
-                return markers
-            if has_moved_on or _has_lapsed(marker, facts, of_deleted_files):
-                ended.append(marker)
-        return ended
+    Args:
+        of_deleted_files: A use also ends if the model's file is gone. Without this, a model that
+            was only moved finds its entry again.
+        is_doomed: Tells whether a model's file is about to be deleted, which ends its use now.
+        is_short_of_disk: An entry that `user` made for another version goes even if other hosts
+            have used it. In containers, those hosts no longer exist.
+    """
+
+    def has_ended(marker: Path) -> bool:
+        facts = _read_marker(marker)
+        if user and marker.name in (user.name, user.on_this_host):
+            return facts.get("version") != user.version
+        if "file" in facts and (
+            is_doomed(facts["file"]) or (of_deleted_files and _is_deleted(facts))
+        ):
+            return True
+        return _has_lapsed(marker, facts)
 
     for path in cache.entries():
-        with suppress(OSError, WeightsError):
-            if not (path.suffix or ended_uses(list((path / _USERS).glob("*")))):
-                continue
-            with cache.writing(path, wait=False):
-                if path.suffix:
+        with suppress(OSError, WeightsError):  # The entry is in use, or the cache is read-only.
+            if path.suffix:
+                with cache.writing(path, wait=False):
                     _prune_draft(path)
-                elif (ended := ended_uses(markers := list((path / _USERS).glob("*")))) == markers:
-                    cache.discard(path)
-                else:
-                    for marker in ended:
-                        marker.unlink()
+                continue
+            markers = set((path / _USERS).glob("*"))
+            ended = set(filter(has_ended, markers))
+            if user and is_short_of_disk and path / _USERS / user.name in ended:
+                ended = markers
+            if ended:
+                _end_uses(path, ended)
 
 
-@atexit.register
-def _prune_at_exit() -> None:
-    """Leave no copy of a model whose file is deleted. People decrypt models to temporary files."""
-    files = {user: Path(user.file) for user in list(_users_seen) if user.file}
-    if files or "multiprocessing" in sys.modules:  # Its workers run no exit handlers of their own.
-        cache.lifelong_leases.clear()
-        for user in (user for user, file in files.items() if _is_temporary(file)):
-            prune(user._replace(version=""))
-        prune(None, of_deleted_files=True)
+def _is_deleted(facts: dict[str, Any]) -> bool:
+    """A file on a volume that this container does not mount is absent, but is not deleted."""
+    return not os.path.exists(facts["file"]) and _device_of(facts["file"]) == facts["device"]
 
 
-def _is_temporary(file: Path) -> bool:
-    """Whether a file is about to go. The app's own clean-up may run later than the loader's."""
-    try:
-        status = file.stat()
-    except OSError:
-        return True
-    if _STARTED[0] != os.getpid() or status.st_mtime_ns < _STARTED[1]:
-        return status.st_nlink == 0
-    tempfile = sys.modules.get("tempfile")
-    is_in_temp = bool(tempfile and tempfile.tempdir in map(str, list(file.parents)[:2]))
-    return is_in_temp or any(part.startswith("tmp") for part in file.parts[-2:])
+def _has_lapsed(marker: Path, facts: dict[str, Any]) -> bool:
+    """A download is needed for as long as its app names it, and all else for a month unused."""
+    if manifest := facts.get("named_in"):
+        folder, name = os.path.split(manifest)
+        with suppress(OSError, WeightsError), store_at(Path(folder)).open(name) as stream:
+            return facts["version"].encode() not in stream.read()
+    return cache.age(marker) > _MONTH
+
+
+def _end_uses(path: Path, markers: set[Path]) -> None:
+    """Remove these markers, or the whole entry if it has no others."""
+    with cache.writing(path, wait=False):
+        if markers.issuperset((path / _USERS).iterdir()):
+            cache.discard(path)
+        else:
+            for marker in markers:
+                marker.unlink()
 
 
 def prune_drafts(path: Path) -> None:
@@ -244,7 +235,7 @@ def prune_drafts(path: Path) -> None:
 
 
 def _prune_draft(draft: Path) -> None:
-    """Its top-level files stay for a while, as they let the next attempt learn from this one."""
+    """Keep only the top-level files, such as half a download, which the next attempt can use."""
     for folder in filter(Path.is_dir, list(draft.iterdir())):
         remove_folder(folder)
     if cache.age(draft) > _MONTH:
@@ -254,8 +245,7 @@ def _prune_draft(draft: Path) -> None:
 def _marker_of(user: User) -> bytes:
     facts: dict[str, object] = {"version": user.version, "named_in": user.named_in}
     if user.file:
-        device = _nearest_existing(user.file).stat().st_dev
-        facts.update(file=user.file, device=device, loader=LOADER)
+        facts.update(file=user.file, device=_device_of(user.file), loader=LOADER)
     return json.dumps(facts).encode()
 
 
@@ -265,19 +255,6 @@ def _read_marker(marker: Path) -> dict[str, Any]:
     return {}
 
 
-def _has_lapsed(marker: Path, facts: dict[str, Any], of_deleted_files: bool) -> bool:
-    if named_in := facts.get("named_in"):
-        folder, name = os.path.split(named_in)
-        with suppress(OSError, WeightsError), store_at(Path(folder)).open(name) as stream:
-            return facts["version"].encode() not in stream.read()
-    file = facts.get("file")
-    is_absent = of_deleted_files and file and not os.path.exists(file)
-    # A file is not deleted just because it is on a volume that this container does not have.
-    if file and is_absent and _nearest_existing(file).stat().st_dev == facts["device"]:
-        return True
-    return cache.age(marker) > _MONTH
-
-
-def _nearest_existing(file: str) -> Path:
-    path = Path(file)
-    return next(filter(os.path.exists, (path, *path.parents)), path)
+def _device_of(file: str) -> int:
+    """The file system that has a file, or would have it."""
+    return os.stat(next(filter(os.path.exists, (file, *Path(file).parents)), file)).st_dev

@@ -1,7 +1,7 @@
 """What the cache holds for a model, or for the files that were opened by their paths."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,58 +15,63 @@ from ._shared.errors import WeightsError
 Entries = dict[Path, Record]
 
 
+def records(key: str = "") -> Entries:
+    """All entries, or those with this key. Their files may be damaged."""
+    found = {}
+    for path in cache.entries(key):
+        with suppress(OSError):
+            if not path.suffix and (record := _entry.read_record(path)):
+                found[path] = record
+    return found
+
+
 def entries_of(model: ModelFiles) -> Entries:
-    """The entries that have graphs or copies of this version of a model."""
+    """The entries that have graphs, copies or the download of this version of a model."""
 
     def has_it(path: Path, record: Record) -> bool:
         if record["kind"] == "prepared":
             return any(name_in(record, model, graph) for graph in model.graphs)
-        return path.name == model.fingerprint
+        return path.name == model.fingerprint or path == model.store.root.parent
 
-    return {path: record for path, record in _whole_entries() if has_it(path, record)}
+    return {path: record for path, record in records().items() if has_it(path, record)}
 
 
 def entries_by_path() -> dict[str, Entries]:
     """The entries that `share` and `open_model` have used in this app, by the model's path."""
     found: dict[str, Entries] = defaultdict(dict)
-    for path, record in _whole_entries():
+    for path, record in records().items():
         for file in _entry.files_opened_by_path(path):
             found[file][path] = record
     return dict(sorted(found.items()))
 
 
-def _whole_entries() -> Iterator[tuple[Path, Record]]:
-    for path in cache.entries():
-        with suppress(OSError):
-            if not path.suffix and (record := _entry.read_record(path)):
-                yield path, record
-
-
 def verify(name: str, entries: Entries) -> None:
     """Check a model's entries by SHA-256. Remove any that is damaged, and then raise."""
-    damaged = [path for path, record in entries.items() if not _entry.is_intact(path, record)]
-    for path in damaged:
-        with suppress(WeightsError):
-            _entry.remove(path, is_damaged=True)
-    if damaged:
-        fix = (
-            "Stop the processes that use it and delete it, and it will be made again."
-            if any(path.exists() for path in damaged)
-            else "It has been removed and will be made again. Restart the processes that use it."
-        )
+    if damaged := [path for path, record in entries.items() if not _entry.is_intact(path, record)]:
+        try:
+            clear(damaged, is_damaged=True)
+            fix = "It has been removed and will be made again. Restart the processes that use it."
+        except WeightsError:
+            fix = "Stop the processes that use it and delete it, and it will be made again."
         raise WeightsError(
             f"The cache of model {name!r} is damaged: {', '.join(map(str, damaged))} fails "
             f"its SHA-256 check. {fix}"
         )
 
 
-def clear(paths: Iterable[Path]) -> None:
+def clear(paths: Iterable[Path], *, is_damaged: bool = False) -> None:
     """Remove as many of these entries as can be, and then raise an error for the others."""
     problems = []
     for path in paths:
         try:
-            _entry.remove(path)
-        except WeightsError as error:
-            problems.append(str(error))
+            with cache.writing(path):
+                cache.discard(path, is_damaged=is_damaged)
+        except (BlockingIOError, TimeoutError):
+            problems.append(
+                f"{path} is in use, and was not removed. Stop the processes that use it and try "
+                "again."
+            )
+        except OSError as error:
+            problems.append(str(cache.unwritable(path, error)))
     if problems:
         raise WeightsError("\n".join(problems))

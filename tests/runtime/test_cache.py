@@ -214,6 +214,14 @@ def test_verify_finds_and_removes_a_damaged_entry(site, entries, expected):
     assert models.run(model.session()) == expected
 
 
+@pytest.mark.parametrize("command", ["verify", "clear"])
+def test_the_commands_see_an_entry_that_is_cut_short(command, site, entries, cache_size):
+    site.command("prepare", "big")
+    HARMS["short"](entries()[0])
+    site.command(command, "big", ok=command == "clear")
+    assert cache_size() == 0
+
+
 def test_a_damaged_install_never_reaches_the_cache(site, cache_size):
     with (site.folder / "big/big.onnx.data").open("r+b") as file:
         file.write(b"flip")

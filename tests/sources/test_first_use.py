@@ -22,7 +22,7 @@ import pytest
 from hatch_weights import WeightsError
 from hatch_weights._sources.downloads import check_served
 from tests.support import models, needs
-from tests.support.apps import App, call, members, python, unpack
+from tests.support.apps import App, call, members, python, snapshot, unpack
 
 LOAD = """
 import sys, time
@@ -392,7 +392,7 @@ def test_offline_makes_no_request_and_uses_what_prepare_fetched(release, server)
     assert "HATCH_WEIGHTS_OFFLINE" in release.failure(env=offline)
     release.command("prepare", env=offline, ok=False)
     assert server.requests == []
-    release.command("prepare", env={"HATCH_WEIGHTS_OFFLINE": 0})
+    release.command("prepare", env={"HATCH_WEIGHTS_OFFLINE": "false"})
     assert release.load(env=offline).output == "voice 1\n"
 
 
@@ -445,12 +445,53 @@ def test_a_download_that_lost_a_file_or_its_manifest_is_fetched_again(release, c
     assert release.load().stdout == "voice 1\n"
 
 
-def test_a_download_that_has_rotted_is_found_and_cleared(release, cache):
+@pytest.mark.parametrize("content", [b"voice 7", b"cut"])
+def test_verify_removes_a_download_that_has_rotted(content, release, cache):
     release.load()
-    next(cache.rglob("voice.json")).write_bytes(b"voice 7")
-    assert "clear voice" in release.command("verify", ok=False)
-    release.command("clear", "voice")
+    next(cache.rglob("voice.json")).write_bytes(content)
+    assert "is damaged" in release.command("verify", ok=False)
     assert release.load().stdout == "voice 1\n"
+
+
+def test_half_a_download_from_months_ago_is_no_obstacle(release, server, cache):
+    server.faults[release.path] = [("cut", 600_000), 404]
+    release.failure()
+    age(cache, 100)
+    assert release.load().stdout == "voice 1\n"
+
+
+def test_the_earlier_model_goes_after_a_rolling_restart(publish, cache):
+    env = {**os.environ, "PYTHONPATH": str(publish(1).site)}
+    command = [sys.executable, "-uc", f"{LOAD}\nsys.stdin.read()"]
+    with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as old:
+        old.stdout.readline()
+        (new := publish(2)).load()
+        assert copies_in(cache) == 2
+    new.load()
+    assert copies_in(cache) == 1
+
+
+def test_clear_removes_the_download_of_the_previous_version(publish, cache):
+    publish(1).load()
+    publish(2).command("clear")
+    assert copies_in(cache) == 0
+
+
+def test_an_images_cache_is_the_same_on_every_host(release, server, tmp_path):
+    code = """
+        import os, runpy, sys
+        os.environ["COMPUTERNAME"] = host = sys.argv.pop()
+        if sys.platform != "win32":
+            system = os.uname()
+            os.uname = lambda: os.uname_result([system[0], host, *system[2:]])
+        runpy.run_module("my_app._weights", run_name="__main__")
+    """
+    server.faults[release.path] = [("cut", 1000)]
+    for host in "xy":
+        env = {"HATCH_WEIGHTS_CACHE_DIR": tmp_path / host}
+        for command in ("prepare", "path"):
+            python(code, command, "voice", host, path=release.site, env=env)
+    assert snapshot(tmp_path / "x") == snapshot(tmp_path / "y") != {}
 
 
 def test_an_upgrade_removes_the_earlier_model_unless_another_install_has_it(publish, cache):
