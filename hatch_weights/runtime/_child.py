@@ -120,12 +120,13 @@ def watch(memory: Any, folder: str, room: int, reserve: int, patience: float) ->
     This takes a process of its own. A thread would have to wait for the interpreter's lock, which
     the app's threads hold in one process and onnxruntime in the other.
     """
-    deadline, parent = time.monotonic() + patience, os.getppid()
+    parent_id = int if sys.platform == "win32" else os.getppid  # On Windows it never changes.
+    deadline, parent = time.monotonic() + patience, parent_id()
     while not (greeting := read_message(folder, "0.reply")) and time.monotonic() < deadline:
         time.sleep(POLL)
     while greeting and (used := memory.private_memory(greeting["pid"])):
         left = min(room - used, memory.available_memory() or 0)
-        if left < reserve or os.getppid() != parent:  # The second means that the app was killed.
+        if left < reserve or parent_id() != parent:  # The second means that the app was killed.
             try:
                 write_message(folder, "stopped", {"used": used})
             finally:
