@@ -1,19 +1,23 @@
 """What only an editable install carries: it finds the models' files in the project at each `load`.
 
-The build copies this package into the loader, so it imports only the standard library.
+The build copies this package into the loader, along with the parser of models.yaml. So it imports
+nothing else but the standard library.
 """
 
 import json
 import os
 import posixpath
-import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
+from hashlib import sha256
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from .matching import Search, is_included, matches
 
 RECORD = "install.json"
+# The keys of a model that matter only to a release, and not to which files the model has.
+_RELEASE_KEYS = {"externalize", "reason", "license", "ignore-uses", "test"}
+_RELEASE_KEYS |= {"wheel", "extra", "download"}
 
 
 class ModelRecord(TypedDict):
@@ -29,26 +33,36 @@ class ModelRecord(TypedDict):
 class InstallRecord(TypedDict):
     """The content of install.json."""
 
-    package: str
     project: str
     root: str
     config: str  # The path of models.yaml.
-    release_keys: list[str]  # The keys of models.yaml that have no effect on this install.
-    words: list[str]  # The other words of models.yaml.
+    config_hash: str  # Of its bytes, so that a file that was not edited needs no parsing.
+    list_hash: str
     models: dict[str, ModelRecord]
 
 
-def significant_words(raw: bytes, release_keys: Collection[str]) -> list[str]:
-    """The words of a models.yaml, without its comments and the lines that only a release reads.
+def list_hash(raw: bytes, file: str) -> str:
+    """A hash of the models that a models.yaml lists, and of the files that it gives each one."""
+    from .._config import document
 
-    The app may not have a YAML parser, so this stands in for comparing two lists of models.
+    data = document.parse(document.decode(raw, file), file).data()
+    if isinstance(data, dict) and isinstance(data.get("models"), dict):
+        models = {name: _normal_form(entry) for name, entry in data["models"].items()}
+        data = data.get("package"), models
+    return sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
+
+
+def _normal_form(value: Any) -> list[Any]:
+    """A model's entry or one of its values, in a form that is the same for every way to write it.
+
+    One item equals a list of that item, and a bare address equals a mapping with only `source`.
     """
-    words = []
-    for line in raw.decode(json.detect_encoding(raw), "replace").splitlines():
-        code = re.sub(r"""("[^"]*"|'[^']*')|(^|\s)#.*""", r"\1", line)
-        if code.partition(":")[0].strip() not in release_keys:
-            words += re.findall(r"""[^\s"']+""", code)
-    return words
+    if isinstance(value, list):
+        return [item for each in value for item in _normal_form(each)]
+    if isinstance(value, dict):
+        kept = {k: _normal_form(v) for k, v in value.items() if v and k not in _RELEASE_KEYS}
+        return kept["source"] if kept.keys() == {"source"} else [kept]
+    return [str(value).strip().replace("\\", "/").removeprefix("./")]
 
 
 def reason_to_reinstall(model: str) -> str | None:
@@ -58,10 +72,12 @@ def reason_to_reinstall(model: str) -> str | None:
     downloads = record["models"][model]["downloads"] if model in record["models"] else []
     if gone := [path for path in (str(config), *downloads) if not os.path.isfile(path)]:
         problem = f"{gone[0]} has been removed"
-    elif significant_words(config.read_bytes(), record["release_keys"]) != record["words"]:
-        problem = f"The list of models in {config} has changed"
     else:
-        return None
+        raw = config.read_bytes()
+        is_unedited = sha256(raw).hexdigest() == record["config_hash"]
+        if is_unedited or list_hash(raw, str(config)) == record["list_hash"]:
+            return None
+        problem = f"The list of models in {config} has changed"
     return (
         f"{problem} since {record['project']} was installed in editable mode. "
         "Install it again, with the tool that you used:\n"

@@ -6,6 +6,7 @@ imports nothing more until that module is asked for.
 
 from __future__ import annotations
 
+import os
 import sys
 
 TYPE_CHECKING = False
@@ -16,25 +17,19 @@ if TYPE_CHECKING:
 class WeightsFinder:
     """An import hook that finds the app's `_weights` in the editable install's own folder."""
 
+    def __init__(self, package: str) -> None:
+        self._module = f"{package}._weights"
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        package, _, module = name.rpartition(".")
-        if module != "_weights":
+        code = os.path.join(__file__.removesuffix("_finder.py"), "__init__.py")
+        if name != self._module or not os.path.exists(code):  # The app may have been uninstalled.
             return None
-        import importlib.util
-        import json
-        from pathlib import Path
+        from importlib.util import spec_from_file_location
 
-        folder = Path(__file__.removesuffix("_finder.py"))
-        try:
-            record = json.loads((folder / "_editable/install.json").read_bytes())
-        except FileNotFoundError:  # The app was uninstalled while this process ran.
-            return None
-        if record["package"] != package:
-            return None
-        return importlib.util.spec_from_file_location(name, folder / "__init__.py")
+        return spec_from_file_location(name, code)
 
 
-def install() -> None:
+def install(package: str) -> None:
     """Add the import hook, once. The install's .pth file calls this."""
     if not any(isinstance(finder, WeightsFinder) for finder in sys.meta_path):
-        sys.meta_path.insert(0, WeightsFinder())
+        sys.meta_path.insert(0, WeightsFinder(package))

@@ -7,9 +7,11 @@ hook presents as `<package>._weights`, and which a stub package presents to type
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from hashlib import sha256
 from pathlib import Path
-from typing import Any
+
+import yaml
 
 from .. import _editable
 from .._archive.atomic import Draft, explain_write_errors
@@ -17,7 +19,7 @@ from .._archive.metadata import Metadata
 from .._archive.reading import BaseWheel, WheelFile
 from .._archive.wheel import WheelWriter
 from .._checks import rules
-from .._config.model import DOCUMENT
+from .._config import document
 from .._progress import Progress
 from ..runtime._shared import manifest
 from . import placing, write
@@ -28,10 +30,6 @@ from .pins import with_pins
 from .project import Project
 from .release import BuildResult
 from .resolve import ResolvedModel
-
-# The keys of models.yaml that say which files a model has. The others matter only to a release.
-_FILE_KEYS = {"package", "models", "source", "sha256", "data-sha256"}
-_FILE_KEYS |= {"files", "name", "include", "exclude", "keep-path"}
 
 
 def build_editable_wheel(
@@ -50,7 +48,7 @@ def build_editable_wheel(
     placing.require_room_for_loader(package, f"{home}/_weights", fates.keys() - dropped)
 
     entries = {**project.pinned, **{model.config.name: source_entry(model) for model in models}}
-    added = _import_hook(folder, package, _install_record(project, models, package))
+    added = _import_hook(folder, package, _install_record(project, models)) | _parser(folder)
     # A wheel that another hook has rewritten comes here a second time, with our files in it.
     dropped |= {name for name in base.members if name in added or name.startswith(f"{folder}/")}
     replaced = public_copies(config, backend.without(dropped).members)
@@ -81,26 +79,29 @@ def _import_hook(folder: str, package: str, record: _editable.InstallRecord) -> 
         f"{folder}/_editable/matching.py": (code / "matching.py").read_bytes(),
         f"{folder}/_editable/{_editable.RECORD}": json.dumps(record, indent=1).encode(),
         f"{folder}_finder.py": (code / "finder.py").read_bytes(),
-        f"{folder}.pth": f"import {folder}_finder; {folder}_finder.install()\n".encode(),
+        f"{folder}.pth": f"import {folder}_finder; {folder}_finder.install({package!a})\n".encode(),
         stub: f"from {folder} import *\n".encode(),
         f"{top}-stubs/py.typed": b"partial\n",
     }
 
 
-def _install_record(
-    project: Project, models: Sequence[ResolvedModel], package: str
-) -> _editable.InstallRecord:
+def _parser(folder: str) -> dict[str, bytes]:
+    """The members that parse an edited models.yaml. The app itself may not have PyYAML."""
+    modules = (p for p in sorted(Path(yaml.__file__).parent.glob("*.py")) if p.stem != "cyaml")
+    code = Path(document.__file__).read_bytes()
+    code = code.replace(b"import yaml", b"from . import yaml").replace(b"..runtime.", b"..")
+    copies = {f"{folder}/_config/yaml/{path.name}": path.read_bytes() for path in modules}
+    return {**copies, f"{folder}/_config/document.py": code}
+
+
+def _install_record(project: Project, models: Sequence[ResolvedModel]) -> _editable.InstallRecord:
     config = project.config
-    # A model may have the name of a key, such as `test`, and then that line counts.
-    counted = _FILE_KEYS | {model.name for model in config.models}
-    release_keys = sorted(set(_keys_in(DOCUMENT.schema)) - counted)
     return _editable.InstallRecord(
-        package=package,
         project=str(project.name),
         root=os.path.abspath(project.folder.root),
         config=os.path.abspath(project.folder.locate(config.file)),
-        release_keys=release_keys,
-        words=_editable.significant_words(config.raw, release_keys),
+        config_hash=sha256(config.raw).hexdigest(),
+        list_hash=_editable.list_hash(config.raw, config.file),
         models={model.config.name: _model_record(project, model) for model in models},
     )
 
@@ -117,13 +118,3 @@ def _model_record(project: Project, model: ResolvedModel) -> _editable.ModelReco
         data={name: paths[blob] for name, blob in model.data.items()},
         downloads=[paths[blob] for blob, each in model.fetched.items() if each.local is None],
     )
-
-
-def _keys_in(schema: Any) -> Iterator[str]:
-    """Every key that a JSON Schema declares, at any depth."""
-    if isinstance(schema, dict):
-        yield from schema.get("properties", ())
-        schema = list(schema.values())
-    if isinstance(schema, list):
-        for part in schema:
-            yield from _keys_in(part)

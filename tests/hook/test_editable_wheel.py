@@ -1,5 +1,6 @@
 """An editable wheel points at the models. tests/install has the same with real installers."""
 
+import hashlib
 import json
 import shutil
 
@@ -52,7 +53,7 @@ def stock_answer(path, width):
 def test_the_wheel_has_no_weights_and_a_changed_model_is_seen(app):
     source = models.save(models.mlp(1536, 1536), app.root / "models/big.onnx")
     site = install(app)
-    assert sum(path.stat().st_size for path in site.rglob("*") if path.is_file()) < 500_000
+    assert sum(path.stat().st_size for path in site.rglob("*") if path.is_file()) < 700_000
     assert describe(site) == {
         "answer": stock_answer(source, 1536),
         "graphs": ["big.onnx"],
@@ -84,6 +85,41 @@ def test_only_a_change_to_the_list_of_models_needs_a_reinstall(app):
         app.write("models.yaml", changed)
         assert "The list of models" in (output := refusal(site, name))
         assert "uv sync --reinstall-package my-app" in output
+
+
+def test_the_same_list_of_models_can_be_written_in_any_way(app):
+    app.write("models.yaml", "models:\n  big: models/big.onnx\n  small: models/small.onnx\n")
+    site = install(app)
+    app.write(
+        "models.yaml",
+        """
+        ---
+        x-shared: &shared {license: MIT, test: true}
+        models:
+            small: {source: ./models/small.onnx, externalize: always, files: []}\t# It's small.
+            big:
+                <<: *shared
+                reason: >
+                    It's a long
+                    story.
+                source: models\\big.onnx
+        policy:
+          licenses:
+            - MIT
+        """,
+    )
+    without_pyyaml = f"import sys; sys.modules['yaml'] = None\n{DESCRIBE}"
+    assert "big.onnx" in python(without_pyyaml, site, "big").stdout
+    app.append("models.yaml", "models: [")
+    assert "not valid YAML" in refusal(site)
+
+
+def test_the_wheel_has_no_credential(app, server):
+    server.files["/m.onnx"] = body = models.mlp(8, 8).SerializeToString()
+    url, digest = server.url.replace("://", "://me:swordfish@"), hashlib.sha256(body).hexdigest()
+    app.write("models.yaml", f"models: {{m: {{source: '{url}/m.onnx', sha256: {digest}}}}}")
+    files = (path for path in install(app).rglob("*") if path.is_file())
+    assert [path for path in files if b"swordfish" in path.read_bytes()] == []
 
 
 def test_files_that_join_or_leave_a_folder_or_a_glob_are_seen(tmp_path):
