@@ -22,11 +22,16 @@ _EXPORT_FILES = ("config.json", "genai_config.json", "modules.json", "tokenizer.
 # What libraries look for in an export, and the licence that has to go with it.
 _LIBRARY_FILE = re.compile(
     r"""(.*/)?(
-        ((tokenizer|generation|genai|ort|sentence_bert|(audio_|pre)?processor)_)?config\.json
+        (tokenizer|generation|genai|ort|sentence_bert|(audio_|pre)?processor)_config\.json
         | (modules|tokenizer|special_tokens_map|added_tokens|normalizer|labels)\.json
-        | config_sentence_transformers\.json | \d+_Dense/.* | chat_template\.(json|jinja)
-        | (.*[-_])?(vocab|merges|tokens|lexicon|labels|dict)\.txt | (.*_)?vocab\.json
-        | .*\.(model|spm|tiktoken|onnx\.json) | voices.*\.bin | (?i:licen[cs]e|notice).*
+        | config_sentence_transformers\.json | chat_template\.(json|jinja)
+        | (vocab|merges|lexicon|labels)\.txt | (.*_)?vocab\.json
+        | (tokenizer|spiece|sentencepiece.*|bpe)\.model | .*\.(spm|tiktoken|(?i:onnx)\.json)
+        | voices.*\.bin | \d+_Dense/.*\.(bin|safetensors)
+        | (?P<could_be_private>
+            config\.json | (.*[-_])?(vocab|merges|tokens|lexicon|labels|dict)\.txt | .*\.model
+            | (?i:(licen[cs]e|notice)s?([-_][^/]*|\.(txt|md|rst))?)
+        )
     )""",
     re.VERBOSE,
 )
@@ -99,21 +104,22 @@ def _model_at(path: Path, found: list[Path], rules: FileRules) -> FoundModel:
     if path.is_dir():
         graphs = [graph for graph in graphs if is_kept or not _has_merged_form(graph, graphs)]
         nearby = list(_files_below(path))
-        wanted = [f for f in nearby if _LIBRARY_FILE.fullmatch(f.relative_to(path).as_posix())]
     else:  # Piper's voices have their settings in such a file.
-        nearby = wanted = [file for file in [Path(f"{path}.json")] if file.is_file()]
+        nearby = [file for file in [Path(f"{path}.json")] if file.is_file()]
     data = sorted({graph.parent / name for graph in graphs for name in data_files_of(graph)})
+    any_file = path / "any-name"
+    ignored = rules.ignored_by_git([*nearby, graphs[0], *([any_file] if path.is_dir() else [])])
 
-    # What git ignores may be private, unless git ignores it along with the model. `config.json`
-    # is a common name for secrets too, so it passes only in a folder that git ignores whole.
-    any_file = path / "any-name" if path.is_dir() else path
-    ignored = rules.ignored_by_git([*nearby, graphs[0], any_file])
-    companions = [
-        file
-        for file in wanted
-        if not rules.is_excluded(file) and file not in (*graphs, *data)
-        if file not in ignored or (any_file if file.name == "config.json" else graphs[0]) in ignored
-    ]
+    def is_companion(file: Path) -> bool:
+        match = _LIBRARY_FILE.fullmatch(Path(os.path.relpath(file, path)).as_posix())
+        if not match or rules.is_excluded(file) or file in data:
+            return False
+        # What git ignores may be private, unless git ignores it along with the model. A name that
+        # secrets have too, such as api_tokens.txt, passes only if git ignores the whole folder.
+        along_with = any_file if match["could_be_private"] else graphs[0]
+        return file not in ignored or along_with in ignored
+
+    companions = [file for file in nearby if file not in found and is_companion(file)]
     left_out = sorted({*nearby} - {*graphs, *data, *companions})
     if is_kept:  # The package's other files ship as before.
         left_out = [file for file in left_out if file in ignored or rules.is_excluded(file)]

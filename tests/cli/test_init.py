@@ -160,7 +160,7 @@ def test_an_export_is_one_model_with_the_merged_decoder_alone(cli, fresh):
 def test_only_what_libraries_need_ships_and_every_file_is_named(folder, ignored, cli, fresh):
     models.save_external(models.mlp(64, 64), fresh.root / folder / "m [1].onnx", "w.bin")
     needed = ["m [1].onnx", "w.bin", "tokenizer.json", "1_Pooling/config.json"]
-    private = ["credentials.json", "config.json", "db_config.json"]
+    private = ["credentials.json", "config.json", "db_config.json", "api_tokens.txt", "license.key"]
     for name in (*needed[2:], *private):
         fresh.write(f"{folder}/{name}", '"SECRET"' if name in private else "{}")
     fresh.write(".gitignore", ignored + "".join(f"/{folder}/{name}\n" for name in private))
