@@ -28,8 +28,13 @@ def add_cache_keys(pyproject: dict[str, Any], project: Project) -> list[str]:
     if not added or would_hide_uv_settings(project.folder.root):
         return []
     settings = pyproject.setdefault("tool", {}).setdefault("uv", {})
-    settings.setdefault("cache-keys", list(_DEFAULT_KEYS)).extend({"file": key} for key in added)
-    return added
+    keys = settings.setdefault("cache-keys", list(_DEFAULT_KEYS))
+    keys += [{"file": key} for key in added]
+    # Renaming a folder changes no ctime in it. A `dir` key shows that another one took its place.
+    folders = dict.fromkeys(posixpath.dirname(re.split(r"[*?\[]", key)[0]) for key in added)
+    new_folders = [name for name in folders if name.strip("./") and {"dir": name} not in keys]
+    keys += [{"dir": name} for name in new_folders]
+    return added + new_folders
 
 
 def rebuild_unless_watched(project: Project) -> None:

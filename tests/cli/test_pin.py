@@ -447,7 +447,7 @@ def test_uv_is_told_to_build_again_when_a_model_changes(settings, split, cli):
     cli("pin", split.root)
     names = "models.yaml", "models/big.onnx", "models/big.json", "models/small.onnx"
     files = [{"file": name} for name in names]
-    keys = [{"file": "pyproject.toml"}, {"dir": "src"}, *files]
+    keys = [{"file": "pyproject.toml"}, {"dir": "src"}, *files, {"dir": "models"}]
     after = tomlkit.parse(text_of(split, "pyproject.toml")).unwrap()["tool"]
     assert after == {**before, "uv": {**before.get("uv", {}), "cache-keys": keys}}
 

@@ -34,7 +34,9 @@ def test_the_guide_from_pin_to_a_second_release(guide_app, venv, server):
     (printed,) = manual.blocks(GUIDE, "Pin and lock", "text")
     assert re.sub(r"==.*", "", printed) in re.sub(r"==.*", "", app.shell(lock).stdout)
     assert app.answer() == expected
-    app.shell("uv sync --locked")
+    # The lock file holds for a clone at another path, and from any of its folders.
+    app.root = app.root.rename(app.root.with_name("clone"))
+    app.shell("rm -rf .venv && cd src && uv sync --locked")
     assert app.answer() == expected
 
     in_venv = {"VIRTUAL_ENV": venv.root}
@@ -60,6 +62,7 @@ def test_the_guide_from_pin_to_a_second_release(guide_app, venv, server):
 def test_a_missing_or_stale_pin_never_gives_the_wrong_model(guide_app):
     app, first = guide_app, guide_app.train(0)
     app.edit("models.yaml", "    test: true\n", "")
+    app.edit("pyproject.toml", INDEX, '[tool.uv]\nfind-links = ["dist"]\n')
     sync = "uv sync --locked --no-editable"
     app.shell(f"hatch-weights wheels && uv lock && {sync}")
     assert "hatch-weights pin" in app.answer(ok=False)
@@ -174,6 +177,16 @@ def test_a_link_that_is_moved_to_an_older_model_is_seen(guide_app):
             f"ln -sf models/{seed}.onnx latest.onnx && hatch-weights pin && uv sync --no-editable"
         )
         assert app.answer() == answers[seed]
+
+
+def test_an_older_folder_that_takes_the_place_of_the_models_is_seen(guide_app):
+    app, older = guide_app, guide_app.train(0)
+    app.write("models.yaml", "models: {voice: {source: models/voice.onnx, externalize: always}}")
+    app.shell("mkdir dist && mv models older")
+    app.train(1)
+    app.shell("hatch-weights pin && uv sync --no-editable")
+    app.shell("rm -r models && mv older models && uv sync --no-editable")
+    assert app.answer() == older
 
 
 def test_a_fresh_clone_with_a_downloaded_model_syncs_without_its_wheel(guide_app, server):
