@@ -102,7 +102,7 @@ def _list_models(setup: _Setup, pyproject: Pyproject) -> tuple[Config, list[Path
         if workspace.packages == [root] != [workspace.root]:  # No other project can ship these.
             found += _models_outside_members(workspace)
     models = [model for model in found if model.graphs]
-    section = models_section(model.proposal(path.parent) for model in models)
+    section = models_section([model.proposal(path.parent) for model in models])
     setup.before[path] = None
     setup.after[path] = f"{_HEADER}\n{section if models else _EXAMPLE}\n".encode()
     setup.models += [setup.shown(model.path) for model in models]

@@ -1,7 +1,7 @@
 """How tensors are laid out in data files: the boundaries, and the settings that choose them."""
 
-import operator
 from dataclasses import dataclass
+from numbers import Integral
 
 from ..runtime._shared.errors import WeightsError
 
@@ -23,21 +23,16 @@ class LayoutSettings:
 
     def __post_init__(self) -> None:
         if _integer(self.min_tensor_size) < 0:
-            raise _invalid("min_tensor_size", self.min_tensor_size, "a number of bytes, 0 or more")
-        if _integer(self.alignment) not in ALIGNMENTS:
-            raise _invalid(
-                "alignment", self.alignment, "a power of two from 64 to 2**30, such as 4096"
-            )
-        if self.shard_size is not None and _integer(self.shard_size) < 1:
-            raise _invalid("shard_size", self.shard_size, "a number of bytes above 0, or None")
+            argument, wanted = "min_tensor_size", "a number of bytes, 0 or more"
+        elif _integer(self.alignment) not in ALIGNMENTS:
+            argument, wanted = "alignment", "a power of two from 64 to 2**30, such as 4096"
+        elif self.shard_size is not None and _integer(self.shard_size) < 1:
+            argument, wanted = "shard_size", "a number of bytes above 0, or None"
+        else:
+            return
+        raise WeightsError(f"{argument} is {getattr(self, argument)!r}. Give {wanted}.")
 
 
-def _integer(value: int) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        return -1
-
-
-def _invalid(argument: str, value: object, wanted: str) -> WeightsError:
-    return WeightsError(f"{argument} is {value!r}. Give {wanted}.")
+def _integer(value: object) -> int:
+    """The value of a Python or numpy integer, and -1 for anything else."""
+    return int(value) if isinstance(value, Integral) else -1

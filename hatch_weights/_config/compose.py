@@ -3,7 +3,7 @@
 import glob
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import count
 from typing import NamedTuple
@@ -22,12 +22,10 @@ class Proposal(NamedTuple):
     include: tuple[str, ...] = ()  # The names of a folder's files.
 
 
-def models_section(models: Iterable[Proposal | str], taken: Iterable[str] = ()) -> str:
+def models_section(models: Sequence[Proposal], taken: Iterable[str] = ()) -> str:
     """The `models:` key for some sources, each under a name of its own that is not `taken`."""
-    proposals = [Proposal(model) if isinstance(model, str) else model for model in models]
-    names = model_names((model.source for model in proposals), taken)
-    entries = {}
-    for name, model in zip(names, proposals, strict=True):
+    names, entries = model_names((model.source for model in models), taken), {}
+    for name, model in zip(names, models, strict=True):
         entry = {
             "source": model.source,
             "keep-path": model.keep_path,

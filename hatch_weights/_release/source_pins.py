@@ -1,7 +1,7 @@
 """Pin the remote sources of models.yaml: find their commits, their hashes and their licences."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -98,13 +98,15 @@ class SourcePinner:
     def _pin_source(self, source: Source, is_graph: bool) -> Source:
         """A hub source with a commit, or a URL with a hash. A URL's hash is never replaced."""
         needs_hash = source.kind == "url" and not source.sha256
-        with _errors_at(source.where):
+        try:
             if source.kind == "hf" and (address := self._at_commit(source)) != source.address:
                 needs_hash = self._upgrade and bool(source.sha256)
                 source = replace(source, address=address)
             if not needs_hash:
                 return source
             digest = download_and_hash(source, is_graph=is_graph)
+        except WeightsError as error:
+            raise config_error([(source.where, str(error))]) from None
         self._set(source, "sha256", source.sha256, digest)
         return replace(source, sha256=digest)
 
@@ -143,9 +145,8 @@ class SourcePinner:
             stated = self._stated_licence(hub_address(new.address))
         except WeightsError as error:
             if is_upgrade:
-                raise config_error(
-                    [(model.where, f"its licence may have changed. {error}")]
-                ) from None
+                problem = f"its licence may have changed. {error}"
+                raise config_error([(model.where, problem)]) from None
             self.warnings.append(f"{model.where}: its licence was not looked up. {error}")
             return written
         if not written and not stated:
@@ -185,11 +186,3 @@ class SourcePinner:
 
 def _is_same_licence(first: str, second: str) -> bool:
     return len({(spdx_expression(name) or name).casefold() for name in (first, second)}) == 1
-
-
-@contextmanager
-def _errors_at(where: Where) -> Iterator[None]:
-    try:
-        yield
-    except WeightsError as error:
-        raise config_error([(where, str(error))]) from None

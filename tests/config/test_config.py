@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hatch_weights import WeightsError
-from hatch_weights._config.compose import models_section
+from hatch_weights._config.compose import Proposal, models_section
 from hatch_weights._config.load import json_schema, parse_config
 from hatch_weights._config.model import Policy
 from tests.support.apps import MODELS, REPOSITORY
@@ -265,7 +265,8 @@ def test_any_text_gives_a_config_or_a_located_error(text):
 )
 def test_composed_entries_read_back(paths):
     paths = [path.strip() for path in paths]
-    assert [model.source.address for model in parse(models_section(paths)).models] == paths
+    section = models_section(list(map(Proposal, paths)))
+    assert [model.source.address for model in parse(section).models] == paths
 
 
 def test_the_shipped_schema_is_current_and_agrees_with_the_parser():
