@@ -16,7 +16,7 @@ from .._convert import formats
 from .model_reads import find_reads
 
 _LARGEST_TEXT = 4 << 20
-_HEX_DIGITS = re.compile(r"[0-9a-fA-F]{32,}")
+_HEX_DIGITS = re.compile(r"[0-9a-fA-F]{16,}")
 _USUAL_HASHES = ("md5", "sha1", "sha256", "sha384", "sha512")
 _RARE_HASHES = ("sha224", "sha3_256", "sha3_512", "blake2b", "blake2s")
 _ADVICE = {
@@ -54,8 +54,6 @@ class ConvertedFile(NamedTuple):
 
 def broken_uses(converted: Mapping[str, ConvertedFile], members: Mapping[str, Blob]) -> list[str]:
     """Search the other `members` of a wheel for uses that the conversion of some will break."""
-    if not converted:
-        return []
     texts = dict(_texts(members))
     modules = {name: text for name, text in texts.items() if name.endswith(".py")}
     stored = _stored_hashes(texts)
@@ -65,15 +63,18 @@ def broken_uses(converted: Mapping[str, ConvertedFile], members: Mapping[str, Bl
         for member, file in converted.items():
             old = Content.of(file.before).hexdigest(algorithm)
             new = file.after.hexdigest(algorithm) if file.after else None
-            if old in stored or new in stored:
+            stale = _places_of(old, stored)
+            if stale or (new and _places_of(new, stored)):
                 has_stored_hash.add(member)
             fix = f"Change it to {new}" if new else "Remove it, since that file is gone"
             problems += [
                 f"{place}: this is the {algorithm} hash that {member} had before it was converted, "
                 f"so a check against it will fail. {fix}, or use `load(NAME).verify()` instead."
-                for place in stored.get(old, ())
+                for place in stale
                 if new != old
             ]
+    if any(re.search(rb"\b(st_size|getsize)\b", code) for code in modules.values()):
+        problems += _stored_sizes(converted, texts)
 
     graphs = [name for name, file in converted.items() if file.is_graph]
     for read in find_reads(modules, graphs, list(members)):
@@ -107,9 +108,29 @@ def _stored_hashes(texts: Mapping[str, bytes]) -> dict[str, list[str]]:
     return found
 
 
+def _places_of(digest: str, stored: Mapping[str, list[str]]) -> list[str]:
+    """Where a hash is stored, whole or cut short."""
+    return [place for end in range(len(digest) + 1) for place in stored.get(digest[:end], ())]
+
+
+def _stored_sizes(
+    converted: Mapping[str, ConvertedFile], texts: Mapping[str, bytes]
+) -> Iterator[str]:
+    """Find the size that a file had before. A round number may well mean something else."""
+    for member, (before, after, _) in converted.items():
+        if before.size % 1000 and before.size % 1024 and before.size != (after and after.size):
+            number = re.compile(rf"(?<![\w.])({before.size}|{before.size:_})(?![\w.])".encode())
+            for name in (name for name, text in texts.items() if number.search(text)):
+                yield (
+                    f"{name} has the size that {member} had before it was converted, so a check "
+                    "against it will fail. Use `load(NAME).verify()` instead."
+                )
+
+
 def _algorithms_for(stored: Mapping[str, object], modules: Mapping[str, bytes]) -> list[str]:
     """The algorithms that may have made the stored hashes. Each costs a pass over the models."""
     named = [n for n in _RARE_HASHES if any(n.encode() in text for text in modules.values())]
-    sizes = {len(digits) / 2 for digits in stored}
+    # Digits of any length may be the start of a SHA-256, which has 32 bytes.
+    sizes = {size for digits in stored for size in (len(digits) / 2, 32)}
     hashers = {n: hashlib.new(n, usedforsecurity=False) for n in (*_USUAL_HASHES, *named)}
     return [name for name, hasher in hashers.items() if hasher.digest_size in sizes]

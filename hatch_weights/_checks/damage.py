@@ -22,6 +22,7 @@ from .rules import find_models
 
 Problem = tuple[Where, str]
 _GRAPH_IN_QUOTES = re.compile(rb"""(?i)["'/\\]([^"'/\\\n]{1,250}\.onnx)["']""")
+_IMPORT_ERROR = re.compile(rb"ImportError|ModuleNotFoundError")
 _MODULE = re.compile(r"(.*/\w+)(?:\.py|(?:\.abi3|\.cp[\w-]+)?\.(?:so|pyd))")
 
 
@@ -175,32 +176,34 @@ def _parents(path: str) -> Iterator[str]:
 
 
 def _moved_from_under_the_code(remaining: Mapping[str, Blob], fates: Fates) -> Iterator[Problem]:
-    """Find graphs that would move to the loader's folder, and that the app opens by their paths.
-
-    A module is taken to do so if it names the file, looks beside itself, and has no loader.
-    """
+    """Find files that would move out of the package, and that the app opens by their paths."""
     moved = {
-        posixpath.basename(member).encode(): (member, fate.model)
+        member: fate.model
         for member, fate in fates.items()
-        if fate.action == "move" and fate.model and has_onnx_name(member)
+        if fate.action == "move" and fate.model and not fate.model.ignore_uses
     }
     if not moved:
         return
+    from .model_reads import find_paths
+
     modules = {name: read_all(blob) for name, blob in remaining.items() if name.endswith(".py")}
     has_loader = {name for name, code in modules.items() if re.search(rb"\b_weights\b", code)}
+    # A module may fall back on the path for when it runs from the source tree, with no loader.
+    falls_back = {name for name in has_loader if _IMPORT_ERROR.search(modules[name])}
+    uses = set(find_paths(modules, list(moved), list(remaining)))
+    # For a graph, its name is enough in a module that looks beside itself and has no loader.
+    graphs = {posixpath.basename(name).encode(): name for name in filter(has_onnx_name, moved)}
     for module, code in modules.items():
         looks_in_package = not has_loader or b"__file__" in code or b"resources" in code
-        if module in has_loader or not looks_in_package:
-            continue
-        for name in sorted(moved.keys() & _GRAPH_IN_QUOTES.findall(code)):
-            member, model = moved[name]
-            if not model.ignore_uses:
-                yield (
-                    model.where,
-                    f"{module} names {member}, which would move out of its place. Give the model "
-                    f"`keep-path: true`, or open it with `load({model.name!r})`. If the code does "
-                    "not open that file, give the model `ignore-uses: true`.",
-                )
+        if looks_in_package and module not in has_loader:
+            uses |= {(module, graphs[n]) for n in graphs.keys() & _GRAPH_IN_QUOTES.findall(code)}
+    for module, member in sorted(use for use in uses if use[0] not in falls_back):
+        yield (
+            moved[member].where,
+            f"{module} names {member}, which would move out of its place. Give the model "
+            f"`keep-path: true`, or open it through `load({moved[member].name!r})`. If the code "
+            "does not open that file, give the model `ignore-uses: true`.",
+        )
 
 
 def _readers_of(

@@ -1,4 +1,4 @@
-"""Find the places where a package's Python code needs a model to be a single file."""
+"""Find the places where a package's Python code needs a model to stay as and where it is."""
 
 import ast
 import itertools
@@ -13,6 +13,8 @@ from .python_code import GIVEN, Code, Trail
 
 _TAKES_BYTES = ("InferenceSession", "load_from_string", "load_model_from_string")
 _RESOURCE_READS = ("read_binary", "get_data", "resource_string")
+# Functions that read all of the path or the open file that is their first argument.
+_FILE_READS = ("file_digest", "copyfileobj", "fromfile", "mmap", "memmap")
 # Functions that take the name of a package, and then a path inside it.
 _RESOURCES = {*_RESOURCE_READS, "files", "path", "open_binary"}
 _RESOURCES |= {"resource_filename", "resource_stream"}
@@ -42,6 +44,13 @@ def find_reads(
     return sorted({(read.module, read.line): read for read in found}.values())
 
 
+def find_paths(
+    sources: Mapping[str, bytes], files: Sequence[str], others: Sequence[str]
+) -> list[tuple[str, str]]:
+    """Each module that puts together the path of one of `files`, with that file."""
+    return sorted(set(_Search(sources, files, others).paths_to_files()))
+
+
 class _Search:
     """Each kind of read, with the evidence that it needs before it counts."""
 
@@ -56,12 +65,12 @@ class _Search:
         """Reads of a whole file that is surely a model, whatever then happens to the bytes."""
         code = self._code
         calls = code.calls_of("read", clues=("rb'", 'rb"', "open_binary", "resource_stream"))
-        calls += [call for name in ("read_bytes", *_RESOURCE_READS) for call in code.calls_of(name)]
+        calls += code.calls_of("readinto", clues=("hashlib",))
+        for name in ("read_bytes", *_RESOURCE_READS, *_FILE_READS):
+            calls += code.calls_of(name)
         for call in calls:
             if graph := self._surely_meant(self._files_read(call, ())):
-                imports = code.scope_of[call].imports.values()
-                can_hash = any(name.startswith("hashlib") for name in imports)
-                yield self._finding(call, "hash" if can_hash else "bytes", graph)
+                yield self._finding(call, "hash" if self._can_hash(call) else "bytes", graph)
 
     def byte_loads(self) -> Iterator[ModelRead]:
         """Bytes that are loaded as a model, from a file that may be one of the graphs."""
@@ -91,6 +100,22 @@ class _Search:
                 if graph := self._possibly_meant(paths, unless=(_GIVEN, "*")):
                     yield self._finding(call, "onnx.load", graph)
 
+    def paths_to_files(self) -> Iterator[tuple[str, str]]:
+        """Paths in a known folder that name one of the files, or that only those files fit."""
+        endings = {posixpath.splitext(f)[1] or posixpath.basename(f) for f in self._graphs}
+        for node in self._code.expressions_around(tuple(endings)):
+            for path in map(posixpath.normpath, self._built(node, ())):
+                folder, name = posixpath.split(path.replace(_GIVEN, "*"))
+                files, others = (
+                    [m for m in members if posixpath.dirname(m) == folder and _fits(m, name)]
+                    for members in (self._graphs, self._others)
+                )
+                if files and not others and name != "*":
+                    yield self._code.scope_of[node].member, files[0]
+
+    def _can_hash(self, node: ast.expr) -> bool:
+        return any(n.startswith("hashlib") for n in self._code.scope_of[node].imports.values())
+
     def _finding(self, call: ast.expr, kind: _Kind, graph: str) -> ModelRead:
         return ModelRead(self._code.scope_of[call].member, call.lineno, kind, graph)
 
@@ -113,10 +138,10 @@ class _Search:
         return self._surely_meant(paths) or next(filter(None, map(self._graph_at, own)), None)
 
     def _graph_at(self, path: str) -> str | None:
-        glob = posixpath.normpath(path.replace(_GIVEN, "*").replace("[", "[[]"))
+        glob = posixpath.normpath(path.replace(_GIVEN, "*"))
 
         def first(members: Iterable[str], ending: str) -> str | None:
-            return next((each for each in members if fnmatchcase(f"/{each}", f"*/{ending}")), None)
+            return next((each for each in members if _fits(each, ending)), None)
 
         # The folder may have been worked out wrongly, so it clears a read only if it holds
         # another file that fits.
@@ -128,8 +153,14 @@ class _Search:
     def _files_read(self, node: ast.expr, trail: Trail) -> list[str]:
         """The paths that a call reads whole. There are none if it is any other expression."""
         match node:
-            case ast.Call(func=ast.Attribute(attr="read" | "read_bytes", value=file), args=[]):
-                return self._paths([file], trail)
+            case ast.Call(
+                func=ast.Attribute(attr="read" | "read_bytes" | "readinto", value=file), args=size
+            ):
+                # A read with a size may want only the first bytes, unless it feeds a hash.
+                is_whole = not size or ast.unparse(size[0]) == "-1" or self._can_hash(node)
+                return self._paths([file], trail) if is_whole else []
+            case ast.Call(func=function) if self._code.name_of(function) in _FILE_READS:
+                return self._paths(_first_argument(node), trail)
             case ast.Call(func=function) if self._code.name_of(function) in _RESOURCE_READS:
                 return self._built(node, (*trail, node))
         return []
@@ -183,6 +214,11 @@ class _Search:
                     folders = [package.replace(".", "/") for package in of(first)]
                     return _joined("/", [folders, *map(of, rest)])
         return ["*"]
+
+
+def _fits(member: str, ending: str) -> bool:
+    """Whether a member's path has this ending, in which `*` stands for anything."""
+    return fnmatchcase(f"/{member}", f"*/{ending}".replace("[", "[[]"))
 
 
 def _joined(separator: str, parts: Iterable[list[str]]) -> list[str]:

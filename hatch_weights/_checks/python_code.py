@@ -15,7 +15,7 @@ GIVEN = ast.Constant("\0")
 Trail = tuple[ast.AST, ...]  # The expressions that were followed on the way to another.
 
 # Calls whose result names the same file, or holds the same bytes, as their object or argument.
-_SAME_AS_OBJECT = {"resolve", "absolute", "as_posix", "open", "getvalue", "tobytes"}
+_SAME_AS_OBJECT = {"resolve", "absolute", "as_posix", "open", "fileno", "getvalue", "tobytes"}
 _SAME_AS_ARGUMENT = {"str", "fspath", "abspath", "realpath", "as_file", "enter_context", "open"}
 _SAME_AS_ARGUMENT |= {"bytes", "bytearray", "memoryview", "BytesIO", "sorted", "list", "next"}
 # These belong to a path, a string or a file, even if a class of the package has the same name.
@@ -65,6 +65,19 @@ class Code:
         for word in clues or [name]:
             self._parse_modules_with(word)
         return list(self._calls[name])
+
+    def expressions_around(self, endings: tuple[str, ...]) -> Iterator[ast.expr]:
+        """The calls, operations and f-strings that contain a string with one of these endings."""
+        for ending in endings:
+            self._parse_modules_with(ending)
+        around: set[ast.AST] = set()
+        for node in reversed(list(self.scope_of)):  # Each node comes after those inside it.
+            text = node.value if isinstance(node, ast.Constant) else None
+            is_match = isinstance(text, str) and text.endswith(endings)
+            if is_match or not around.isdisjoint(ast.iter_child_nodes(node)):
+                around.add(node)
+                if isinstance(node, ast.Call | ast.BinOp | ast.JoinedStr):
+                    yield node
 
     def imported_name(self, node: ast.expr) -> str:
         """The dotted name of something that is imported, such as `os.path.join`, or else ''."""

@@ -245,7 +245,7 @@ def _check_non_model(name: str, blob: Blob, threshold: int, findings: Findings) 
                 "cannot be externalized or shared. List the .onnx file that it was made from in "
                 "models.yaml."
             )
-    elif formats.has_onnx_name(name):
+    elif formats.has_onnx_name(name) and "/._" not in name:  # macOS keeps attributes in `._NAME`.
         problem = formats.wrong_format_problem(head) or (
             "is not an ONNX model, so onnxruntime cannot open it. Replace it, or give it another "
             "extension if it is encrypted or compressed on purpose."

@@ -71,6 +71,17 @@ BROKEN = {
     "bytes by suffix": "start((HERE / 'm').with_suffix('.onnx').read_bytes())  # !",
     "a hash that is stored elsewhere": "import hashlib\nhashlib.md5(MODEL.read_bytes())  # !",
     "onnx.load in the package's folder": "import onnx\nonnx.load(HERE / choose())  # !",
+    "a hash in blocks": """
+        import hashlib
+        with open(MODEL, "rb") as file:
+            for block in iter(lambda: file.read(4096), b""):  # !
+                hasher.update(block)
+    """,
+    "file_digest": "import hashlib\nhashlib.file_digest(MODEL.open('rb'), 'sha256')  # !",
+    "a mapping": "file = open(MODEL, 'rb')\nstart(mmap.mmap(file.fileno(), 0))  # !",
+    "an array": "InferenceSession(np.fromfile(MODEL, 'u1').tobytes())  # !",
+    "a stream": "shutil.copyfileobj(open(MODEL, 'rb'), buffer)  # !",
+    "a read to the end": "InferenceSession(open(MODEL, 'rb').read(-1))  # !",
     "a copy": "import shutil\nshutil.copy(MODEL, cache)  # !",
 }
 SOUND = {
@@ -122,6 +133,8 @@ SOUND = {
     "an exported model": "import onnx\nonnx.load(export(network))",
     "a download": "open(cache, 'rb')\nurlopen('https://example.org/m.onnx').read()",
     "the first bytes": "is_pointer = open(MODEL, 'rb').read(7) == b'version'",
+    "a limit on the size": "assert 1000 < MODEL.stat().st_size < 1_000_000",
+    "an array beside it": "np.fromfile(HERE / 'voices.bin')",
     "a copy of another file": "import shutil\nshutil.copy(source, MODEL)",
     "names that refer to each other": "a = b = a / b\nb = a + a\nstart(a.read_bytes())",
     "a very long expression": f"start(({' / '.join(['HERE'] * 500)}).read_bytes())",
@@ -213,6 +226,17 @@ def test_the_hash_of_a_data_file_that_goes_is_named_too(cli, tmp_path):
     files = {"m.onnx": graph, "weights.bin": data, "pin": hashlib.sha256(data).hexdigest().encode()}
     error = refusal(cli, tmp_path, files)[1]
     assert "my_app/pin:1: this is the sha256 hash that my_app/weights.bin had" in error
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        f"verify(MODEL, '{hashlib.sha256(MODEL).hexdigest()[:16]}')",
+        f"assert MODEL.stat().st_size == {len(MODEL):_}",
+    ],
+)
+def test_a_shortened_hash_or_the_old_size_is_named(code, cli, tmp_path):
+    assert "had before it was converted" in refusal(cli, tmp_path, {"use.py": module(code)})[1]
 
 
 def test_repair_can_ignore_uses(cli, tmp_path):
