@@ -6,6 +6,7 @@ import struct
 import tarfile
 import zlib
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -22,16 +23,17 @@ _EMPTY_BLOCK = b"\0\0\0\xff\xff"
 
 
 def unpack_sdist(path: Path, root: Path) -> None:
-    """Write the regular files of an sdist below `root`, but none whose name is unsafe."""
+    """Write the files of an sdist below `root`, with links as copies, and skip unsafe names."""
     try:
         with tarfile.open(path) as archive:
             for info in archive:
                 name = info.name.partition("/")[2]
-                if info.isfile() and not path_problem(name) and (file := archive.extractfile(info)):
-                    (root / name).parent.mkdir(parents=True, exist_ok=True)
-                    with (root / name).open("wb") as copy:
-                        shutil.copyfileobj(file, copy, BLOCK)
-    except (tarfile.TarError, zlib.error, EOFError):
+                with suppress(KeyError):  # It is a link that leads out of the archive.
+                    if not path_problem(name) and (file := archive.extractfile(info)):
+                        (root / name).parent.mkdir(parents=True, exist_ok=True)
+                        with (root / name).open("wb") as copy:
+                            shutil.copyfileobj(file, copy, BLOCK)
+    except (tarfile.TarError, zlib.error, EOFError, RecursionError):
         raise WeightsError(f"{path} is damaged or is not an sdist. Build it again.") from None
 
 

@@ -11,11 +11,14 @@ from .._archive.sdist import unpack_sdist
 from .._checks import gate
 from .._checks.gate import CheckResult
 from .._config.model import Policy
+from .._config.paths import OUTSIDE
 from .._convert.formats import has_onnx_name
 from .._hatch.ownership import nearby_projects, project_of, surrounding_project
 from .._hatch.project import Pyproject
+from .._hatch.selection import has_other_hooks
 from .._release.credentials import public_config
 from .._release.models import plan_project
+from .._release.plan import plan_release
 from .._release.project import Project
 from .._release.standalone import scan_graphs
 from ..runtime._shared.errors import WeightsError
@@ -54,7 +57,9 @@ def _check(path: Path, threshold: int | None, project: Project | None) -> CheckR
         threshold = config.policy.threshold
     try:
         if _is_sdist(path):
-            return _check_sdist(path)
+            with tempfile.TemporaryDirectory(prefix="hatch-weights-") as folder:
+                unpack_sdist(path, Path(folder))
+                return _check_sdist(Path(folder))
         if _is_wheel(path):
             with WheelFile.at(path) as wheel:
                 return gate.check_wheel(wheel, threshold, config)
@@ -66,25 +71,39 @@ def _check(path: Path, threshold: int | None, project: Project | None) -> CheckR
         return CheckResult([f"{path} cannot be read: {error.strerror or error}. Check it."])
 
 
-def _check_sdist(path: Path) -> CheckResult:
-    """Check that a build from an sdist would accept its local models. Nothing is run or fetched."""
-    with tempfile.TemporaryDirectory(prefix="hatch-weights-") as folder:
-        unpack_sdist(path, root := Path(folder))
-        if not (root / "pyproject.toml").is_file() or Pyproject.at(root).settings is None:
-            return CheckResult(notes=["This sdist does not use the hook, so it was not examined."])
-        project = Pyproject.at(root).project()
-        config = project.config
-        if public_config(config) != config.raw:
-            return CheckResult([f"Its {config.file} has credentials. Build it with the hook on."])
-        local = [
-            model
-            for model in project.models_to_build
-            if all(source.kind == "path" for source in (model.source, *model.files))
-        ]
-        try:
-            return CheckResult(models=[model.name for model in plan_project(project, local)])
-        except WeightsError as error:
-            return CheckResult([f"It cannot build its wheel. Build it with the hook on.\n{error}"])
+def _check_sdist(root: Path) -> CheckResult:
+    """Check that an unpacked sdist would build its wheel. Nothing is run or fetched."""
+    has_hook = (root / "pyproject.toml").is_file() and Pyproject.at(root).settings is not None
+    unexamined = CheckResult(notes=["This sdist does not use the hook, so it was not examined."])
+    (root / OUTSIDE).mkdir(exist_ok=True)  # Now an absolute source is looked for in the sdist too.
+    try:
+        pyproject = Pyproject.at(root)
+        project = pyproject.project()
+    except WeightsError:
+        if has_hook:
+            raise
+        return unexamined
+    config, fix = project.config, "Build it with the hook on."
+    if public_config(config) != config.raw:
+        fix = fix if has_hook else "Move them to ~/.netrc."
+        return CheckResult([f"Its {config.file} has credentials. {fix}"])
+    if not has_hook:
+        return unexamined
+    if names := [m.name for m in project.models_to_build if m.wheel and m.source.kind == "path"]:
+        return CheckResult([f"It does not leave {names[0]} to the model's own wheel. {fix}"])
+    local = [
+        model
+        for model in project.models_to_build
+        if all(source.kind == "path" for source in (model.source, *model.files))
+    ]
+    try:
+        models, builder = plan_project(project, local), pyproject.builder
+        # Hatchling would run a metadata hook to tell what the wheel has.
+        if not (has_other_hooks(builder) or builder.metadata.hatch.metadata.hook_config):
+            plan_release(project, models, pyproject.base_wheel())
+    except WeightsError as error:
+        return CheckResult([f"It cannot build its wheel. {fix}\n{error}"])
+    return CheckResult(models=[model.name for model in models])
 
 
 def _is_sdist(path: Path) -> bool:

@@ -7,7 +7,9 @@ from .._checks import rules
 from .._hatch.builds import require_hook_on_sdist
 from .._hatch.project import BACKEND, TABLE
 from .._hatch.workspace import apps_at
+from .._release.model_wheel import pinned_entries, pins_of
 from .._release.models import plan_project
+from .._release.pins import check_declared_pins
 from .._release.placing import PlacedModel, planned_files
 from .._release.plan import plan_release
 from ..runtime._shared.errors import WeightsError, format_size
@@ -24,7 +26,10 @@ def run(arguments: Namespace) -> Outcome:
     project = pyproject.project()
     if pyproject.settings is not None:
         require_hook_on_sdist(project, pyproject.builder)
-    plan = plan_release(project, plan_project(project), pyproject.base_wheel())
+    planned = plan_project(project)
+    plan = plan_release(project, planned, pyproject.base_wheel())
+    entries = pinned_entries(project, [model.resolved for model in planned])
+    check_declared_pins(project, pins_of(project.config, entries))  # A stale pin fails the build.
     assert plan.app
     warnings = list(plan.warnings)
     wheels: dict[str | None, Sequence[PlacedModel]] = {None: plan.app.models}

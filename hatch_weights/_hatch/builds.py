@@ -1,107 +1,102 @@
-"""Hand one of Hatchling's builds over to the planner: a wheel, an editable wheel or an sdist.
+"""Hand one of Hatchling's builds over to the planner: a wheel, an editable wheel or an sdist."""
 
-Each class plans the models as it is made, and has a `summary` with a line for each model.
-`withheld` names the members that Hatchling should skip, since compressing them only wastes time.
-`write` makes the artifact from Hatchling's, given the project's file behind each member.
-"""
-
-from collections.abc import Mapping
-from dataclasses import replace
+import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._archive.reading import BaseWheel, WheelFile
 from .._config.names import project_name
-from .._release import sdist
 from .._release.credentials import public_config, require_named_files
-from .._release.editable import build_editable_wheel
 from .._release.fates import leaving, wheel_fates
 from .._release.models import plan_project
 from .._release.placing import kept_members
-from .._release.plan import plan_release
 from .._release.project import Project
 from .._release.release import BuildResult, build_release
 from .._release.resolve import resolve
 from ..runtime._shared.errors import WeightsError
 from . import selection
 from .project import TABLE, config_file, hook_settings
-from .uv_cache import rebuild_unless_watched
+
+Origins = Mapping[str, Path]  # The project's file behind each member of Hatchling's artifact.
 
 
-class WheelBuild:
+class Build(NamedTuple):
+    """A build whose models have been planned, and its steps that wait for Hatchling."""
+
+    summary: list[str]  # A line for each model.
+    withheld: Callable[[Origins], set[str]]  # The members that Hatchling need not compress.
+    write: Callable[[Path, Origins, Path], BuildResult]  # From Hatchling's artifact to the target.
+
+
+def wheel_build(project: Project, builder: Any) -> Build:
     """A wheel for a release."""
+    require_hook_on_sdist(project, builder)
+    models = plan_project(project)
 
-    def __init__(self, project: Project, builder: Any) -> None:
-        require_hook_on_sdist(project, builder)
-        self._project, self._builder = project, builder
-        self._models = plan_project(project)
-        self._resolved = [model.resolved for model in self._models]
-        self.summary = [model.summary() for model in self._models]
+    def withheld(origins: Origins) -> set[str]:
+        base, resolved = BaseWheel({}, origins), [model.resolved for model in models]
+        return leaving(wheel_fates(project, resolved, base, kept_members(models, base)))
 
-    def withheld(self, origins: Mapping[str, Path]) -> set[str]:
-        base = BaseWheel({}, origins)
-        kept = kept_members(self._models, base)
-        return leaving(wheel_fates(self._project, self._resolved, base, kept))
+    def write(base: Path, origins: Origins, target: Path) -> BuildResult:
+        if "UV" in os.environ:  # uv sets that for what it runs.
+            from .uv_cache import rebuild_unless_watched
 
-    def write(self, base: Path, origins: Mapping[str, Path], target: Path) -> BuildResult:
-        rebuild_unless_watched(self._project)
+            rebuild_unless_watched(project)
         with WheelFile.at(base) as wheel:
             stem = wheel.record.filename.removesuffix(".dist-info/RECORD")
-            origins = {**origins, **selection.shared_files(self._builder, stem)}
-            return build_release(self._project, self._models, target, wheel, origins)
+            origins = {**origins, **selection.shared_files(builder, stem)}
+            return build_release(project, models, target, wheel, origins)
+
+    return Build([model.summary() for model in models], withheld, write)
 
 
-class EditableBuild:
+def editable_build(project: Project, builder: Any) -> Build:
     """An editable wheel, which is not a release."""
+    from .._release.editable import build_editable_wheel
 
-    def __init__(self, project: Project, builder: Any) -> None:
-        self._project, self._resolved = project, resolve(project)
-        self.summary: list[str] = []
+    resolved = resolve(project)
 
-    def withheld(self, origins: Mapping[str, Path]) -> set[str]:
-        return leaving(wheel_fates(self._project, self._resolved, BaseWheel({}, origins), {}))
+    def withheld(origins: Origins) -> set[str]:
+        return leaving(wheel_fates(project, resolved, BaseWheel({}, origins), {}))
 
-    def write(self, base: Path, origins: Mapping[str, Path], target: Path) -> BuildResult:
+    def write(base: Path, origins: Origins, target: Path) -> BuildResult:
         with WheelFile.at(base) as wheel:
-            return build_editable_wheel(self._project, self._resolved, wheel, origins, target)
+            return build_editable_wheel(project, resolved, wheel, origins, target)
+
+    return Build([], withheld, write)
 
 
-class SdistBuild:
+def sdist_build(project: Project, builder: Any) -> Build:
     """An sdist, which must be able to build its wheel."""
+    from .._release import sdist
 
-    def __init__(self, project: Project, builder: Any) -> None:
-        self._project, self._builder = project, builder
-        wheel_builder = _sibling(builder, "wheel")
-        if not _has_hook(wheel_builder, project):
-            raise WeightsError(
-                f"pyproject.toml: the hook reads {project.config.file} only for the sdist, so the "
-                f"wheel would lack those models. Set it up for every target with {TABLE}."
-            )
-        require_named_files(project.config)
-        self._models = plan_project(project)
-        self._resolved = [model.resolved for model in self._models]
-        self.summary = list(map(sdist.summary, self._resolved))
-        self._named = selection.named_files(wheel_builder)
-        try:
-            self._wheel = selection.base_wheel(wheel_builder)
-        except ValueError:  # Hatchling finds no package. Another hook may be about to make it.
-            self._wheel = selection.empty_wheel(wheel_builder)
-        # Fail where the wheel would, unless other hooks make it too different to tell.
-        if self._wheel.origins and set(wheel_builder.config.hook_config) <= {"weights"}:
-            plan_release(project, self._models, self._wheel)
+    wheel_builder = _sibling(builder, "wheel")
+    if not _has_hook(wheel_builder, project):
+        raise WeightsError(
+            f"pyproject.toml: the hook reads {project.config.file} only for the sdist, so the "
+            f"wheel would lack those models. Set it up for every target with {TABLE}."
+        )
+    require_named_files(project.config)
+    models, named = plan_project(project), selection.named_files(wheel_builder)
+    resolved = [model.resolved for model in models]
+    try:
+        wheel = selection.base_wheel(wheel_builder)
+    except ValueError:  # Hatchling finds no package. Another hook may be about to make it.
+        wheel = selection.empty_wheel(wheel_builder)
 
-    def withheld(self, origins: Mapping[str, Path]) -> set[str]:
-        return leaving(self._plan(origins).fates)
+    def withheld(origins: Origins) -> set[str]:
+        return leaving(sdist.plan_sdist(project, resolved, origins, wheel, named).fates)
 
-    def write(self, base: Path, origins: Mapping[str, Path], target: Path) -> BuildResult:
-        built = sdist.build_sdist(self._project, self._resolved, self._plan(origins), base, target)
-        return replace(built, warnings=[*built.warnings, *_local_path_warnings(self._builder)])
+    def write(base: Path, origins: Origins, target: Path) -> BuildResult:
+        plan = sdist.plan_sdist(project, resolved, origins, wheel, named)
+        if wheel.origins and not selection.has_other_hooks(wheel_builder):
+            sdist.require_buildable(project, models, plan, wheel)
+        built = sdist.build_sdist(project, resolved, plan, base, target)
+        built.warnings.extend(_local_path_warnings(builder))
+        return built
 
-    def _plan(self, origins: Mapping[str, Path]) -> sdist.SdistPlan:
-        return sdist.plan_sdist(self._project, self._resolved, origins, self._wheel, self._named)
-
-
-Build = WheelBuild | EditableBuild | SdistBuild
+    return Build(list(map(sdist.summary, resolved)), withheld, write)
 
 
 def require_hook_on_sdist(project: Project, wheel_builder: Any) -> None:
@@ -117,7 +112,7 @@ def require_hook_on_sdist(project: Project, wheel_builder: Any) -> None:
         return
     raise WeightsError(
         f"pyproject.toml: an sdist would be built without the hook, and could publish {leak}. "
-        f"Turn the hook on for every build with {TABLE}."
+        f"Turn the hook on for every build with {TABLE}, and delete any such sdist."
     )
 
 

@@ -43,11 +43,11 @@ class WeightsBuildHook(BuildHookInterface):  # type: ignore[type-arg]
             project = read_project(Path(self.root), self.config, builder.metadata.name)
             if self.target_name == "wheel" and version != "editable":
                 source_hashes.start_early(project)  # It runs during the imports below.
-            from .builds import EditableBuild, SdistBuild, WheelBuild
+            from .builds import editable_build, sdist_build, wheel_build
             from .interception import Interception
 
-            wheel = EditableBuild if version == "editable" else WheelBuild
-            build = (wheel if self.target_name == "wheel" else SdistBuild)(project, builder)
+            wheel = editable_build if version == "editable" else wheel_build
+            build = (wheel if self.target_name == "wheel" else sdist_build)(project, builder)
         self._interception = Interception(builder, build, self._reporting)
         for line in build.summary:
             self.app.display_info(line)
@@ -64,15 +64,23 @@ class WeightsBuildHook(BuildHookInterface):  # type: ignore[type-arg]
     @contextmanager
     def _reporting(self) -> Iterator[None]:
         from .. import WeightsError
-        from .._archive.atomic import set_aside
 
         try:
             yield
         except WeightsError as error:
-            pattern = f"{self.build_config.builder.artifact_project_id}-py*-none-any.whl"
-            earlier = Path(self.directory).glob(pattern)
-            if self.target_name == "wheel":
-                lines = set_aside(earlier)
-            else:  # Whether a wheel was to follow is not known, so it stays.
-                lines = [f"{path} is from an earlier build." for path in earlier]
-            self.app.abort("\n".join([*lines, str(error)]))
+            self.app.abort("\n".join([*self._set_earlier_wheels_aside(), str(error)]))
+
+    def _set_earlier_wheels_aside(self) -> Iterator[str]:
+        """Move the wheels of this version that this machine may have built, and name the others."""
+        from packaging.tags import sys_tags
+
+        from .._archive.atomic import set_aside
+
+        # After a failed sdist they all stay, since no wheel may have been asked for.
+        own = tuple(f"{tag}.whl" for tag in sys_tags() if self.target_name == "wheel")
+        project = self.build_config.builder.artifact_project_id
+        for path in sorted(Path(self.directory).glob(f"{project}-*.whl")):
+            if path.name.endswith(own):
+                yield from set_aside([path])
+            else:
+                yield f"{path} is from an earlier build."

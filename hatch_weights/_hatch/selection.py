@@ -68,6 +68,11 @@ def empty_wheel(builder: Any) -> BaseWheel:
     return BaseWheel({name: MemoryBlob(name, metadata.compose(core.name, "0", fields))}, {})
 
 
+def has_other_hooks(builder: Any) -> bool:
+    """Whether another build hook may make the wheel differ from `base_wheel`."""
+    return not set(builder.config.hook_config) <= {"weights"}
+
+
 def named_files(builder: Any) -> list[Path]:
     """The files and folders that a wheel's configuration names, and so cannot do without.
 

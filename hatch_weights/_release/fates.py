@@ -10,6 +10,7 @@ from .._archive.content import Blob, SourceFile, identity_of
 from .._archive.listing import find_manifests, members_of
 from .._archive.reading import BaseWheel, have_same_bytes, installed_path
 from .._config.model import ModelConfig
+from .._config.names import project_name
 from .._config.paths import is_added_by_sdist
 from ..runtime._shared import manifest
 from .placing import KeptMembers
@@ -93,14 +94,17 @@ def sdist_fates(
     `needed` files. The weights of a model wheel go even so, under whatever name.
     """
     claims, needed_keys = _claims(models), set(map(path_key, needed))
-    weights = {
-        fetched.file.identity: model.config
+    weights = {  # The download cache may lie in the project too.
+        model.fetched[blob].file.identity: model.config
         for model in sorted(models, key=lambda model: bool(model.config.wheel))
-        for fetched in model.local(model.weights)
+        for blob in model.weights
     }
+    wheels = {model.config.wheel: model.config for model in models if model.config.wheel}
 
     def fate_of(name: str, path: Path) -> Fate:
         owner = weights.get(identity_of(path))
+        if path.suffix == ".whl":  # A model wheel may have been built into any folder.
+            owner = wheels.get(project_name(path.name.partition("-")[0]))
         if name in carried:
             return Fate("replace")
         if owner and owner.wheel:

@@ -189,10 +189,11 @@ def find_package(
     package = package or next(filter(str.isidentifier, bare), None)
     listed = ", ".join(found) or "none"
     if package is None:
+        options = " or ".join(f"`package: {each}`" for each in found)
+        fix = f"Add {options}, whichever the app imports `_weights` from."
         raise WeightsError(
             f"{config.package_where}: the wheel needs one package to hold the models, and has "
-            f"{len(found)} ({listed}). "
-            + (f"Add `package: {found[0]}`." if found else "Put the app's code in a package.")
+            f"{len(found)} ({listed}). " + (fix if found else "Put the app's code in a package.")
         )
     prefix = package.replace(".", "/") + "/"
     for path, member in installed.items():

@@ -3,8 +3,8 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from .._archive.atomic import Draft, explain_write_errors
 from .._archive.content import Blob, Content, MemoryBlob, SourceFile, identity_of, read_all
@@ -18,9 +18,11 @@ from ..runtime._shared.errors import WeightsError, format_size
 from .credentials import public_config, public_copies
 from .fates import KEEP, Fate, Fates, leaving, path_key, sdist_fates, wheel_fates
 from .model_wheel import pinned_entries, pins_of
+from .models import ModelPlan
 from .pins import FILE as PYPROJECT
 from .pins import check_declared_pins, pyproject_for_sdist, requirement_problems, with_pins
 from .placing import is_executable
+from .plan import plan_release
 from .project import MOVED_FILES, Project
 from .release import BuildResult
 from .resolve import ResolvedModel
@@ -29,8 +31,7 @@ from .resolve import ResolvedModel
 _METADATA_FILE = re.compile(r"(?i)(readme|licen[cs]e|copying|notice|authors)(\.(md|rst|txt))?")
 
 
-@dataclass(frozen=True)
-class SdistPlan:
+class SdistPlan(NamedTuple):
     """Every file by which an sdist differs from the one that its backend made."""
 
     fates: Fates
@@ -91,6 +92,20 @@ def plan_sdist(
     of_model_wheels = {path_key(p) for p, fate in in_wheel if fate.model and fate.model.wheel}
     moved = {name for name, file in staying.items() if path_key(file.path) in of_model_wheels}
     return SdistPlan(fates, carried, kept, sorted({*moved, *project.files_of_model_wheels}))
+
+
+def require_buildable(
+    project: Project, models: Sequence[ModelPlan], plan: SdistPlan, wheel: BaseWheel
+) -> None:
+    """Plan the backend's `wheel` from only the files that the sdist has."""
+    present = {path_key(file.path) for file in {**plan.remaining, **plan.carried}.values()}
+    absent = {name for name, path in wheel.origins.items() if path_key(path) not in present}
+    try:
+        plan_release(project, models, wheel.without(absent))
+    except WeightsError as error:
+        raise WeightsError(
+            f"No wheel could be built from the files of the sdist:\n{error}"
+        ) from None
 
 
 def _local_sources(

@@ -97,6 +97,36 @@ def test_an_sdist_must_be_able_to_build_its_wheel(cli, app):
     assert "is damaged or is not an sdist" in cli("check", sdist, status=1)
 
 
+@pytest.mark.parametrize(
+    ("file", "text", "problem"),
+    [
+        ("my_app/a.onnx", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        ("models.yaml", "models: {m: {source: models/big.onnx, wheel: m}}", "model's own wheel"),
+        ("models.yaml", "models: {m: 'ROOT/models/big.onnx'}", "does not exist"),
+    ],
+)
+def test_an_sdist_that_the_hook_would_not_have_built_fails(file, text, problem, cli, app):
+    app.write(file, text.replace("ROOT", app.root.as_posix()))
+    app.build("-t", "sdist", "--no-hooks")
+    assert problem in cli("check", app.artifact("*.tar.gz"), status=1)
+
+
+def test_credentials_fail_an_sdist_that_has_no_hook(cli, app):
+    app.edit("pyproject.toml", "[tool.hatch.build.hooks.weights]", "")
+    cli("check", app.sdist())
+    app.write("models.yaml", "models: {m: 'https://me:secret@example.org/m.onnx'}")
+    assert "has credentials" in cli("check", app.sdist(), status=1)
+
+
+def test_checking_an_sdist_runs_none_of_its_hooks(cli, app):
+    app.write("hatch_build.py", "import os; os.mkdir('trace')")
+    app.append("pyproject.toml", "[tool.hatch.metadata.hooks.custom]")
+    with tarfile.open(app.root.parent / "my_app-1.0.tar.gz", "w:gz") as sdist:
+        sdist.add(app.root, "my_app-1.0")
+    cli("check", "my_app-1.0.tar.gz")
+    assert not (app.root.parent / "trace").exists()
+
+
 @pytest.mark.windows
 def test_checking_an_sdist_writes_nothing_outside_its_scratch_folder(cli, tmp_path, monkeypatch):
     (scratch := tmp_path / "a/b").mkdir(parents=True)

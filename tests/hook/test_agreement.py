@@ -74,3 +74,11 @@ def test_generated_projects(seed, tmp_path, cli, monkeypatch):
     cli("plan", app.root, status=status)
     cli("check", "dist/*.whl", cwd=app.root, status=status)
     assert all(zipfile.ZipFile(wheel).testzip() is None for wheel in app.root.glob("dist/*"))
+
+
+def test_plan_fails_on_a_stale_pin_as_the_build_does(app, cli):
+    app.write("models.yaml", "models: {m: {source: models/small.onnx, wheel: my-app-m}}")
+    cli("pin", app.root), cli("plan", app.root)
+    models.save(models.mlp(4, 4), app.root / "models/small.onnx")
+    assert "stale pin" in app.failure()
+    assert "stale pin" in cli("plan", app.root, status=1)

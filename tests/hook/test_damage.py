@@ -7,6 +7,7 @@ import pstats
 import tarfile
 
 import pytest
+from packaging.tags import sys_tags
 
 from hatch_weights._archive.wheel import WheelWriter
 from tests.support import models, needs
@@ -115,6 +116,43 @@ def test_a_graph_that_the_app_opens_by_its_path_does_not_move(code, is_refused, 
         assert "my_app/a.py names my_app/d/m.onnx" in refusal(app)
         listing(app, "source: my_app/d/m.onnx, ignore-uses: true")
     assert "my_app/_weights/m/m.onnx" in members(build(app.root)[0])
+
+
+@pytest.mark.parametrize(
+    ("code", "named"),
+    [
+        ("(HERE / 'd' / 'words.txt').read_text()", "words.txt"),
+        ("files('my_app.d').joinpath('words.txt')", "words.txt"),
+        ("from ._weights import load\nstart(HERE / 'd/m.onnx')", "m.onnx"),
+        ("start(os.path.join(HERE, 'd', f'{name}.onnx'))", "m.onnx"),
+        ("from ._weights import load\nload('m').path.parent / 'words.txt'", None),
+        ("HERE / 'words.txt', HERE / 'd' / name, model.files['words.txt']", None),
+        ("HERE / 'd' / f'{language}.txt'", None),
+        ("try: from ._weights import load\nexcept ImportError: HERE / 'd/m.onnx'", None),
+    ],
+)
+def test_no_file_moves_from_a_path_that_the_app_puts_together(code, named, app):
+    files = {"my_app/d/m.onnx": SMALL, "my_app/d/words.txt": b"a", "my_app/d/en.txt": b"b"}
+    listing(app, "source: my_app/d/m.onnx, files: my_app/d/words.txt", **files)
+    app.write("my_app/a.py", f"HERE = Path(__file__).parent\n{code}")
+    if named:
+        assert f"my_app/a.py names my_app/d/{named}" in refusal(app)
+        app.edit("models.yaml", "files:", "ignore-uses: true, files:")
+    assert "my_app/_weights/m/words.txt" in members(build(app.root)[0])
+
+
+def test_the_attributes_that_macos_keeps_beside_a_model_are_no_damaged_model(app):
+    listing(app, "source: m.onnx", **{"m.onnx": SMALL, "my_app/._a.onnx": b"\0\5\26\7"})
+    assert "my_app/._a.onnx" in members(build(app.root)[0])
+
+
+def test_a_failed_build_sets_aside_the_wheels_for_this_machine_only(app):
+    listing(app, "source: absent.onnx")
+    own, other = (f"my_app-1.0-{tag}.whl" for tag in (next(sys_tags()), "py3-none-elsewhere"))
+    app.write(f"dist/{own}", ""), app.write(f"dist/{other}", "")
+    assert f"{other} is from an earlier build." in failure(app)
+    assert [path.name for path in app.root.glob("dist/*.whl")] == [other]
+    assert [path.name for path in app.root.glob("dist/.earlier/*/*")] == [own]
 
 
 @pytest.mark.parametrize("fault", ["lost", "changed"])

@@ -1,4 +1,5 @@
 import gzip
+import hashlib
 import os
 import sys
 import zipfile
@@ -126,3 +127,23 @@ def test_it_says_when_it_requires_the_hook_by_a_local_path(requirement, table, p
     app.append("pyproject.toml", table)
     said = app.build("-t", "sdist").output
     assert f"requires hatch-weights from {place}," in said if place else "warning" not in said
+
+
+def test_it_fails_if_it_lacks_the_data_of_a_graph_that_only_the_wheel_takes(app):
+    models.save_external(models.mlp(8, 8), app.root / "my_app/a.onnx")
+    app.write(".gitignore", "*.bin")
+    app.append("pyproject.toml", '[tool.hatch.build.targets.wheel]\nartifacts = ["*.bin"]\n')
+    assert "my_app/weights.bin is missing" in app.failure("-t", "sdist")
+    app.append("pyproject.toml", '[tool.hatch.build.targets.sdist]\nartifacts = ["*.bin"]\n')
+    app.sdist()
+
+
+def test_a_model_wheel_or_a_download_in_the_project_stays_out(app, cli, server, monkeypatch):
+    server.files["/m.onnx"] = source = models.mlp(20, 20, seed=7).SerializeToString()
+    keys = f"source: '{server.url}/m.onnx', sha256: '{hashlib.sha256(source).hexdigest()}'"
+    app.write("models.yaml", f"models: {{m: {{{keys}, wheel: my-app-m}}}}")
+    monkeypatch.setenv("HATCH_WEIGHTS_CACHE_DIR", str(app.root / "downloaded"))
+    cli("wheels", app.root, "-w", app.root / "wheelhouse")
+    unpacked = gzip.decompress(app.sdist().read_bytes())
+    assert source not in unpacked
+    assert b"wheelhouse" not in unpacked
