@@ -5,13 +5,13 @@ from __future__ import annotations
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from .._archive.content import Content, Extent, Piece, PieceReader, Zeros, size_of
 from .._config.alignment import LARGE_ALIGNMENT, LARGE_TENSOR, LayoutSettings
 from ..runtime._shared.errors import WeightsError, format_size
 from ..runtime._shared.onnx import RAW_DATA, external_fields
-from ..runtime._shared.wire import header
+from ..runtime._shared.wire import varint
 from .placement import Placement, bytes_by_reason, inline_bytes
 from .structure import Frame, Reference, ScannedModel, Tensor
 
@@ -33,23 +33,8 @@ class Report:
     """The bytes saved by storing identical tensors once."""
     inline_reasons: Mapping[str, int]
     """`inline_bytes` by the reason that they stayed, most first."""
-    warning: str | None = field(init=False)
+    warning: str | None
     """Set when over a tenth of the model stayed inline, and says why."""
-
-    def __post_init__(self) -> None:
-        total = self.inline_bytes + self.external_bytes + self.duplicate_bytes
-        warning = None
-        if self.inline_bytes * 10 > total:
-            causes = ", ".join(
-                f"{reason} ({format_size(size)})"
-                for reason, size in self.inline_reasons.items()
-                if size * 20 >= self.inline_bytes
-            )
-            warning = (
-                f"{self.inline_bytes / total:.0%} of the model must stay inline, where processes "
-                f"cannot share it: {causes or 'attributes of many kinds of node'}"
-            )
-        object.__setattr__(self, "warning", warning)
 
     def __str__(self) -> str:
         summary = (
@@ -129,13 +114,26 @@ def make_report(
                 f"{next(iter(sizes))}. Lower min-tensor-size, or keep those values in initializers."
             )
         reasons.update(sizes)
+    external = sum(allocator.sizes.values()) - allocator.padding
     return Report(
         files=(*inline, *allocator.sizes),
-        external_bytes=sum(allocator.sizes.values()) - allocator.padding,
+        external_bytes=external,
         inline_bytes=reasons.total(),
         padding_bytes=allocator.padding,
         duplicate_bytes=duplicates,
         inline_reasons=dict(reasons.most_common()),
+        warning=_warning(reasons, moved=external + duplicates),
+    )
+
+
+def _warning(reasons: Counter[str], moved: int) -> str | None:
+    inline = reasons.total()
+    if inline * 10 <= inline + moved:
+        return None
+    main = (f"{why} ({format_size(n)})" for why, n in reasons.most_common() if n * 20 >= inline)
+    return (
+        f"{inline / (inline + moved):.0%} of the model must stay inline, where processes "
+        f"cannot share it: {', '.join(main) or 'attributes of many kinds of node'}"
     )
 
 
@@ -210,7 +208,7 @@ def rewrite(model: ScannedModel, places: Mapping[Tensor, Reference]) -> Content:
         if tensor in places:
             storage = [reference_fields(places[tensor], tensor.size)]
         elif tensor.reference and tensor.values is not None:
-            storage = [header(RAW_DATA, tensor.size), tensor.values]
+            storage = [varint(RAW_DATA), varint(tensor.size), tensor.values]
         else:
             continue
         for frame in tensor.frames:
@@ -236,7 +234,7 @@ def _with_new_lengths(bodies: Mapping[Frame, list[Piece]]) -> list[tuple[int, in
         growth[frame.depth][frame] = sum(map(size_of, body)) - (frame.end - frame.body)
     for depth in range(max(growth, default=0), 0, -1):
         for frame, grown in growth[depth].items():
-            prefix = header(frame.tag, frame.end - frame.body + grown)
+            prefix = varint(frame.tag) + varint(frame.end - frame.body + grown)
             end = frame.end if frame in bodies else frame.body
             edits.append((frame.start, end, [prefix, *bodies.get(frame, ())]))
             if frame.parent:

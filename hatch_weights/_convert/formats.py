@@ -4,7 +4,7 @@ import re
 
 from .._archive.content import Blob
 from ..runtime._shared.onnx import CHILDREN
-from ..runtime._shared.wire import MAX_DEPTH, Reader, TooDeepError
+from ..runtime._shared.wire import MAX_DEPTH, Reader, TooDeepError, fields
 
 _EXPORT = "Export the model to ONNX and use that file."
 _SIGNATURES = (
@@ -75,6 +75,6 @@ def validate(reader: Reader, message: str, start: int, end: int, depth: int) -> 
     if depth > MAX_DEPTH:
         raise TooDeepError
     children = CHILDREN.get(message, {})
-    for field, _, value, stop in reader.fields(start, end):
+    for field, _, value, stop in fields(reader, start, end):
         if field in children:
             validate(reader, children[field], value, stop, depth + 1)

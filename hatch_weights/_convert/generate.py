@@ -29,8 +29,8 @@ from .conversion import (
 from .output import staged_output
 from .placement import Placement, bytes_by_reason, inline_bytes
 from .scan import scan
-from .scan_tensor import pack_bits
 from .structure import Reference, Tensor
+from .typed_values import pack_bits
 
 if TYPE_CHECKING:
     import onnx
@@ -140,7 +140,7 @@ class _ModelWriter:
             tensor.string_data.extend(self._strings(name, array))
             self._inline[placement.STRINGS] += sum(map(len, tensor.string_data))
             return
-        size = -(-array.size * DATA_TYPES[data_type].bits // 8)  # Small types are packed.
+        size = DATA_TYPES[data_type].size(array.size)
         chunks = partial(_raw_chunks, array, data_type)
         if reason := self._placement.reason_for(self._main, name, data_type, array.shape, size):
             tensor.raw_data = b"".join(chunks())

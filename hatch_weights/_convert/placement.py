@@ -25,11 +25,6 @@ STRUCTURE = "nodes, names and metadata"
 MOVABLE = "weights that could be external"
 
 
-def attributes_of(op_type: str) -> str:
-    """The reason that is reported for values in the attributes of one operator."""
-    return f"attributes of {op_type} nodes"
-
-
 class Placement:
     """Decides for each tensor of a model whether it has to stay in the graph."""
 

@@ -3,41 +3,29 @@
 The numbers given to `tag` are the field numbers of onnx.proto, in the message named beside them.
 """
 
-from __future__ import annotations
-
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 from .._archive.content import Blob, SourceFile
-from ..runtime._shared import onnx
+from ..runtime._shared import onnx, wire
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.onnx import CHILDREN, TENSOR_HOLDERS
-from ..runtime._shared.wire import (
-    BYTES,
-    FIXED32,
-    MAX_DEPTH,
-    VARINT,
-    Field,
-    Reader,
-    TooDeepError,
-    WireError,
-    tag,
-)
+from ..runtime._shared.wire import BYTES, VARINT, Reader, TooDeepError, WireError, tag
 from . import formats, placement
 from .external import DataFiles, DataFinder, beside
 from .formats import validate
-from .scan_tensor import TensorScanner, runs
+from .scan_tensor import TensorScanner
 from .structure import Frame, Graph, Node, ScannedModel, Tensor
+from .typed_values import runs
 
 _MODEL_LISTS = CHILDREN["Model"].keys() - {tag(7)}
 _MOST_SINGLE_FIELDS = 100_000  # A model has about ten.
 _MOST_BEFORE_GRAPH = 1000
 _GRAPH_OPENINGS = {bytes([tag(number)]) for number in (1, 2, 5, 10, 11, 12, 13, 15)}
-_ATTRIBUTE_LISTS = tag(7, FIXED32), tag(8, VARINT), tag(9)
+_ATTRIBUTE_LISTS = tag(7, wire.FIXED32), tag(8, VARINT), tag(9)
 _ATTRIBUTE_VALUES = {*_ATTRIBUTE_LISTS, tag(4), tag(7), tag(8)}
 _RUNS = {"Attribute": runs(*_ATTRIBUTE_LISTS)}
 _NODE_TEXTS = {tag(4): "op_type", tag(7): "domain", tag(8): "overload"}
@@ -74,7 +62,8 @@ def scan_if_model(file: Blob, find: DataFinder) -> ScannedModel | None:
     earlier: list[int] = []
     with suppress(WireError), file.open() as stream:
         # Read with no end limit, so that a truncated model is still recognized by its graph.
-        for field, _, value, end in islice(Reader(stream).fields(0, 1 << 62), _MOST_BEFORE_GRAPH):
+        found = wire.fields(Reader(stream), 0, 1 << 62)
+        for field, _, value, end in islice(found, _MOST_BEFORE_GRAPH):
             if field == onnx.MODEL_GRAPH:
                 stream.seek(value)
                 is_plausible = end > value and stream.read(1) in _GRAPH_OPENINGS
@@ -109,25 +98,16 @@ def _explained(file: Blob) -> Iterator[None]:
         raise WeightsError(f"{file.name} cannot be read: {error}. Check the file.") from None
 
 
-@dataclass(frozen=True)
-class _InlineReasons:
-    """Why the tensors below some point of the model must stay inline, if they must."""
-
-    constants: str | None = None
-    initializers: str | None = None
-
-    def everything(self, reason: str) -> _InlineReasons:
-        return self if self.constants else _InlineReasons(reason, reason)
-
-
 class _Scanner:
-    """One walk over a model's file, which collects its graphs and tensors."""
+    """One walk over a model's file, which collects its graphs and tensors.
+
+    Each `inline` argument says why the tensors below that point must stay inline, if they must.
+    """
 
     def __init__(self, file: Blob, reader: Reader, find: DataFinder) -> None:
         self._file = file
         self._reader = reader
         self._data_files = DataFiles(file.name, find)
-        self._tensor_scanner = TensorScanner(file, reader, self._data_files)
         self._graphs: list[Graph] = []
         self._functions: dict[tuple[str, str, str], Graph] = {}
         self._tensors: list[Tensor] = []
@@ -136,13 +116,13 @@ class _Scanner:
 
     def model(self) -> ScannedModel:
         parts = self.top_level()
-        self._graph(parts[tag(7)], None, _InlineReasons())
-        for frame in parts.get(tag(25), []):
+        self._graph(parts[onnx.MODEL_GRAPH], None, None)
+        for frame in parts[onnx.MODEL_FUNCTION]:
             self._function(frame)
-        for frame in parts.get(tag(20), []):
+        for frame in parts[onnx.MODEL_TRAINING]:
             graphs = self._group([frame], "TrainingInfo")
-            for field in {tag(1), tag(2)} & graphs.keys():
-                self._graph(graphs[field], None, _InlineReasons().everything(placement.TRAINING))
+            for frames in filter(None, map(graphs.get, onnx.TRAINING_GRAPHS)):
+                self._graph(frames, None, placement.TRAINING)
         return ScannedModel(
             self._file,
             self._data_files.found,
@@ -154,27 +134,27 @@ class _Scanner:
         )
 
     def top_level(self) -> dict[int, list[Frame]]:
-        parts: dict[int, list[Frame]] = {}
+        parts: dict[int, list[Frame]] = defaultdict(list)
         singles = 0
         for field in self._children([Frame(None, 0, 0, 0, 0, self._file.size)], "Model"):
-            parts.setdefault(field.tag, []).append(field)
+            parts[field.tag].append(field)
             singles += field.tag not in _MODEL_LISTS
             # Text and filler can parse as tiny fields for gigabytes on end.
             if singles > _MOST_SINGLE_FIELDS:
                 raise WireError(f"it has over {_MOST_SINGLE_FIELDS:,} stray top-level fields")
-        if tag(7) not in parts:
+        if onnx.MODEL_GRAPH not in parts:
             raise WireError("it has no graph")
-        versions = [self._reader.number(f.body, f.end) for f in parts.get(tag(1, VARINT), [])]
+        versions = [self._reader[each.body : each.end] for each in parts[onnx.MODEL_IR_VERSION]]
         # Opsets follow the graph, so a file that was cut right after the graph lacks them.
-        if tag(8) not in parts and versions and versions[-1] >= 3:
+        if not parts[onnx.MODEL_OPSET] and versions and wire.decode_varint(versions[-1], 0)[0] >= 3:
             raise WireError("it has no opset_import")
         return parts
 
-    def _fields(self, frame: Frame, message: str) -> Iterator[Field]:
-        if frame.depth > MAX_DEPTH:
+    def _fields(self, frame: Frame, message: str) -> Iterator[wire.Field]:
+        if frame.depth > wire.MAX_DEPTH:
             raise TooDeepError
         opaque = _OPAQUE.get(message, {})
-        for field in self._reader.fields(frame.body, frame.end, _RUNS.get(message, {})):
+        for field in wire.fields(self._reader, frame.body, frame.end, _RUNS.get(message, {})):
             if field[0] in opaque:
                 validate(self._reader, opaque[field[0]], field[2], field[3], frame.depth + 1)
             yield field
@@ -183,108 +163,106 @@ class _Scanner:
         return (frame.child(*field) for frame in frames for field in self._fields(frame, message))
 
     def _group(self, frames: list[Frame], message: str) -> dict[int, list[Frame]]:
-        groups: dict[int, list[Frame]] = {}
+        groups: dict[int, list[Frame]] = defaultdict(list)
         for field in self._children(frames, message):
-            groups.setdefault(field.tag, []).append(field)
+            groups[field.tag].append(field)
         return groups
 
-    def _text(self, frames: list[Frame] | None) -> str:
-        return self._reader.text(frames[-1].body, frames[-1].end) if frames else ""
+    def _text(self, frames: list[Frame]) -> str:
+        return wire.decode_text(self._reader[frames[-1].body : frames[-1].end]) if frames else ""
 
     def _tensor(
-        self,
-        frames: list[Frame],
-        graph: Graph | None,
-        inline_reason: str | None,
-        name: str | None = None,
+        self, frames: list[Frame], graph: Graph | None, inline: str | None, name: str = ""
     ) -> None:
-        if frames[0].depth > MAX_DEPTH:
+        if frames[0].depth > wire.MAX_DEPTH:
             raise TooDeepError
-        self._tensors.append(self._tensor_scanner.scan(frames, graph, inline_reason, name))
+        self._tensors.append(tensor := Tensor(frames, graph, inline, name))
+        TensorScanner(self._file, self._reader, tensor).scan(self._data_files)
 
     def _sparse(self, frames: list[Frame]) -> None:
         parts = self._group(frames, "SparseTensor")
         for field in {tag(1), tag(2)} & parts.keys():
             self._tensor(parts[field], None, placement.SPARSE)
 
-    def _graph(self, frames: list[Frame], parent: Graph | None, inline: _InlineReasons) -> Graph:
+    def _graph(self, frames: list[Frame], parent: Graph | None, inline: str | None) -> Graph:
         graph = Graph(parent, is_nested=bool(self._graphs))
         self._graphs.append(graph)
         for field in self._children(frames, "Graph"):
             if field.tag == onnx.GRAPH_NODE:
                 self._node(field, graph, inline)
             elif field.tag == onnx.GRAPH_INITIALIZER:
-                self._tensor([field], graph, inline.initializers)
+                self._tensor([field], graph, inline)
             elif field.tag == onnx.GRAPH_SPARSE:
                 self._sparse([field])
             elif field.tag in (onnx.GRAPH_INPUT, onnx.GRAPH_OUTPUT):
                 info = self._group([field], "ValueInfo")
                 is_input = field.tag == onnx.GRAPH_INPUT
-                (graph.inputs if is_input else graph.outputs).append(self._text(info.get(tag(1))))
+                (graph.inputs if is_input else graph.outputs).append(self._text(info[tag(1)]))
                 if is_input and not graph.is_nested:
-                    self._note_free_dimensions(info.get(tag(2), []))
+                    self._note_free_dimensions(info[tag(2)])
         return graph
 
     def _note_free_dimensions(self, frames: list[Frame]) -> None:
         for message, number in (("Type", 1), ("Type.Tensor", 2), ("TensorShape", 1)):
-            frames = self._group(frames, message).get(tag(number), [])
+            frames = self._group(frames, message)[tag(number)]
         for frame in frames:
             parts = self._group([frame], "TensorShape.Dimension")
-            labels = self._text(parts.get(tag(2))), self._text(parts.get(tag(3)))
+            labels = self._text(parts[tag(2)]), self._text(parts[tag(3)])
             if any(labels):
                 self._free_dimensions[labels] = None
 
     def _function(self, frame: Frame) -> None:
         parts = self._group([frame], "Function")
-        domain, name, overload = (self._text(parts.get(tag(number))) for number in (10, 1, 13))
+        domain, name, overload = (self._text(parts[tag(number)]) for number in (10, 1, 13))
         body = Graph(None, is_nested=True)
-        body.inputs = [self._text([field]) for field in parts.get(tag(4), [])]
-        body.outputs = [self._text([field]) for field in parts.get(tag(5), [])]
+        body.inputs = [self._text([field]) for field in parts[tag(4)]]
+        body.outputs = [self._text([field]) for field in parts[tag(5)]]
         self._graphs.append(body)
         self._functions[domain, name, overload] = body
-        inline = _InlineReasons(initializers=placement.FUNCTION_INITIALIZER)
-        for field in parts.get(tag(7), []):
-            self._node(field, body, inline)
-        for field in parts.get(tag(11), []):
-            self._attribute(field, Node(), body, inline.everything(placement.FUNCTION_DEFAULT))
+        for field in parts[tag(7)]:
+            self._node(field, body, placement.FUNCTION_INITIALIZER)
+        for field in parts[tag(11)]:
+            self._attribute(field, Node(), body, placement.FUNCTION_DEFAULT)
 
-    def _node(self, frame: Frame, graph: Graph, inline: _InlineReasons) -> None:
+    def _node(self, frame: Frame, graph: Graph, inline: str | None) -> None:
         node = Node()
         attributes = []
-        text = self._reader.text
+        reader, decode = self._reader, wire.decode_text
         for field, start, value, end in self._fields(frame, "Node"):
             if field == onnx.NODE_INPUT:
-                node.inputs.append(text(value, end))
+                node.inputs.append(decode(reader[value:end]))
             elif field == onnx.NODE_OUTPUT:
-                node.outputs.append(text(value, end))
+                node.outputs.append(decode(reader[value:end]))
             elif field == onnx.NODE_ATTRIBUTE:
                 attributes.append(frame.child(field, start, value, end))
             elif field in _NODE_TEXTS:
-                setattr(node, _NODE_TEXTS[field], text(value, end))
+                setattr(node, _NODE_TEXTS[field], decode(reader[value:end]))
         for attribute in attributes:  # Only now is the operator known: fields come in any order.
             self._attribute(attribute, node, graph, inline)
         graph.nodes.append(node)
 
-    def _attribute(self, frame: Frame, node: Node, graph: Graph, inline: _InlineReasons) -> None:
-        reason = inline.constants or placement.attributes_of(node.op_type)
-        parts: dict[int, list[Frame]] = {}
+    def _attribute(self, frame: Frame, node: Node, graph: Graph, inline: str | None) -> None:
+        # A function's Constants can be external, unlike the initializers of its subgraphs.
+        for_constant = None if inline == placement.FUNCTION_INITIALIZER else inline
+        reason = for_constant or f"attributes of {node.op_type} nodes"
+        parts: dict[int, list[Frame]] = defaultdict(list)
         for field in self._children([frame], "Attribute"):
             if field.tag in _ATTRIBUTE_VALUES:
                 self._attribute_bytes[reason] += field.end - field.start
             else:
-                parts.setdefault(field.tag, []).append(field)
+                parts[field.tag].append(field)
         if not parts.keys() & CHILDREN["Attribute"].keys():
             return
 
         def messages(singular: int, repeated: int) -> list[list[Frame]]:
             merged = [parts[tag(singular)]] if tag(singular) in parts else []
-            return merged + [[field] for field in parts.get(tag(repeated), [])]
+            return merged + [[field] for field in parts[tag(repeated)]]
 
-        name = self._text(parts.get(tag(1)))
+        name = self._text(parts[tag(1)])
         is_constant = node.op_type == "Constant" and node.domain in ("", "ai.onnx")
         for frames in messages(5, 10):
             if is_constant and name == "value" and node.outputs and frames[0].tag == tag(5):
-                self._tensor(frames, graph, inline.constants, node.outputs[0])
+                self._tensor(frames, graph, for_constant, node.outputs[0])
             else:
                 self._tensor(frames, None, reason)
         for frames in messages(22, 23):

@@ -39,16 +39,17 @@ class Reference:
 class Tensor:
     """A tensor's type and shape, and where its values and fields lie."""
 
-    name: str  # The name that nodes use: for a Constant, its output.
-    data_type: int
-    dims: tuple[int, ...]
-    size: int  # Of the values in raw form.
-    values: Piece | None  # The raw form, where the tensor has one.
-    reference: Reference | None
-    inline_reason: str | None  # Why it must stay in the graph, if its type or position says so.
-    graph: Graph | None  # None for a tensor that no node can name.
     frames: list[Frame]
-    kept: list[tuple[int, int]]  # The ranges of the fields that are not storage.
+    graph: Graph | None  # None for a tensor that no node can name.
+    inline_reason: str | None  # Why it must stay in the graph, if its type or position says so.
+    name: str  # The name that nodes use: for a Constant, its output.
+    data_type: int = 0
+    dims: tuple[int, ...] = ()
+    size: int = 0  # Of the values in raw form.
+    values: Piece | None = None  # The raw form, where the tensor has one.
+    reference: Reference | None = None
+    # The ranges of the fields that are not storage.
+    kept: list[tuple[int, int]] = field(default_factory=list)
 
     @property
     def is_nested(self) -> bool:

@@ -3,30 +3,23 @@
 import math
 import posixpath
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import lru_cache
-from itertools import islice
 from typing import NamedTuple
 
 from ._message import Message
 from ._shared import onnx
-from ._shared.wire import MAX_DEPTH, Field, Reader, TooDeepError, WireError, delimited, tag
+from ._shared.wire import MAX_DEPTH, Reader, TooDeepError, WireError, tag
 from ._store import Span, open_file
 
 _SMALLEST_WEIGHT = 1024
 _LONGEST_SHAPE_INPUT = 1 << 16
-# Past these counts, a tensor or attribute is a long list of values, and a model is not a model:
-# text can parse as tiny fields for gigabytes on end.
-_MOST_FIELDS = {"Model": 100_000, "Tensor": 100, "Attribute": 100}
-# A packed `float_data` or `double_data` has the same bytes as `raw_data` would.
+_MOST_MODEL_FIELDS = 100_000  # Text can parse as tiny fields for gigabytes on end.
+# Packed, `float_data` and `double_data` have the same bytes as `raw_data`.
 _FLAT_VALUES = onnx.RAW_DATA, tag(4), tag(10)
-# The fields that lead to the weights which onnxruntime can read from a data file.
-_WAYS_TO_WEIGHTS = {
-    "Model": (onnx.MODEL_GRAPH, onnx.MODEL_FUNCTION),
-    "Function": (onnx.FUNCTION_NODE,),
-    "Graph": (onnx.GRAPH_NODE, onnx.GRAPH_INITIALIZER),
-    "Node": (onnx.NODE_ATTRIBUTE,),
-    "Attribute": (onnx.ATTRIBUTE_GRAPH,),
-}
+
+# The path of the subgraph or function that a tensor is in, the name that nodes use, and the tensor.
+Named = tuple[str, str, Message]
 
 
 class ExternalTensor(NamedTuple):
@@ -64,19 +57,20 @@ def file_of(graph: str, location: str) -> str:
 
 def external_tensors(message: Message, containing: bytes = b"location") -> Iterator[ExternalTensor]:
     """The tensors whose values are in a file. Those that lack `containing` may be skipped."""
-    return filter(None, map(_as_external, message.walk("Tensor", containing)))
+    return filter(None, map(as_external, message.walk("Tensor", containing)))
 
 
 def external_initializers(graph: Message) -> list[ExternalTensor]:
     """A graph's own external initializers, without those of its subgraphs or its Constant nodes."""
-    return list(filter(None, map(_as_external, graph.all(onnx.GRAPH_INITIALIZER))))
+    return list(filter(None, map(as_external, graph.all(onnx.GRAPH_INITIALIZER))))
 
 
-def _as_external(tensor: Message) -> ExternalTensor | None:
+def as_external(tensor: Message) -> ExternalTensor | None:
+    """Where a tensor's values lie, unless they are in the graph."""
     listed = tensor.raw(onnx.EXTERNAL_DATA)
     if listed and tensor.number(onnx.DATA_LOCATION) == 1:
         entries = dict(map(_decode_entry, listed))
-        size = int(entries.get("length") or 0) or _size_of(tensor)
+        size = int(entries.get("length") or 0) or size_of(tensor) or 0
         offset = int(entries.get("offset") or 0)
         return ExternalTensor(tensor, entries.get("location", ""), offset, size, entries)
     if listed:  # Protobuf could merge these entries into another tensor, where nothing checks them.
@@ -86,8 +80,7 @@ def _as_external(tensor: Message) -> ExternalTensor | None:
 
 @lru_cache(64)  # Most tensors have the same location, and many the same length.
 def _decode_entry(encoded: bytes) -> tuple[str, str]:
-    entry = Message.parse(encoded, "StringStringEntry")
-    return entry.text(onnx.ENTRY_KEY), entry.text(onnx.ENTRY_VALUE)
+    return onnx.read_entry(encoded, 0, len(encoded))
 
 
 def point_to(
@@ -111,58 +104,84 @@ def read_graph(file: Span, location: str) -> Message:
 
     Each weight becomes an external tensor that names its range of the file, under `location`.
     """
+    with open_graph(file) as model:
+        for _, _, tensor in named_tensors(model, _SMALLEST_WEIGHT):
+            data_type = tensor.number(onnx.DATA_TYPE)
+            values = None if tensor.raw(onnx.EXTERNAL_DATA) else flat_values(tensor)
+            if values and data_type in onnx.DATA_TYPES and is_weight(data_type, values.size):
+                for field in filter(tensor.all, _FLAT_VALUES):
+                    tensor.set(field)
+                point_to(tensor, location, values.start - file.offset, values.size)
+        return Message.parse(model.encode())
+
+
+@contextmanager
+def open_graph(file: Span) -> Iterator[Message]:
+    """The model in an .onnx file. Only the parts that are looked into are read."""
     with open_file(file.path) as stream:
-        reader = _GraphReader(Reader(stream), file, location)
-        model = Message.parse(reader.message("Model", file.offset, file.offset + file.size, 0))
-    if not model.all(onnx.MODEL_GRAPH):
-        raise WireError("it has no graph")
-    return model
+        model = Message("Model", Reader(stream), file.offset, file.offset + file.size)
+        if not model.has_under(_MOST_MODEL_FIELDS):
+            raise WireError(f"it has over {_MOST_MODEL_FIELDS:,} top-level fields")
+        if not model.all(onnx.MODEL_GRAPH):
+            raise WireError("it has no graph")
+        yield model
 
 
-class _GraphReader:
-    """Copies the messages of one file, and turns each inline weight into a reference."""
+def named_tensors(model: Message, smallest: int = 0) -> Iterator[Named]:
+    """The initializers and Constants at any depth, except those with a field for each value.
 
-    def __init__(self, reader: Reader, file: Span, location: str) -> None:
-        self._reader, self._file, self._location = reader, file, location
+    Those that take under `smallest` bytes may be skipped.
+    """
 
-    def message(self, kind: str, start: int, end: int, depth: int, operator: bytes = b"") -> bytes:
-        """The message between two positions, without the values of the weights in it."""
+    def in_graph(graph: Message, scope: str, depth: int) -> Iterator[Named]:
         if depth > MAX_DEPTH:
             raise TooDeepError
-        read, most = self._reader.read, _MOST_FIELDS.get(kind)
-        fields = list(islice(self._reader.fields(start, end), most))
-        if len(fields) == most:
-            if kind == "Model":
-                raise WireError(f"it has over {most:,} top-level fields")
-            return read(start, end)
-        if kind == "Tensor":
-            return self._tensor(fields) or read(start, end)
-        children, ways, pieces = onnx.CHILDREN[kind], _WAYS_TO_WEIGHTS[kind], []
-        if kind == "Node":
-            operator = b"".join(read(*f[2:]) for f in fields if f[0] == onnx.NODE_OP_TYPE)
-        elif kind == "Attribute" and operator == b"Constant":
-            ways = (onnx.ATTRIBUTE_TENSOR,)
-        for field, at, value, stop in fields:
-            if field in ways and stop - value >= _SMALLEST_WEIGHT:
-                body = self.message(children[field], value, stop, depth + 1, operator)
-                pieces.append(delimited(field, body))
-            else:
-                pieces.append(read(at, stop))
-        return b"".join(pieces)
+        yield from in_nodes(graph.all(onnx.GRAPH_NODE), scope, depth)
+        for tensor in graph.all(onnx.GRAPH_INITIALIZER):
+            if tensor.size >= smallest and _is_short(tensor):
+                yield scope, tensor.text(onnx.TENSOR_NAME), tensor
 
-    def _tensor(self, fields: list[Field]) -> bytes | None:
-        values = [field for field in fields if field[0] in _FLAT_VALUES]
-        others = [field for field in fields if field[0] not in _FLAT_VALUES]
-        if len(values) != 1 or any(field[0] == onnx.EXTERNAL_DATA for field in others):
-            return None
-        tensor = Message.parse(b"".join(self._reader.read(f[1], f[3]) for f in others), "Tensor")
-        start, size = values[0][2], values[0][3] - values[0][2]
-        if not is_weight(tensor.number(onnx.DATA_TYPE), size) or size != _size_of(tensor):
-            return None
-        point_to(tensor, self._location, start - self._file.offset, size)
-        return tensor.encode()
+    def in_nodes(nodes: list[Message], scope: str, depth: int) -> Iterator[Named]:
+        for number, node in enumerate(nodes):
+            if node.size < smallest:
+                continue
+            operator = node.text(onnx.NODE_OP_TYPE)
+            is_constant = operator == "Constant" and node.text(onnx.NODE_DOMAIN) in ("", "ai.onnx")
+            for attribute in filter(_is_short, node.all(onnx.NODE_ATTRIBUTE)):
+                name = attribute.text(onnx.ATTRIBUTE_NAME)
+                pieces = attribute.all(onnx.ATTRIBUTE_TENSOR)
+                if is_constant and name == "value" and pieces and all(map(_is_short, pieces)):
+                    for output in node.texts(onnx.NODE_OUTPUT)[:1]:
+                        yield scope, output, attribute.merged(onnx.ATTRIBUTE_TENSOR)
+                for graph in (each for field in onnx.GRAPH_VALUES for each in attribute.all(field)):
+                    label = node.text(onnx.NODE_NAME) or f"{operator}_{number}"
+                    yield from in_graph(graph, f"{scope}{label}/{name}/", depth + 1)
+
+    yield from in_graph(model.merged(onnx.MODEL_GRAPH), "", 0)
+    for training in model.all(onnx.MODEL_TRAINING):
+        for graph in (each for field in onnx.TRAINING_GRAPHS for each in training.all(field)):
+            yield from in_graph(graph, "training/", 0)
+    for function in model.all(onnx.MODEL_FUNCTION):
+        scope = f"{function.text(onnx.FUNCTION_NAME)}/"
+        yield from in_nodes(function.all(onnx.FUNCTION_NODE), scope, 0)
 
 
-def _size_of(tensor: Message) -> int:
+def _is_short(message: Message) -> bool:
+    """A tensor or an attribute may have a field for each value, and millions are slow to parse."""
+    return message.has_under(100)
+
+
+def flat_values(tensor: Message) -> Message | None:
+    """The field with an inline tensor's values, unless they are strings or a list of varints."""
+    if (data_type := tensor.number(onnx.DATA_TYPE)) == onnx.STRING:
+        return None
+    kind, candidates = onnx.DATA_TYPES.get(data_type), tensor.all(onnx.RAW_DATA)[-1:]
+    if kind and tag(kind.field) in _FLAT_VALUES:
+        candidates += tensor.all(tag(kind.field))
+    return next((values for values in candidates if size_of(tensor) in (None, values.size)), None)
+
+
+def size_of(tensor: Message) -> int | None:
+    """The bytes that a tensor's shape and type call for, if the type is known."""
     kind = onnx.DATA_TYPES.get(tensor.number(onnx.DATA_TYPE))
-    return -(-math.prod(tensor.numbers(onnx.DIMS)) * kind.bits // 8) if kind else 0
+    return kind.size(math.prod(tensor.numbers(onnx.DIMS))) if kind else None

@@ -1,56 +1,61 @@
-"""Read and edit a graph that is in memory. Only the messages that are looked into get parsed."""
+"""Read and edit a graph. Only the messages that are looked into get parsed."""
 
 from __future__ import annotations
 
-import io
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 from ._shared import onnx
-from ._shared.wire import BYTES, VARINT, Reader, WireError, decode_varint, delimited, varint
+from ._shared.wire import BYTES, Field, decode_text, decode_varint, delimited, fields, varint
 
 # The `type` of an attribute that holds one graph or several, as it is encoded.
 _GRAPH_ATTRIBUTE_TYPES = b"\xa0\x01\x05", b"\xa0\x01\x0a"
-# A tensor's fields all stay bytes, which is quicker for the thousands that a graph can have.
-_KINDS = {**onnx.CHILDREN, "Tensor": {}}
-_FIXED_SIZES = {1: 8, 5: 4}  # By wire type.
+# A tensor's values are held like messages, so that they stay unread. Its other fields are held as
+# bytes, which is quicker for the thousands of tensors that a graph can have.
+_VALUES = {onnx.RAW_DATA, *(kind.field << 3 | BYTES for kind in onnx.DATA_TYPES.values())}
+_KINDS = {**onnx.CHILDREN, "Tensor": dict.fromkeys(_VALUES, "Values")}
 
 
 class Message:
-    """A model or a part of one, such as a node. Its methods take the tags in `_shared/onnx.py`."""
+    """A model or a part of one, such as a node. Its methods take the tags in `_shared/onnx.py`.
 
-    __slots__ = ("_buffer", "_end", "_fields", "_start", "kind")
+    The buffer is bytes or a `wire.Reader`. Only bytes can be searched, as `contains` and `walk` do.
+    """
 
-    def __init__(self, kind: str, buffer: bytes, start: int, end: int) -> None:
+    __slots__ = ("_buffer", "_end", "_fields", "kind", "size", "start")
+
+    def __init__(self, kind: str, buffer: Any, start: int, end: int) -> None:
         self.kind = kind  # As in onnx.CHILDREN.
-        self._buffer, self._start, self._end = buffer, start, end
+        self._buffer, self.start, self._end, self.size = buffer, start, end, end - start
         self._fields: dict[int, list[Any]] | None = None  # Each value is a Message or bytes.
 
     @classmethod
     def parse(cls, buffer: bytes, kind: str = "Model") -> Message:
         return cls(kind, buffer, 0, len(buffer))
 
-    def _parsed(self) -> dict[int, list[Any]]:
+    def _parsed(self, found: Iterable[Field] = ()) -> dict[int, list[Any]]:
         if self._fields is not None:
             return self._fields
-        buffer, stop, kinds = self._buffer, self._start, _KINDS.get(self.kind, {})
-        fields: dict[int, list[Any]] = {}
-        while (start := stop) < self._end:
-            tag, at = decode_varint(buffer, start)
-            if tag & 7 in (BYTES, VARINT):
-                number, stop = decode_varint(buffer, at)
-                if tag & 7 == BYTES:
-                    at, stop = stop, stop + number
-            elif tag & 7 in _FIXED_SIZES:
-                stop = at + _FIXED_SIZES[tag & 7]
-            else:  # A group, which ONNX does not use, or no field at all.
-                stop = next(Reader(io.BytesIO(buffer)).fields(start, self._end))[3]
-            if tag < 8 or stop > self._end:
-                raise WireError(f"byte {start} does not start a whole field")
-            value = Message(kinds[tag], buffer, at, stop) if tag in kinds else buffer[at:stop]
-            fields.setdefault(tag, []).append(value)
-        self._fields = fields
-        return fields
+        buffer, kinds = self._buffer, _KINDS.get(self.kind, {})
+        parsed: dict[int, list[Any]] = {}
+        for tag, _, at, stop in found or fields(buffer, self.start, self._end):
+            if tag in kinds:
+                parsed.setdefault(tag, []).append(Message(kinds[tag], buffer, at, stop))
+            elif tag == onnx.PACKED_DIMS and self.kind == "Tensor":  # Both forms may alternate.
+                sizes = (varint(size % 2**64) for size in onnx.int64s(buffer[at:stop]))
+                parsed.setdefault(onnx.DIMS, []).extend(sizes)
+            else:
+                parsed.setdefault(tag, []).append(buffer[at:stop])
+        self._fields = parsed
+        return parsed
+
+    def has_under(self, count: int) -> bool:
+        """Whether the message has fewer fields than this. If it has more, it is left unparsed."""
+        found = list(islice(fields(self._buffer, self.start, self._end), count))
+        if len(found) < count:
+            self._parsed(found)
+        return len(found) < count
 
     def all(self, tag: int) -> list[Message]:
         """The values of a field that holds messages."""
@@ -61,12 +66,11 @@ class Message:
         return self._parsed().get(tag, [])
 
     def texts(self, tag: int) -> list[str]:
-        # ONNX is proto2, whose strings need not be valid UTF-8.
-        return [value.decode("utf-8", "surrogateescape") for value in self.raw(tag)]
+        return list(map(decode_text, self.raw(tag)))
 
     def text(self, tag: int) -> str:
         values = self._parsed().get(tag)
-        return values[-1].decode("utf-8", "surrogateescape") if values else ""
+        return decode_text(values[-1]) if values else ""
 
     def numbers(self, tag: int) -> list[int]:
         """The values of a repeated integer field, whether or not it is packed."""
@@ -79,9 +83,9 @@ class Message:
 
     def set(self, tag: int, *values: Message | bytes | str | int) -> None:
         """Replace a field's values. A message may be given as its bytes."""
-        fields, kind = self._parsed(), _KINDS.get(self.kind, {}).get(tag)
-        fields.pop(tag | BYTES, None)  # Where a list of integers is if it was packed.
-        stored = fields[tag] = []
+        parsed, kind = self._parsed(), _KINDS.get(self.kind, {}).get(tag)
+        parsed.pop(tag | BYTES, None)  # Where a list of integers is if it was packed.
+        stored = parsed[tag] = []
         for value in values:
             if isinstance(value, int):
                 stored.append(varint(value))
@@ -99,9 +103,17 @@ class Message:
         removed = frozenset(values)
         self.set(tag, *(value for value in self.all(tag) if value not in removed))
 
+    def merged(self, tag: int) -> Message:
+        """The value of a field that holds one message. Protobuf lets it come in several pieces."""
+        whole, *rest = self.all(tag)
+        for own, values in (field for piece in rest for field in piece._parsed().items()):
+            whole._parsed().setdefault(own, []).extend(values)
+        self.set(tag, whole)
+        return whole
+
     def encode(self) -> bytes:
         if self._fields is None:
-            return self._buffer[self._start : self._end]
+            return self._buffer[self.start : self._end]  # type: ignore[no-any-return]
         pieces = []
         for tag, values in self._fields.items():
             for value in values:
@@ -112,7 +124,7 @@ class Message:
     def contains(self, *texts: bytes) -> bool:
         """Search the message as it was read. That rules most nodes out faster than parsing does."""
         for text in texts:  # noqa: SIM110 (`any` takes twice as long, and this runs for each node)
-            if self._buffer.find(text, self._start, self._end) >= 0:
+            if self._buffer.find(text, self.start, self._end) >= 0:
                 return True
         return False
 
@@ -130,7 +142,7 @@ class Message:
                         yield from part.walk(kind, *containing)
 
     def main_graph(self) -> Message:
-        """This model's graph. Protobuf lets it come in several pieces, which are joined here."""
+        """This model's graph. It is in one piece, and so can be searched."""
         if len(pieces := self.all(onnx.MODEL_GRAPH)) > 1:
             self.set(onnx.MODEL_GRAPH, b"".join(piece.encode() for piece in pieces))
         return self.all(onnx.MODEL_GRAPH)[0]

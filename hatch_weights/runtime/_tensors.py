@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -10,22 +9,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ._copies import span_of
 from ._files import ModelFiles
-from ._graph import file_of
+from ._graph import as_external, file_of, flat_values, named_tensors, open_graph, size_of
+from ._message import Message
 from ._shared import onnx
 from ._shared.errors import WeightsError, missing_dependency, unknown_name, warn_once
 from ._shared.fork import forks_delayed
 from ._shared.onnx import DATA_TYPES, DataType
-from ._shared.wire import BYTES, MAX_DEPTH, Reader, TooDeepError, tag
-from ._store import open_file
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _ML_DTYPES = ("bfloat16", "float8")
-_PACKED_DIMS, _ATTRIBUTE_GRAPHS, _MODEL_TRAINING = map(tag, (1, 11, 20))
-_FLAT_FIELDS = 4, 10  # Packed, `float_data` and `double_data` have the same bytes as `raw_data`.
-
-_Ranges = list[tuple[int, int]]  # The pieces of one message, which protobuf merges.
 
 
 class Place(NamedTuple):
@@ -58,9 +52,11 @@ def _index_of(model: ModelFiles, graph: str) -> dict[str, Place]:
     """A name that one graph repeats gets the path of its subgraph, and failing that a number."""
     file = span_of(model, graph)
     try:
-        with open_file(file.path) as stream:
-            finder = _TensorFinder(Reader(stream), graph, file.offset)
-            found = list(finder.in_model([(file.offset, file.offset + file.size)]))
+        with open_graph(file) as parsed:
+            found = [
+                (scope, name, _place(tensor, graph, file.offset))
+                for scope, name, tensor in named_tensors(parsed)
+            ]
     except ValueError as error:
         raise WeightsError(f"{model.where(graph)} is damaged ({error}). {model.remedy}") from None
     uses, taken, index = Counter(name for _, name, _ in found), Counter[str](), {}
@@ -75,82 +71,15 @@ def _index_of(model: ModelFiles, graph: str) -> dict[str, Place]:
     return index
 
 
-_Found = Iterator[tuple[str, str, Place | None]]  # A scope, a name, and the place if it has one.
-
-
-class _TensorFinder(NamedTuple):
-    """Walks a graph's file to its initializers and Constants, and reads none of their values."""
-
-    reader: Reader
-    graph: str
-    start: int  # Of the graph in its file, which may be an archive.
-
-    def in_model(self, message: _Ranges) -> _Found:
-        model = self._parts(message)
-        yield from self._in_graph(model[onnx.MODEL_GRAPH], "", 0)
-        for training in (self._parts([each]) for each in model[_MODEL_TRAINING]):
-            for number in (1, 2):  # `initialization` and `algorithm`.
-                yield from self._in_graph(training[tag(number)], "training/", 0)
-        for function in (self._parts([each]) for each in model[onnx.MODEL_FUNCTION]):
-            scope = f"{self._text(function[onnx.FUNCTION_NAME])}/"
-            yield from self._in_nodes(function[onnx.FUNCTION_NODE], scope, 0)
-
-    def _in_graph(self, message: _Ranges, scope: str, depth: int) -> _Found:
-        if depth > MAX_DEPTH:
-            raise TooDeepError
-        graph = self._parts(message)
-        yield from self._in_nodes(graph[onnx.GRAPH_NODE], scope, depth)
-        for tensor in (self._parts([each]) for each in graph[onnx.GRAPH_INITIALIZER]):
-            yield scope, self._text(tensor[onnx.TENSOR_NAME]), self._place(tensor)
-
-    def _in_nodes(self, nodes: _Ranges, scope: str, depth: int) -> _Found:
-        for number, node in enumerate(self._parts([each]) for each in nodes):
-            operator, outputs = self._text(node[onnx.NODE_OP_TYPE]), node[onnx.NODE_OUTPUT]
-            is_onnx = self._text(node[onnx.NODE_DOMAIN]) in ("", "ai.onnx")
-            for attribute in (self._parts([each]) for each in node[onnx.NODE_ATTRIBUTE]):
-                name = self._text(attribute[onnx.ATTRIBUTE_NAME])
-                value = attribute[onnx.ATTRIBUTE_TENSOR]
-                if (operator, name) == ("Constant", "value") and is_onnx and value and outputs:
-                    yield scope, self._text(outputs[:1]), self._place(self._parts(value))
-                listed = ([each] for each in attribute[_ATTRIBUTE_GRAPHS])
-                for graph in filter(None, (attribute[onnx.ATTRIBUTE_GRAPH], *listed)):
-                    label = self._text(node[onnx.NODE_NAME]) or f"{operator}_{number}"
-                    yield from self._in_graph(graph, f"{scope}{label}/{name}/", depth + 1)
-
-    def _place(self, tensor: dict[int, _Ranges]) -> Place | None:
-        """None for strings, and for numbers that are stored as a list of varints."""
-        data_type = self._number(tensor[onnx.DATA_TYPE])
-        dimensions = sorted(tensor[onnx.DIMS] + tensor[_PACKED_DIMS])
-        shape = [size for each in dimensions for size in onnx.int64s(self.reader.read(*each))]
-        kind = DATA_TYPES.get(data_type)
-        size = -(-math.prod(shape) * kind.bits // 8) if kind else None
-        if self._number(tensor[onnx.DATA_LOCATION]) == 1:
-            entries = dict(onnx.read_entry(self.reader, *e) for e in tensor[onnx.EXTERNAL_DATA])
-            file = file_of(self.graph, entries.get("location", ""))
-            size = int(entries.get("length") or 0) if size is None else size
-            return Place(data_type, shape, file, int(entries.get("offset") or 0), size)
-        if size == 0:
-            return Place(data_type, shape, self.graph, 0, 0)
-        typed = tensor[tag(kind.field)] if kind and kind.field in _FLAT_FIELDS else []
-        for start, end in tensor[onnx.RAW_DATA][-1:] + typed:
-            if data_type != onnx.STRING and size in (None, end - start):
-                return Place(data_type, shape, self.graph, start - self.start, end - start)
-        return None
-
-    def _parts(self, message: _Ranges) -> dict[int, _Ranges]:
-        """The values of a message's fields, by tag, without the items of long unpacked lists."""
-        fields: dict[int, _Ranges] = defaultdict(list)
-        for piece in message:
-            for field, _, start, end in self.reader.fields(*piece):
-                if field & 7 == BYTES or field in (onnx.DIMS, onnx.DATA_TYPE, onnx.DATA_LOCATION):
-                    fields[field].append((start, end))
-        return fields
-
-    def _text(self, values: _Ranges) -> str:
-        return self.reader.text(*values[-1]) if values else ""
-
-    def _number(self, values: _Ranges) -> int:
-        return self.reader.number(*values[-1]) if values else 0
+def _place(tensor: Message, graph: str, start: int) -> Place | None:
+    """`start` is where the graph begins in its file, which may be an archive."""
+    place = partial(Place, tensor.number(onnx.DATA_TYPE), tensor.numbers(onnx.DIMS))
+    if (size := size_of(tensor)) == 0:
+        return place(graph, 0, 0)
+    if external := as_external(tensor):
+        return place(file_of(graph, external.location), external.offset, size or external.size)
+    values = flat_values(tensor)
+    return place(graph, values.start - start, values.size) if values else None
 
 
 class Tensors(Mapping[str, "NDArray[Any]"]):

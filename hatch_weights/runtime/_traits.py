@@ -5,7 +5,7 @@ from ._graph import read_graph
 from ._message import Message
 from ._names import naming_fault
 from ._shared import onnx
-from ._shared.wire import Reader, tag
+from ._shared.wire import Reader
 
 _WIDE_TYPES = {0, 1, 6, 7, 8, 9, 11}  # Unstated, float32, int32, int64, text, bool and float64.
 _BUILT_IN_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc")
@@ -59,13 +59,8 @@ def _foreign_domains(model: ModelFiles, graph: str) -> set[str]:
     """Most graphs import none, which their few top-level fields show without reading the rest."""
 
     def read() -> set[str]:
-        domains = set()
         with model.open(graph) as stream:
-            reader = Reader(stream)
-            for field, _, start, end in reader.fields(0, model.files[graph]):
-                if field == onnx.MODEL_OPSET:
-                    parts = reader.fields(start, end)
-                    domains |= {reader.text(at, stop) for t, _, at, stop in parts if t == tag(1)}
-        return domains.difference(_BUILT_IN_DOMAINS)
+            opsets = Message("Model", Reader(stream), 0, model.files[graph]).all(onnx.MODEL_OPSET)
+            return {each.text(onnx.OPSET_DOMAIN) for each in opsets}.difference(_BUILT_IN_DOMAINS)
 
     return model.while_unchanged([graph], read)

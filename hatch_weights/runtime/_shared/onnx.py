@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from .wire import VARINT, Reader, decode_varint, delimited, encode_fields, tag
+from .wire import VARINT, Reader, decode_text, decode_varint, delimited, encode_fields, fields, tag
 
 # Every field that holds a message: message -> field number -> message. A test compares this
 # table with onnx's descriptors. Fields that are not listed are copied as they are.
@@ -69,15 +69,16 @@ _FIELDS: dict[str, dict[int, str]] = {
     "ShardedDim": {2: "SimpleShardedDim"},
 }
 CHILDREN = {
-    message: {tag(number): child for number, child in fields.items()}
-    for message, fields in _FIELDS.items()
+    message: {tag(number): child for number, child in children.items()}
+    for message, children in _FIELDS.items()
 }
 TENSOR_HOLDERS = {"Model", "Graph", "Node", "Attribute", "Function", "SparseTensor", "TrainingInfo"}
 
 # The tags of fields, each named for its message.
 MODEL_IR_VERSION = ELEMENT_TYPE = tag(1, VARINT)
 OPSET_VERSION = tag(2, VARINT)
-MODEL_GRAPH, MODEL_OPSET, MODEL_FUNCTION = map(tag, (7, 8, 25))
+MODEL_GRAPH, MODEL_OPSET, MODEL_TRAINING, MODEL_FUNCTION = map(tag, (7, 8, 20, 25))
+TRAINING_GRAPHS = tag(1), tag(2)  # `initialization` and `algorithm`.
 GRAPH_NODE, GRAPH_NAME, GRAPH_INITIALIZER, GRAPH_SPARSE = map(tag, (1, 2, 5, 15))
 GRAPH_INPUT, GRAPH_OUTPUT, GRAPH_VALUE_INFO = map(tag, (11, 12, 13))
 NODE_INPUT, NODE_OUTPUT, NODE_NAME, NODE_OP_TYPE = map(tag, (1, 2, 3, 4))
@@ -91,7 +92,7 @@ VALUE_NAME = SPARSE_VALUES = OPSET_DOMAIN = ENTRY_KEY = TYPE_TENSOR = tag(1)
 VALUE_TYPE = ENTRY_VALUE = tag(2)
 
 # Fields of TensorProto.
-DIMS = tag(1, VARINT)
+DIMS, PACKED_DIMS = tag(1, VARINT), tag(1)
 DATA_TYPE = tag(2, VARINT)
 TENSOR_NAME = tag(8)
 RAW_DATA = tag(9)
@@ -110,6 +111,10 @@ class DataType(NamedTuple):
     name: str  # As numpy or ml_dtypes spells it.
     bits: int
     field: int  # The number of the typed field that can hold its values.
+
+    def size(self, elements: int) -> int:
+        """The bytes of so many elements in raw form, where those under 8 bits are packed."""
+        return -(-elements * self.bits // 8)
 
 
 DATA_TYPES = {
@@ -143,17 +148,16 @@ DATA_TYPES = {
 }
 
 
-def read_entry(reader: Reader, start: int, end: int) -> tuple[str, str]:
+def read_entry(buffer: bytes | Reader, start: int, end: int) -> tuple[str, str]:
     """The key and value of one `external_data` entry."""
-    found = {field: reader.text(at, stop) for field, _, at, stop in reader.fields(start, end)}
-    return found.get(tag(1), ""), found.get(tag(2), "")
+    found = {field: buffer[at:stop] for field, _, at, stop in fields(buffer, start, end)}
+    return decode_text(found.get(ENTRY_KEY, b"")), decode_text(found.get(ENTRY_VALUE, b""))
 
 
 @lru_cache(64)
 def entry(pair: tuple[str, str]) -> bytes:
     """An `external_data` entry with this key and value."""
-    key, value = pair[0].encode(), pair[1].encode("utf-8", "surrogateescape")
-    return delimited(ENTRY_KEY, key) + delimited(ENTRY_VALUE, value)
+    return encode_fields((ENTRY_KEY, pair[0]), (ENTRY_VALUE, pair[1]))
 
 
 def external_fields(entries: Iterable[tuple[str, str]]) -> bytes:
