@@ -127,8 +127,11 @@ def _read_card(place: HubAddress) -> dict[str, Any]:
 
     try:
         path, _ = fetch(f"{_repository_address(place)}/README.md", None)
-    except WeightsError:  # A repository need not have a card.
-        return {}
+    except WeightsError as error:
+        reply = _response_behind(error.__context__)
+        if reply is not None and reply.status_code == 404:  # A repository need not have a card.
+            return {}
+        raise
     return metadata_load(path) or {}
 
 

@@ -31,12 +31,17 @@ class _Subject(NamedTuple):
     download: Download | None = None
 
 
+def _download_of(name: str) -> Download | None:
+    pin = _catalog.entry_of(name)["wheel"]
+    return pin.get("download") if pin else None
+
+
 def _listed(name: str) -> _Subject:
-    pin, model = _catalog.entry_of(name)["wheel"], None
+    model, download = None, _download_of(name)
     with suppress(NotDownloadedError):
         model = _catalog.find(name, may_download=False)
     entries = _inventory.entries_of(model) if model else {}
-    if download := pin.get("download") if pin else None:
+    if download:
         entries |= _inventory.records(_download.key_of(download))
     return _Subject(name, entries, model, download)
 
@@ -67,11 +72,16 @@ def _verify(subject: _Subject) -> str:
 
 
 def _clear(subject: _Subject) -> str:
-    # An unfinished download has its key, but is not among the entries.
-    downloads = cache.entries(_download.key_of(subject.download)) if subject.download else []
-    _inventory.clear({*subject.entries, *downloads})
+    entries, drafts = subject.entries, []
+    if subject.download:
+        # Without the download, nothing could tell which entries the wheel's other models have.
+        for name in _catalog.names():
+            if _download_of(name) == subject.download:
+                entries |= _listed(name).entries
+        drafts = cache.entries(_download.key_of(subject.download))
+    _inventory.clear({*entries, *drafts})
     _entry.prune(None)  # This removes the download of the app's previous version.
-    return f"cache entries removed: {len(_cache_facts(subject.entries))}"
+    return f"cache entries removed: {len(_cache_facts(entries))}"
 
 
 def _facts(subject: _Subject) -> dict[str, Any]:
@@ -91,18 +101,25 @@ def _facts(subject: _Subject) -> dict[str, Any]:
 
 def _info(subject: _Subject) -> str:
     name, entries, model, download = subject
+    summary, lines = "opened by its path", []
     if model:
-        lines = [f"{format_size(model.size)}, {'externalized' if model.data else 'inline'}"]
-        lines += [f"  graph:   {model.where(graph)}" for graph in model.graphs]
+        summary = f"{format_size(model.size)}, {'externalized' if model.data else 'inline'}"
+        lines += [f"graph:   {model.where(graph)}" for graph in model.graphs]
     elif download:
-        lines = [f"not downloaded ({format_size(download['size'])})"]
-    else:
-        return "\n".join(["opened by its path", *_cache_lines(entries)])
-    listed = _catalog.entry_of(name)
-    lines += [f"  address: {download['url']}"] if download else []
-    lines.append(f"  origin:  {listed['origin']['source']}")
-    lines.append(f"  license: {listed['license'] or 'not stated'}")
-    return "\n".join(lines + _cache_lines(entries))
+        summary = f"not downloaded ({format_size(download['size'])})"
+    if model or download:
+        listed = _catalog.entry_of(name)
+        lines += [f"address: {download['url']}"] if download else []
+        lines.append(f"origin:  {listed['origin']['source']}")
+        lines.append(f"license: {listed['license'] or 'not stated'}")
+    cached = [_describe(**facts) for facts in _cache_facts(entries)]
+    lines += [f"cache:   {line}" for line in cached or [f"nothing in {cache.root()}"]]
+    return "\n  ".join([summary, *lines])
+
+
+def _describe(path: str, kind: str, size: int, portable: bool | None) -> str:
+    cpus = "" if portable is None else f" and {_cpus(portable)}"
+    return f"{path} ({kind}{cpus}, {format_size(size)})"
 
 
 def _cache_facts(entries: Entries) -> list[dict[str, Any]]:
@@ -118,14 +135,6 @@ def _cache_facts(entries: Entries) -> list[dict[str, Any]]:
             size = sum(file["size"] for file in record["files"].values())
             found.append({"path": str(path), "kind": kind, "size": size, "portable": is_portable})
     return found
-
-
-def _cache_lines(entries: Entries) -> list[str]:
-    lines = []
-    for each in _cache_facts(entries):
-        cpus = "" if each["portable"] is None else f" and {_cpus(each['portable'])}"
-        lines.append(f"{each['path']} ({each['kind']}{cpus}, {format_size(each['size'])})")
-    return [f"  cache:   {line}" for line in lines or [f"nothing in {cache.root()}"]]
 
 
 _SUMMARIES = {

@@ -63,6 +63,7 @@ def _download(pin: WheelPin, user: User) -> Entry:
         with cache.writing(path):
             # Another worker may have downloaded it while this one waited.
             if not (entry := find(pin["download"])):
+                cache.discard(path, is_damaged=True)
                 _entry.prune_drafts(path)
                 # The draft of a process that failed or was killed has the start of the wheel.
                 draft = next(iter(cache.drafts_of(path)), None) or cache.new_draft(path)

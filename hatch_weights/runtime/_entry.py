@@ -47,11 +47,11 @@ class User(NamedTuple):
     name: str  # Stands for the place that the model is in, whichever version is there.
     version: str  # A user who comes with another version has stopped using the earlier one.
     file: str | None = None  # The path of a model that no build has seen. Its deletion ends a use.
-    named_in: str | None = None  # A manifest. The use lasts for as long as it has `version` in it.
+    named_in: str | None = None  # For a download: the app's manifest, which has `version` in it.
 
     @property
     def on_this_host(self) -> str:
-        """Hosts that share a cache may have different versions at one path."""
+        """A name for this host alone. Hosts that share a cache may have different versions."""
         host = os.environ.get("COMPUTERNAME") if sys.platform == "win32" else os.uname().nodename
         return fingerprint(self.name, host)
 
@@ -257,4 +257,5 @@ def _read_marker(marker: Path) -> dict[str, Any]:
 
 def _device_of(file: str) -> int:
     """The file system that has a file, or would have it."""
-    return os.stat(next(filter(os.path.exists, (file, *Path(file).parents)), file)).st_dev
+    path = Path(file)
+    return next(filter(os.path.exists, (path, *path.parents)), path).stat().st_dev

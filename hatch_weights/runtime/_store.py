@@ -66,10 +66,8 @@ class Folder:
     def span(self, member: str, size: int) -> Span | None:
         return Span(below(self.root, member), 0, size)
 
-    @contextmanager
-    def open(self, member: str) -> Iterator[IO[bytes]]:
-        with open_file(below(self.root, member)) as stream:
-            yield stream
+    def open(self, member: str) -> IO[bytes]:
+        return open_file(below(self.root, member))
 
 
 def _change_time(path: Path, status: os.stat_result) -> int:

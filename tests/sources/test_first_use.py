@@ -477,6 +477,17 @@ def test_clear_removes_the_download_of_the_previous_version(publish, cache):
     assert copies_in(cache) == 0
 
 
+def test_clear_leaves_nothing_of_two_models_in_one_wheel(publish, server, cache):
+    models.save(models.mlp(500, 500, seed=5), publish.app.root / "other.onnx")
+    entry = f"{{source: other.onnx, wheel: my-app-voice, download: '{server.url}/models/'}}"
+    publish.app.edit("models.yaml", "models:\n", f"models:\n  other: {entry}\n")
+    release = publish()
+    release.command("prepare")
+    assert len(server.requests) == 1
+    release.command("clear")
+    assert copies_in(cache) == 0
+
+
 def test_an_images_cache_is_the_same_on_every_host(release, server, tmp_path):
     code = """
         import os, runpy, sys
@@ -527,6 +538,14 @@ done = subprocess.run([sys.executable, "-m", "my_app._weights", "clear"], captur
 print(b"is in use" in done.stderr)
 """
     assert python(LOAD + clear, path=release.site).stdout == "voice 1\nTrue\n"
+
+
+def test_a_damaged_download_is_replaced_while_a_process_uses_it(release):
+    damage = """
+listing = load("voice").path.parents[1] / "manifest.json"
+listing.write_bytes(listing.read_bytes().replace(b"voice.json", b"voice.jsom"))
+"""
+    assert python(LOAD + damage + LOAD, path=release.site).stdout == "voice 1\n" * 2
 
 
 def test_an_app_with_no_stderr_downloads(release):

@@ -83,6 +83,12 @@ def test_the_licence_of_another_commit_is_not_pinned(app, hub, commit, server):
     assert "MIT" not in (app.root / "models.yaml").read_text()
 
 
+def test_a_card_that_cannot_be_read_is_not_taken_for_one_with_no_licence(app, hub, commit, server):
+    server.faults[f"/org/repo/resolve/{commit}/README.md"] = [401]
+    assert "licence was not looked up" in hub.run("pin", app.root)
+    assert "licence was not looked up" not in hub.run("pin", app.root)
+
+
 def test_the_rate_limit_is_waited_for(app, hub, commit, server):
     limit = ("reply", 429, {"RateLimit": '"api";r=0;t=2'})
     server.faults[f"/api/models/org/repo/revision/{commit}"] = [limit]

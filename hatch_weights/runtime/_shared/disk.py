@@ -50,12 +50,10 @@ def flush(path: Path) -> None:
         if sys.platform == "darwin":
             import fcntl
 
-            try:  # On macOS, fsync stops at the drive's own cache.
+            # On macOS, fsync stops at the drive's own cache. Network file systems lack this call.
+            with suppress(OSError):
                 fcntl.fcntl(file, fcntl.F_FULLFSYNC)
-            except OSError:  # Network file systems lack it.
-                os.fsync(file.fileno())
-        else:
-            os.fsync(file.fileno())
+        os.fsync(file.fileno())
 
 
 def free_space(folder: Path) -> int:
