@@ -13,6 +13,7 @@ from ._shared.disk import below, sha256_of
 from ._shared.errors import LOADER, WeightsError, unknown_name
 from ._shared.manifest import fingerprint
 from ._store import Archive, Span, Status, Store
+from ._temporary import opened_paths
 
 _Result = TypeVar("_Result")
 _FICLONE = 0x40049409
@@ -82,6 +83,8 @@ class ModelFiles:
 
     def user(self, purpose: object, version: object) -> User:
         """This model as a user of the cache. Each purpose has entries and versions of its own."""
+        if self.path:
+            opened_paths.add(self.path)
         name = fingerprint(purpose, LOADER, str(self.path or Path(__file__).parent), self.name)
         return User(name, fingerprint(version), str(self.path) if self.path else None)
 

@@ -103,6 +103,18 @@ TEMPORARY = {
     "deleted as Python exits": """
         session = onnxruntime.InferenceSession(shutil.copy(source, early.name))
     """,
+    "left open, under a name that does not show it": """
+        file = tempfile.NamedTemporaryFile(dir=".", prefix="a")
+        session = onnxruntime.InferenceSession(shutil.copy(source, file.name))
+    """,
+    "deleted by an earlier exit handler": """
+        session = onnxruntime.InferenceSession("early.onnx")
+    """,
+    "without a name": """
+        file = tempfile.TemporaryFile()
+        file.write(open(source, "rb").read()), file.flush()
+        session = onnxruntime.InferenceSession(f"/dev/fd/{file.fileno()}")
+    """,
     "opened by a worker": """
         def work():
             sessions.append(onnxruntime.InferenceSession(path))
@@ -124,14 +136,36 @@ TEMPORARY = {
 @pytest.mark.parametrize("way", TEMPORARY)
 def test_a_temporary_model_leaves_no_copy_behind(way, site, foreign, cache_size, tmp_path):
     code = f"""
-        import multiprocessing, os, shutil, sys, tempfile, onnxruntime
+        import atexit, multiprocessing, os, shutil, sys, tempfile, onnxruntime
         early, source = tempfile.TemporaryDirectory(prefix="mine-"), sys.argv[1]
+        atexit.register(os.unlink, shutil.copy(source, "early.onnx"))
         from my_app._weights import open_model, share, status
         share()
         {TEMPORARY[way]}
         print(status()[0].mode)
     """
     assert site.python(code, foreign, cwd=tmp_path).output == "prepared\n"
+    assert cache_size() == 0
+
+
+@needs.proc
+@pytest.mark.prepares
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_nor_does_one_that_only_a_worker_knows_of(method, site, foreign, cache_size, tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        "import multiprocessing, shutil, sys, tempfile\n"
+        "def work(path):\n"
+        "    from my_app._weights import open_model\n"
+        "    print(open_model(path).session('prepared').get_inputs()[0].name)\n"
+        "if __name__ == '__main__':\n"
+        "    with tempfile.TemporaryDirectory() as folder:\n"
+        "        path = shutil.copy(sys.argv[1], folder)\n"
+        f"        context = multiprocessing.get_context({method!r})\n"
+        "        worker = context.Process(target=work, args=[path])\n"
+        "        worker.start(), worker.join()\n"
+    )
+    code = f"import runpy; runpy.run_path({str(script)!r}, run_name='__main__')"
+    assert site.python(code, foreign).output == "x\n"
     assert cache_size() == 0
 
 
