@@ -9,7 +9,7 @@ from ._child import identify
 from ._options import Options
 from ._shared.manifest import fingerprint
 
-RECIPE = 4  # Raise this when entries are made differently, and the old ones are not used again.
+RECIPE = 5  # Raise this when entries are made differently, and the old ones are not used again.
 # The x86 flags that choose onnxruntime's kernels. The others vary with the kernel and microcode.
 _X86_FEATURES = ("amx", "avx", "bmi", "f16c", "fma", "sse", "ssse")
 

@@ -159,10 +159,10 @@ class Model:
 
     def verify(self) -> None:
         """Check the model's files and its cache entries by SHA-256, or raise WeightsError."""
+        _inventory.verify(self.name, _inventory.entries_of(self._files))
         for name in self._files.files:
             self._files.require_size(name)
         self._files.check_hashes(self._files.files)
-        _inventory.verify(self.name, _inventory.entries_of(self._files))
 
     def close(self) -> None:
         """Let go of the mappings. Each is unmapped when its last view or array is gone."""

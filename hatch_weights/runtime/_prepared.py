@@ -20,13 +20,13 @@ from ._entry import Entry
 from ._files import ModelFiles
 from ._graph import file_of
 from ._key import RECIPE, cpu_key, runtime_key, settings_key
-from ._options import Constructor, Options
+from ._message import Message
+from ._options import DATA_FOLDER, Constructor, Options
 from ._shared import cache, manifest, memory
 from ._shared.disk import below, is_in_memory
 from ._shared.errors import CacheUnavailableError, WeightsError, short_cause, warn_once
 from ._shared.manifest import fingerprint
-from ._source import Locator, Patch, Source, is_at_least, patched, sample_of
-from ._store import Span
+from ._source import Locator, Source, installed_sample, is_at_least, with_real_locations
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession  # type: ignore[import-untyped, unused-ignore]
@@ -64,12 +64,10 @@ class Outcome(TypedDict, total=False):
     data: dict[str, str]  # That of each data file of that graph, by its location.
     cpu: str | None  # The only CPUs that this outcome holds for, unless it holds for all.
     # If the graph is prepared:
-    is_shared: bool  # False if a session on it is mostly private even so.
+    is_private: bool  # Whether a session on it is mostly private even so.
     shared_bytes: int
-    rewritten: list[str]  # The source's initializers that the optimizer merged or renamed.
-    installed: dict[str, list[tuple[int, int]]]  # The weights that stay in the model's data files.
-    sample: str  # As `sample_of` gave it for those.
-    patches: list[Patch]
+    rewritten: list[str]  # The source's initializers that the optimizer may have merged.
+    sample: str  # As `installed_sample` gave it.
     # If it was refused:
     reason: str
     memory: int | None  # If memory was the cause: how much must be available to try again.
@@ -159,7 +157,13 @@ class Preparation:
         data = below(found.entry.folder, data_name)
 
         def load() -> InferenceSession:
-            source = _source_of(found, model, Locator(model, graph, [data]), data.name)
+            encoded = below(found.entry.folder, found.name).read_bytes()
+            source = Source(encoded, {DATA_FOLDER: str(data.resolve().parent)})
+            if model.data:  # Otherwise all its weights are in the entry, where it names them.
+                locator = Locator(model, graph, [data])
+                source = with_real_locations(Message.parse(encoded), locator.span)
+                if installed_sample(source, data) != found.outcome["sample"]:
+                    model.check_hashes(model.data)
             as_it_is = {**attributes, "graph_optimization_level": 0}
             return self.options.create(source.model, construct, source.entries, as_it_is)
 
@@ -272,26 +276,12 @@ class Preparation:
         title = f"Model {self.model.name!r}: {graph}"
         if "reason" in outcome:
             warn_once(f"{title} is left unprepared. {outcome['reason']}")
-        elif not outcome["is_shared"]:
+        elif outcome["is_private"]:
             warn_once(
                 f"{title} mostly holds memory that processes cannot share, since onnxruntime does "
                 "not save the packed form of all its weights. Quantized convolutions are the "
                 "usual cause."
             )
-
-
-def _source_of(found: Found, model: ModelFiles, locator: Locator, data_name: str) -> Source:
-    """The prepared graph, changed to name the files where they are now."""
-    outcome = found.outcome
-    files = {location: locator.file(location) for location in (data_name, *outcome["installed"])}
-    installed = (
-        Span(files[location].path, files[location].offset + offset, size)
-        for location, places in outcome["installed"].items()
-        for offset, size in places
-    )
-    if sample_of(installed) != outcome["sample"]:
-        model.check_hashes(model.data)
-    return patched(below(found.entry.folder, found.name).read_bytes(), outcome["patches"], files)
 
 
 def _builder() -> Callable[..., None]:

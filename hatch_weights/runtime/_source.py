@@ -4,10 +4,9 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from itertools import groupby
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ._copies import copy_to_cache, span_of
 from ._files import ModelFiles
@@ -17,15 +16,9 @@ from ._options import DATA_FOLDER
 from ._shared import onnx
 from ._shared.disk import below
 from ._shared.errors import CacheUnavailableError
-from ._shared.wire import delimited
 from ._store import Archive, Span
 
 _SAMPLE = 256
-
-# A field of a prepared graph that changes with the place of the files: its tag, its start, the
-# start of its value, its end, and the patches inside it. An `external_data` entry has none of
-# those, but a location, and an offset if it is the entry for that.
-Patch = tuple[int, int, int, int, list[Any], str, int | None]
 
 
 class Source(NamedTuple):
@@ -57,9 +50,6 @@ class Locator:
     def span(self, tensor: ExternalTensor) -> Span:
         file = self.file(tensor.location)
         return Span(file.path, file.offset + tensor.offset, tensor.size)
-
-    def is_in_data_file(self, tensor: ExternalTensor) -> bool:
-        return file_of(self._graph, tensor.location) in self._model.data
 
 
 def is_at_least(ort: ModuleType, *version: int) -> bool:
@@ -94,52 +84,25 @@ def with_real_locations(
     That reaches data in several folders, inside an archive, and behind symbolic links.
     """
     found = [(tensor, span_of(tensor)) for tensor in external_tensors(model)]
-    locations, entries = _from_one_folder({span.path for _, span in found}, are_absolute)
+    paths = {span.path for _, span in found}
+    root = os.path.commonpath([path.parent for path in paths]) if paths and not are_absolute else ""
+    locations = {path: (path.relative_to(root) if root else path).as_posix() for path in paths}
     for tensor, (path, offset, size) in found:
         point_to(tensor.message, locations[path], offset, size, tensor.entries)
+    entries = {DATA_FOLDER: root} if root else {}
     return Source(model.encode(), entries, frozenset(span for _, span in found))
 
 
-def patched(graph: bytes, patches: list[Patch], files: dict[str, Span]) -> Source:
-    """Do what `with_real_locations` does, without parsing the graph. `files` is by location."""
-    locations, entries = _from_one_folder({file.path for file in files.values()})
-
-    def message(position: int, end: int, patches: list[Patch]) -> bytes:
-        pieces: list[bytes] = []
-        for tag, start, value, stop, inner, location, offset in patches:
-            if inner:
-                body = message(value, stop, inner)
-            elif offset is None:
-                body = onnx.entry(("location", locations[files[location].path]))
-            else:
-                body = onnx.entry(("offset", str(files[location].offset + offset)))
-            pieces += graph[position:start], delimited(tag, body)
-            position = stop
-        return b"".join([*pieces, graph[position:end]])
-
-    return Source(message(0, len(graph), patches), entries)
-
-
-def _from_one_folder(
-    paths: set[Path], are_absolute: bool = False
-) -> tuple[dict[Path, str], dict[str, str]]:
-    """The location of each of these files, and the config entry that says where they start."""
-    root = os.path.commonpath([path.parent for path in paths]) if paths and not are_absolute else ""
-    locations = {path: (path.relative_to(root) if root else path).as_posix() for path in paths}
-    return locations, {DATA_FOLDER: root} if root else {}
-
-
-def sample_of(spans: Iterable[Span]) -> str:
-    """A hash of the first bytes of each weight, whatever their order and place.
+def installed_sample(prepared: Source, entry_data: Path) -> str:
+    """A hash of the first bytes of each weight that a prepared graph reads outside its entry.
 
     It shows at little cost that the installed data is another model's, although the manifest has
     not changed, as happens halfway through an upgrade that overwrites files.
     """
     samples = []
-    by_file = sorted(spans, key=lambda span: str(span.path))
-    for path, group in groupby(by_file, lambda span: span.path):
+    for path in {span.path for span in prepared.spans} - {entry_data.resolve()}:
         with path.open("rb", buffering=0) as file:
-            for span in group:
+            for span in (span for span in prepared.spans if span.path == path):
                 file.seek(span.offset)
                 samples.append(file.read(min(span.size, _SAMPLE)))
     return hashlib.sha256(b"".join(sorted(samples))).hexdigest()

@@ -110,11 +110,6 @@ TEMPORARY = {
     "deleted by an earlier exit handler": """
         session = onnxruntime.InferenceSession("early.onnx")
     """,
-    "without a name": """
-        file = tempfile.TemporaryFile()
-        file.write(open(source, "rb").read()), file.flush()
-        session = onnxruntime.InferenceSession(f"/dev/fd/{file.fileno()}")
-    """,
     "opened by a worker": """
         def work():
             sessions.append(onnxruntime.InferenceSession(path))

@@ -109,6 +109,24 @@ def test_an_initializer_that_the_caller_adds_replaces_the_prepared_one(site, pro
     assert models.run(site.load("big").session("prepared")) == expected
 
 
+@pytest.mark.parametrize("name", ["first", "second"])
+def test_an_added_initializer_does_not_replace_the_equal_one_merged_with_it(name, install):
+    nodes = [
+        models.node("Add", ["x", "first"], ["a"]),
+        models.node("Sin", ["a"], ["b"]),
+        models.node("Add", ["b", "second"], ["c"]),
+        models.node("MatMul", ["c", "w"], ["y"]),
+    ]
+    twins = [models.tensor(each, [2], np.float32) for each in ("first", "second")]
+    weight = models.tensor("w", models.floats(64, 64))
+    model = install({"m.onnx": models.model(nodes, [*twins, weight], x=(3, 64))}).load("m")
+    options = onnxruntime.SessionOptions()
+    three = onnxruntime.OrtValue.ortvalue_from_numpy(np.float32([3]))
+    options.add_initializer(name, three)
+    wanted = models.run(onnxruntime.InferenceSession(model.path, options))
+    assert is_close(models.run(model.session(options=options)), wanted)
+
+
 def test_auto_is_plain_for_small_inline_models(site, entries):
     assert entry(site.load("small").session(), "session.disable_prepacking") is None
     assert entries() == []

@@ -41,7 +41,7 @@ class Batch(NamedTuple):
 
 
 class Batches:
-    """Takes a model apart, to make graphs that each have only some of its weights."""
+    """Takes a model apart for good, to make graphs that each have only some of its weights."""
 
     def __init__(self, model: Message, data: DataFile) -> None:
         self._data = data
@@ -53,7 +53,9 @@ class Batches:
         self.weights = {t.name: t for weights in self._homes.values() for t in weights}
         self._large = {name for name, weight in self.weights.items() if weight.size >= SMALL}
         self._model, self._nodes = model, self._main.all(onnx.GRAPH_NODE)
-        self._ends = self._main.all(onnx.GRAPH_INPUT), self._main.all(onnx.GRAPH_OUTPUT)
+        self._input_values = self._main.all(onnx.GRAPH_INPUT)
+        # Only a node with subgraphs differs between batches, so the others are encoded once.
+        self._encoded = {node: node.encode() for node in self._nodes if not node.own_graphs()}
         self._inputs = set(value_names(self._main, onnx.GRAPH_INPUT))
         self._keep_only(set())  # So that a node's uses include those of its subgraphs' weights.
         self._uses = {node: uses_in(node) for node in self._nodes}
@@ -64,7 +66,7 @@ class Batches:
                 self._readers[use.name].append((node, use))
         self.all = list(self._divide())
 
-    def graph(self, batch: Batch) -> Message:
+    def graph(self, batch: Batch) -> bytes:
         """The nodes that lead up to a batch. Other large weights become inputs, and go unpacked."""
         nodes, absent = self._with_ancestors(batch.nodes), self._large - batch.present
         read = {use.name for node in nodes for use in self._uses[node]}
@@ -72,25 +74,15 @@ class Batches:
         inputs = (onnx.value_info(t.name, t.data_type, t.shape) for t in stand_ins)
         output = encode_fields((onnx.VALUE_NAME, max(nodes[-1].texts(onnx.NODE_OUTPUT))))
         self._keep_only((read | self._inputs) - absent)
-        self._main.set(onnx.GRAPH_NODE, *nodes)
-        self._main.set(onnx.GRAPH_INPUT, *self._ends[0], *inputs)
+        self._main.set(onnx.GRAPH_NODE, *(self._encoded.get(node, node) for node in nodes))
+        self._main.set(onnx.GRAPH_INPUT, *self._input_values, *inputs)
         self._main.set(onnx.GRAPH_OUTPUT, output)
-        return Message.parse(self._model.encode())
-
-    def whole_graph(self) -> bytes:
-        """The graph with all its weights, and with a list of the forms that were stored."""
-        self._keep_only(set(self.weights))
-        self._main.set(onnx.GRAPH_NODE, *self._nodes)
-        self._main.set(onnx.GRAPH_INPUT, *self._ends[0])
-        self._main.set(onnx.GRAPH_OUTPUT, *self._ends[1])
-        if self._forms:
-            self._list_forms()
         return self._model.encode()
 
-    def store_forms(self, batch: Batch, saved: Message, file: Path) -> None:
-        """Move the forms that onnxruntime saved for a batch from its file into the data file."""
-        found = {}
-        for tensor in external_tensors(saved, _PACKED.encode()):
+    def store_forms(self, batch: Batch, saved: Path) -> None:
+        """Move the forms of a batch into the data file, from the graph that onnxruntime saved."""
+        found, file = {}, saved.with_suffix(".data")
+        for tensor in external_tensors(Message.parse(saved.read_bytes()), _PACKED.encode()):
             if tensor.name in batch.packed or tensor.name not in self._large:
                 entries = tensor.entries.items()
                 for key, *parts in (v.split("|") for k, v in entries if k.startswith(_PACKED)):
@@ -102,6 +94,8 @@ class Batches:
                 parts = [f"{self._data.add(Span(file, at, size))};{size};0" for at, size in ranges]
                 self._forms[key] = "|".join([key, *parts])
                 os.truncate(file, min(ranges)[0])  # So that the disk never holds both copies.
+        saved.unlink()
+        file.unlink(missing_ok=True)
 
     @property
     def are_forms_certain(self) -> bool:
@@ -122,21 +116,21 @@ class Batches:
             graph.remove(onnx.GRAPH_INITIALIZER, (weight.message for weight in weights))
             graph.add(onnx.GRAPH_INITIALIZER, *(t.message for t in weights if t.name in names))
 
-    def _list_forms(self) -> None:
-        """Add a tensor that lists the forms, since they must lie in that tensor's own file.
+    def list_of_forms(self) -> bytes:
+        """A piece of graph with a tensor that lists the forms. They must lie in that tensor's file.
 
         onnxruntime drops a tensor that nothing reads, so this one gets a node that is never folded.
         """
+        if not self._forms:
+            return b""
         name = self._data.path.name
         fields = (onnx.DIMS, 16), (onnx.DATA_TYPE, onnx.FLOAT), (onnx.TENSOR_NAME, name)
         tensor = Message.parse(encode_fields(*fields), "Tensor")
         listed = {f"{_PACKED}{n}": form for n, form in enumerate(sorted(self._forms.values()))}
         point_to(tensor, name, *self._data.append([bytes(64)])[1:], listed)
         ends = (onnx.NODE_INPUT, name), (onnx.NODE_OUTPUT, f"{name} is unused")
-        self._main.add(
-            onnx.GRAPH_NODE, encode_fields(*ends, (onnx.NODE_OP_TYPE, "RandomUniformLike"))
-        )
-        self._main.add(onnx.GRAPH_INITIALIZER, tensor)
+        node = encode_fields(*ends, (onnx.NODE_OP_TYPE, "RandomUniformLike"))
+        return encode_fields((onnx.GRAPH_NODE, node), (onnx.GRAPH_INITIALIZER, tensor.encode()))
 
     def _with_ancestors(self, nodes: set[Message]) -> list[Message]:
         """onnxruntime picks a node's kernel by its types, which it infers from the inputs on."""

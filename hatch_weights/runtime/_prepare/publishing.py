@@ -1,22 +1,15 @@
 """Make room for a prepared entry, have its graphs prepared, and publish it with its record."""
 
-import io
-import posixpath
 from pathlib import Path
 from typing import Any
 
 from .. import _entry
-from .._copies import span_of
 from .._files import ModelFiles, ReplacedError
-from .._graph import external_tensors, file_of, read_graph
-from .._message import Message
-from .._prepared import Outcome, Preparation, resource_limits
+from .._prepared import Preparation
 from .._shared import cache, onnx
-from .._shared.disk import below, free_space, is_in_memory
+from .._shared.disk import free_space, is_in_memory
 from .._shared.errors import LOADER, CacheUnavailableError, WeightsError
 from .._shared.manifest import FileEntry, fingerprint
-from .._shared.wire import Reader
-from .._source import Locator, Patch, sample_of
 from .._tensors import tensor_index
 from .steps import prepare_graphs
 
@@ -72,8 +65,6 @@ def _fill(preparation: Preparation, folder: Path) -> tuple[dict[str, FileEntry],
     before = model.confirm(model.weights)
     try:
         files, outcomes = prepare_graphs(preparation, folder, data_name)
-        for graph, outcome in outcomes.items():
-            _complete(outcome, model, graph, folder, data_name)
     except Exception as error:
         model.confirm(model.weights)
         if isinstance(error, OSError | WeightsError | MemoryError):
@@ -90,53 +81,3 @@ def _fill(preparation: Preparation, folder: Path) -> tuple[dict[str, FileEntry],
         "data_name": data_name,
         "graphs": outcomes,
     }
-
-
-def _complete(
-    outcome: Outcome, model: ModelFiles, graph: str, folder: Path, data_name: str
-) -> None:
-    """Add what a later start needs to recognize the graph, and to open it without parsing it."""
-    outcome["source"] = model.hashes[graph]
-    outcome["data"] = {
-        posixpath.relpath(f"/{name}", posixpath.dirname(f"/{graph}")): model.hashes[name]
-        for name in _data_files_of(model, graph)
-    }
-    if "reason" in outcome:
-        outcome["limits"] = resource_limits()
-        return
-    locator = Locator(model, graph, [below(folder, file_of(graph, data_name))])
-    encoded = below(folder, graph).read_bytes()
-    tensors = {locator.span(each): each for each in external_tensors(Message.parse(encoded))}
-    installed = {span: each for span, each in tensors.items() if each.location != data_name}
-    outcome["installed"] = {}
-    for each in installed.values():
-        outcome["installed"].setdefault(each.location, []).append((each.offset, each.size))
-    outcome["sample"] = sample_of(installed)
-    outcome["shared_bytes"] = sum(span.size for span in tensors)
-    # Where all the weights are in the entry, the graph's own location for them will do.
-    outcome["patches"] = _patches(encoded, "Model", 0, len(encoded)) if installed else []
-
-
-def _patches(graph: bytes, kind: str, start: int, end: int) -> list[Patch]:
-    """Find once, for every later start, the fields in a message that say where tensors lie."""
-    reader = Reader(io.BytesIO(graph))
-    fields, patches = list(reader.fields(start, end)), list[Patch]()
-    listed = (field for field in fields if (kind, field[0]) == ("Tensor", onnx.EXTERNAL_DATA))
-    entries = {field: onnx.read_entry(reader, *field[2:]) for field in listed}
-    for field in fields:
-        child, (key, value) = onnx.CHILDREN[kind].get(field[0], ""), entries.get(field, ("", ""))
-        if key in ("location", "offset"):
-            location = dict(entries.values())["location"]
-            patches.append((*field, [], location, int(value) if key == "offset" else None))
-        elif child in ("Tensor", *onnx.TENSOR_HOLDERS):
-            may_have_any = graph.find(b"location", *field[2:]) >= 0
-            if may_have_any and (inner := _patches(graph, child, *field[2:])):
-                patches.append((*field, inner, "", None))
-    return patches
-
-
-def _data_files_of(model: ModelFiles, graph: str) -> list[str]:
-    if len(model.graphs) == 1:
-        return model.data
-    tensors = external_tensors(read_graph(span_of(model, graph), posixpath.basename(graph)))
-    return sorted({file_of(graph, tensor.location) for tensor in tensors} - {graph})

@@ -5,37 +5,54 @@ for the weights that the optimizer left alone, and one new data file for all the
 """
 
 import hashlib
+import math
 import posixpath
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
 from .. import _probe as probe
 from .._child import SAVE_PACKED
-from .._graph import bring_inline, external_tensors, is_weight, point_to, read_graph
+from .._graph import (
+    bring_inline,
+    external_initializers,
+    external_tensors,
+    file_of,
+    is_weight,
+    point_to,
+    read_graph,
+)
 from .._message import Message
 from .._names import initializer_names, uses_by_name
 from .._options import DATA_FOLDER, NO_PREPACKING
-from .._prepared import Outcome, Preparation
+from .._prepared import Outcome, Preparation, resource_limits
 from .._shared import cache, onnx
 from .._shared.disk import BLOCK, below, free_space, remove_folder
 from .._shared.errors import CacheUnavailableError, format_size, short_cause
 from .._shared.manifest import FileEntry
-from .._shared.wire import WireError
-from .._source import Locator, Source, is_at_least, nested_tensors, with_real_locations
+from .._shared.wire import WireError, encode_fields
+from .._source import (
+    Locator,
+    Source,
+    installed_sample,
+    is_at_least,
+    nested_tensors,
+    with_real_locations,
+)
 from .._store import Span
 from .datafile import PAGE, WINDOWS_GRANULE, ContentIndex, DataFile
 from .fixes import UnsoundError, fix_saved_graph
-from .packing import BATCH, Batch, Batches
+from .packing import BATCH, Batches
 from .portability import make_portable
 from .runner import Interface, OrtError, OutOfMemoryError, Runner
 from .transposes import Transposes
 
-RECIPE = 4  # As in `_key.py`. The two differ only if the app was upgraded while it ran.
+RECIPE = 5  # As in `_key.py`. The two differ only if the app was upgraded while it ran.
 _SAVE_DATA_AS = "session.optimized_model_external_initializers_file_name"
 _LEAST_WORTH_A_WARNING = 4 << 20
+
+_Place = tuple[str, int, int]  # The location, offset and size of a weight.
 
 
 def prepare_graphs(
@@ -47,19 +64,20 @@ def prepare_graphs(
     files: dict[str, FileEntry] = {}
     outcomes: dict[str, Outcome] = {}
     # The graphs of one folder share a data file. onnxruntime refuses a location with `..`.
-    names = {graph: posixpath.join(posixpath.dirname(graph), data_name) for graph in model.graphs}
+    data_names = {graph: file_of(graph, data_name) for graph in model.graphs}
     is_coarse = sys.platform == "win32" and not is_at_least(options.ort, 1, 23)
     alignment = WINDOWS_GRANULE if is_coarse else PAGE
-    data = {name: DataFile(below(folder, name), alignment) for name in names.values()}
-    packed: set[Span] = set()  # Graphs may share weights, whose forms are then stored once.
+    data = {name: DataFile(below(folder, name), alignment) for name in data_names.values()}
+    packed: set[_Place] = set()  # Graphs may share weights, whose forms are then stored once.
     with closing(Runner(options, scratch)) as runner:
         model.check_before_preparing()  # Meanwhile the child imports onnxruntime.
-        for graph, name in names.items():
+        for graph, name in data_names.items():
             preparer = _GraphPreparer(preparation, graph, runner, data[name], packed)
+            outcomes[graph] = preparer.outcome
             try:
-                encoded, outcomes[graph] = preparer.prepare()
+                encoded = preparer.prepare()
             except (OutOfMemoryError, OrtError, UnsoundError, WireError) as error:
-                outcomes[graph] = preparer.refusal(error)
+                preparer.refuse(error)
             else:
                 below(folder, graph).write_bytes(encoded)
                 files[graph] = {"size": len(encoded), "sha256": hashlib.sha256(encoded).hexdigest()}
@@ -80,10 +98,10 @@ class _GraphPreparer:
         graph: str,
         runner: Runner,
         data: DataFile,
-        packed: set[Span],
+        packed: set[_Place],
     ) -> None:
-        self._name = posixpath.basename(graph)
-        self._options, self._cpu = preparation.options, preparation.cpu
+        self._model, self._options, self._graph = preparation.model, preparation.options, graph
+        self.outcome = Outcome(source=self._model.hashes[graph], data={}, cpu=preparation.cpu)
         self._runner = runner
         self._scratch = runner.scratch
         self._data = data
@@ -94,8 +112,9 @@ class _GraphPreparer:
         self._temporary = DataFile(self._scratch / f"{data.path.name}.tmp")
         self._locator = Locator(preparation.model, graph, [data.path, self._temporary.path])
 
-    def prepare(self) -> tuple[bytes, Outcome]:
-        source = read_graph(self._locator.file(self._name), self._name)
+    def prepare(self) -> bytes:
+        name = posixpath.basename(self._graph)
+        source = read_graph(self._locator.file(name), name)
         source_names, installed = _all_initializer_names(source), self._installed_weights(source)
 
         transposes = Transposes(self._temporary)
@@ -107,20 +126,23 @@ class _GraphPreparer:
         fix_saved_graph(model, source, {name for name, *_ in interface["inputs"]})
         transposes.unfold(model, spans)
         self._store_tensors(model, spans, installed)
-        rewritten = sorted(source_names - _all_initializer_names(model))
-        cpu = None if make_portable(model, source, self._options.entries) else self._cpu
+        self.outcome["rewritten"] = sorted(source_names - _unmergeable_names(model))
+        is_portable = make_portable(model, source, self._options.entries)
 
-        batches = Batches(model, self._data)
-        if self._options.packs_weights:
-            self._pack(batches)
-        encoded = batches.whole_graph()
-        is_shared = self._validate(encoded, interface, packs=not batches.are_forms_certain)
-        return encoded, Outcome(cpu=cpu, is_shared=is_shared, rewritten=rewritten)
+        encoded = _with_weights_last(model)
+        forms, are_forms_certain = self._pack(model)
+        encoded += encode_fields((onnx.MODEL_GRAPH, forms))
+        self._validate(encoded, interface, packs=not are_forms_certain)
+        if is_portable:
+            self.outcome["cpu"] = None
+        return encoded
 
-    def refusal(self, error: Exception) -> Outcome:
-        """Why the graph is refused, to be remembered. Raises if the model is not the cause."""
+    def refuse(self, error: Exception) -> None:
+        """Note why the graph is refused, to be remembered. Raises if the model is not the cause."""
+        self.outcome["limits"] = resource_limits()
         if isinstance(error, OutOfMemoryError):
-            return Outcome(cpu=self._cpu, reason=str(error), memory=error.needed)
+            self.outcome.update({"reason": str(error), "memory": error.needed})
+            return
         # onnxruntime does not pass on the OSError behind a failed save. So provoke it again, with
         # a little more space and a few more descriptors than a save needs.
         with ExitStack() as files:
@@ -133,7 +155,7 @@ class _GraphPreparer:
         except OrtError:
             raise CacheUnavailableError(f"{reason} Check the limits of this process.") from None
         fix = "Check its custom operators and the limits of this process, or try a later version."
-        return Outcome(cpu=self._cpu, reason=f"{reason} {fix}", memory=None)
+        self.outcome.update({"reason": f"{reason} {fix}", "memory": None})
 
     def _installed_weights(self, source: Message) -> ContentIndex[tuple[str, int]]:
         """The location and offset of each weight that can stay where it is installed.
@@ -142,8 +164,11 @@ class _GraphPreparer:
         under a live session, which a stock session survives.
         """
         found = ContentIndex[tuple[str, int]]()
-        for tensor in filter(self._locator.is_in_data_file, external_tensors(source)):
-            found.add(self._locator.span(tensor), (tensor.location, tensor.offset))
+        for tensor in external_tensors(source):
+            if (file := file_of(self._graph, tensor.location)) != self._graph:
+                self.outcome["data"][tensor.location] = self._model.hashes[file]
+            if file in self._model.data:
+                found.add(self._locator.span(tensor), (tensor.location, tensor.offset))
         return found
 
     def _copy_hard_linked_nested_tensors(self, source: Message) -> None:
@@ -191,34 +216,31 @@ class _GraphPreparer:
         for path in (self._temporary.path, *self._scratch.glob("saved.*")):
             path.unlink()
 
-    def _pack(self, batches: Batches) -> None:
-        """Have onnxruntime save each batch's packed forms while those of the last are stored."""
-
-        def store(batch: Batch, saved: Path) -> None:
-            data = saved.with_suffix(".data")
-            batches.store_forms(batch, read_graph(Span.whole(saved), saved.name), data)
-            saved.unlink()
-            data.unlink(missing_ok=True)
-
-        weights = (batches.weights[name] for batch in batches.all for name in batch.packed)
-        new = set(map(self._locator.span, weights)) - self._packed
-        largest = max((batches.size_of(batch.present) for batch in batches.all), default=0)
-        self._require_disk(sum(span.size for span in new) + 2 * largest)
+    def _pack(self, model: Message) -> tuple[bytes, bool]:
+        """Store the packed forms. Gives their list, and whether they are certain to load."""
+        whole = with_real_locations(model, self._locator.span)
+        batches = Batches(model, self._data)
+        todo = batches.all if self._options.packs_weights else []
+        weights = (batches.weights[name] for batch in todo for name in batch.packed)
+        new = {(each.location, each.offset, each.size) for each in weights} - self._packed
+        largest = max((batches.size_of(batch.present) for batch in todo), default=0)
+        self._require_disk(sum(size for _, _, size in new) + 2 * largest)
         self._packed |= new
-        store_last: Callable[[], None] | None = None
-        for number, batch in enumerate(batches.all):
+        store_last = None  # The forms of one batch are stored while the child packs the next.
+        for number, batch in enumerate(todo):
             saved = self._scratch / f"saved.{number}.onnx"
-            opened = with_real_locations(batches.graph(batch), self._locator.span)
-            needed = _working_memory(opened, batches.size_of(batch.present))
+            opened = Source(batches.graph(batch), whole.entries)
+            needed = _working_memory(opened) + 2 * batches.size_of(batch.present)
             entries = {SAVE_PACKED: "1", _SAVE_DATA_AS: saved.with_suffix(".data").name}
             attributes = {"optimized_model_filepath": str(saved), "graph_optimization_level": 0}
             self._runner.open(opened, needed, entries, attributes, meanwhile=store_last)
-            store_last = partial(store, batch, saved)
+            store_last = partial(batches.store_forms, batch, saved)
         if store_last:
             store_last()
+        return batches.list_of_forms(), batches.are_forms_certain
 
-    def _validate(self, encoded: bytes, wanted: Interface, *, packs: bool) -> bool:
-        """Load the result with optimization on, as a library would. Tells whether it is shared."""
+    def _validate(self, encoded: bytes, wanted: Interface, *, packs: bool) -> None:
+        """Load the result with optimization on, as a library would, and note what it shares."""
         prepared = with_real_locations(Message.parse(encoded), self._locator.span)
         entries = {} if packs else {NO_PREPACKING: "1"}
         opened = self._runner.open(prepared, _working_memory(prepared), entries)
@@ -227,7 +249,9 @@ class _GraphPreparer:
                 names = [[name for name, *_ in side] for side in (found, values)]
                 raise UnsoundError(f"its {kind} come back as {names[0]} instead of {names[1]}")
         weights = sum(span.size for span in prepared.spans)
-        return not packs or opened["private"] <= max(weights // 2, _LEAST_WORTH_A_WARNING)
+        is_private = packs and opened["private"] > max(weights // 2, _LEAST_WORTH_A_WARNING)
+        sample = installed_sample(prepared, self._data.path)
+        self.outcome.update({"is_private": is_private, "shared_bytes": weights, "sample": sample})
 
     def _require_disk(self, size: int) -> None:
         if (free := free_space(self._scratch)) < size + BLOCK:
@@ -241,10 +265,27 @@ def _all_initializer_names(model: Message) -> set[str]:
     return set().union(*map(initializer_names, model.main_graph().graphs()))
 
 
-def _working_memory(source: Source, batch: int = BATCH) -> int:
+def _unmergeable_names(model: Message) -> set[str]:
+    """The optimizer merges equal initializers of up to 8 values, under the name of one of them."""
+    tensors = (t for g in model.main_graph().graphs() for t in g.all(onnx.GRAPH_INITIALIZER))
+    return {t.text(onnx.TENSOR_NAME) for t in tensors if math.prod(t.numbers(onnx.DIMS)) > 8}
+
+
+def _with_weights_last(model: Message) -> bytes:
+    """Encode the graph in two pieces, which protobuf joins. A start then edits only the second."""
+    main = model.main_graph()
+    weights = [tensor.message for tensor in external_initializers(main)]
+    main.remove(onnx.GRAPH_INITIALIZER, weights)
+    piece = encode_fields(*((onnx.GRAPH_INITIALIZER, weight.encode()) for weight in weights))
+    encoded = model.encode() + encode_fields((onnx.MODEL_GRAPH, piece))
+    main.add(onnx.GRAPH_INITIALIZER, *weights)
+    return encoded
+
+
+def _working_memory(source: Source) -> int:
     """Room for a batch and for one more tensor, which onnxruntime holds while it packs or saves."""
     sizes = [span.size for span in source.spans]
-    return 2 * max([min(sum(sizes), batch), *sizes]) + 20 * len(source.model)
+    return 2 * max([min(sum(sizes), BATCH), *sizes]) + 20 * len(source.model)
 
 
 def _bytes_likely_rewritten(model: Message) -> int:
