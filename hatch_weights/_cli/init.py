@@ -88,13 +88,14 @@ def _project_folders(root: Path, workspace: Workspace | None) -> list[Path]:
 
 
 def _list_models(setup: _Setup, pyproject: Pyproject) -> tuple[Config, list[Path]]:
-    """Plan a models.yaml unless there is one. Returns it, and the files that it newly lists."""
+    """Plan a models.yaml unless there is one. Returns it, and the files that it lists."""
     root, workspace, file = pyproject.root, setup.workspace, config_file(pyproject.settings or {})
     path = root / file
     if os.path.lexists(path):
         setup.lines.append(f"{setup.shown(path)} exists, and is left as it is.")
         with suppress(WeightsError):  # The build will say what is wrong with it.
-            return pyproject.project().config, []
+            project = pyproject.project()
+            return project.config, [project.locate(each.address) for each in project.config.sources]
         return Config((), Policy(), file), []
     found = discover(root, _file_rules(pyproject))
     if workspace:
@@ -108,7 +109,7 @@ def _list_models(setup: _Setup, pyproject: Pyproject) -> tuple[Config, list[Path
     setup.models += [setup.shown(model.path) for model in models]
 
     files = [file for model in models for file in model.files]
-    listed = list(map(setup.shown, files)) or ["no models, because none were found"]
+    listed = list(map(setup.shown, files)) or ["no models"]
     setup.lines += [f"Wrote {setup.shown(path)} with:", *(f"  {name}" for name in listed)]
     if others := [setup.shown(file) for model in found for file in model.left_out]:
         if len(others) > _MOST_NAMED + 1:
@@ -135,9 +136,15 @@ def _file_rules(pyproject: Pyproject) -> FileRules:
         return packages.member_for(file) is not None if selected else is_in_a_package(root, file)
 
     def is_excluded(file: Path) -> bool:
-        return file not in shipped and any(
-            spec.match_file(file.relative_to(root)) for spec in specs
-        )
+        if file in shipped:
+            return False
+        name = os.path.relpath(file, root)
+        if any(spec.match_file(name) for spec in specs):
+            return True
+        # Hatch also leaves out a package's file that `include` passes over, or that git ignores.
+        # Only the first is a choice about the release, since git often ignores models for size.
+        is_in_wheel_package = packages.member_for(file) is not None
+        return is_in_wheel_package and not pyproject.builder.config.path_is_excluded(name)
 
     return FileRules(is_packaged, is_excluded, ignored)
 

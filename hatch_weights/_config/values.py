@@ -1,7 +1,9 @@
 """Read single values as people write them. Each reader raises ValueError with the fix."""
 
+import ipaddress
 import keyword
 import re
+from decimal import Decimal
 from typing import Literal, NamedTuple
 from urllib.parse import unquote, urlsplit
 
@@ -10,8 +12,8 @@ from . import names, urls
 from .alignment import ALIGNMENTS
 
 _SIZE = re.compile(
-    r"(?i)\+?(?P<whole>\d{1,3}(?:[, ]\d{3}){2,}|\d[\d_]{0,24})?(?:\.(?P<fraction>\d{0,18}))?"
-    r"(?:e\+?(?P<exponent>\d{1,2}))?\s*(?:(?P<prefix>[kmgt])(?P<binary>i)?)?(?:b|bytes?)?"
+    r"(?i)\+?(?=\.?\d)(?P<number>(?:\d{1,3}(?:[, ]\d{3}){2,}|\d[\d_]{0,24})?(?:\.\d{0,18})?"
+    r"(?:e\+?\d{1,2})?)\s*(?:(?P<prefix>[kmgt])(?P<binary>i)?)?(?:b|bytes?)?"
 )
 _HUB = re.compile(
     r"hf://(?:(?P<kind>models|datasets|spaces)/)?(?P<repo>[\w.-]+/[\w.-]+)"
@@ -24,20 +26,16 @@ _RESERVED_NAMES = {manifest.NAME, "py.typed"}
 def size(text: str, *, always_binary: bool = False) -> int:
     """A number of bytes, from text such as 100MB or 1.5MiB."""
     match = _SIZE.fullmatch(" ".join(text.split()))
-    if not match or not (match["whole"] or match["fraction"]):
+    if not match:
         raise ValueError(
             f"{text[:40]!r} is not a size. Write it like 100MB (MB is 10^6 bytes) or 1.5MiB "
             "(MiB is 2^20), with a dot for decimals and no commas."
         )
-    fraction = match["fraction"] or ""
-    digits = int(re.sub(r"[_, ]", "", match["whole"] or "0") + fraction)
+    number = Decimal(re.sub(r"[_, ]", "", match["number"]))
     power = "kmgt".index(match["prefix"].lower()) + 1 if match["prefix"] else 0
-    base = 1024 if match["binary"] or always_binary else 1000
-    scale = int(base**power * 10 ** int(match["exponent"] or 0))
-    count, rest = divmod(digits * scale, int(10 ** len(fraction)))
-    if rest and scale == 1:
+    if not power and number != int(number):
         raise ValueError(f"{text!r} is not a whole number of bytes. Add a unit, such as MB.")
-    return count
+    return int(number * (1024 if match["binary"] or always_binary else 1000) ** power)
 
 
 def positive_size(text: str) -> int:
@@ -214,8 +212,6 @@ def _check_url(text: str) -> None:
 
 
 def _is_loopback(host: str) -> bool:
-    import ipaddress
-
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -1,7 +1,4 @@
-"""What pyproject.toml and hatch.toml say: the hook's settings, the app's name and its files.
-
-A build reads its project before it imports the planner, so this module imports little at first.
-"""
+"""What pyproject.toml and hatch.toml say: the hook's settings, the app's name and its files."""
 
 from __future__ import annotations
 
@@ -10,16 +7,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from hatchling.builders.wheel import WheelBuilder
+
+from .._archive.reading import BaseWheel
 from .._config import paths
 from .._config.load import DEFAULT_FILE, load_config
 from .._config.names import project_name
 from .._release.project import Project
 from ..runtime._shared.errors import WeightsError, suggestion
-
-if TYPE_CHECKING:
-    from .._archive.reading import BaseWheel
+from . import selection
 
 TABLE = "[tool.hatch.build.hooks.weights]"
 BACKEND = "hatchling.build"
@@ -85,8 +83,6 @@ class Pyproject:
     @classmethod
     def at(cls, root: Path) -> Pyproject:
         """Read a folder's build configuration."""
-        from hatchling.builders.wheel import WheelBuilder
-
         if not any((root / name).is_file() for name in PROJECT_FILES):
             raise WeightsError(f"{root} has no pyproject.toml. Run this in the app's folder.")
         has_file = (root / "pyproject.toml").is_file()  # Hatchling would look further up.
@@ -104,15 +100,11 @@ class Pyproject:
 
     def selected_files(self) -> dict[str, Path]:
         """The files that Hatchling would put in the wheel, by their names in the wheel."""
-        from . import selection
-
         with reporting_errors(self.root):
             return selection.selected_files(self.builder)
 
     def base_wheel(self) -> BaseWheel:
         """The wheel that Hatchling would make, without running any hook."""
-        from . import selection
-
         with reporting_errors(self.root):
             return selection.base_wheel(self.builder)
 
@@ -140,9 +132,8 @@ def reporting_errors(root: Path) -> Iterator[None]:
         yield
     except (ValueError, TypeError, AttributeError, OSError) as error:  # Hatchling raises all four.
         path = root / "pyproject.toml"
+        fix = "Save it as UTF-8" if isinstance(error, UnicodeError) else "Correct it"
+        problem = f"{path}: {error}. {fix}."
         if path.is_file() and json.detect_encoding(path.read_bytes()) != "utf-8":
-            raise WeightsError(
-                f"{path} starts with a byte order mark (BOM), which Hatchling cannot read. Save "
-                "it as UTF-8 without a BOM."
-            ) from None
-        raise WeightsError(f"{path}: {error}. Correct it.") from None
+            problem = f"{path} starts with a byte order mark. Save it as UTF-8 without a BOM."
+        raise WeightsError(problem) from None

@@ -197,6 +197,13 @@ def test_what_hatch_excludes_is_passed_over(table, cli, fresh):
     assert cli("init", fresh.root, "--json").models == ["my_app/m.onnx"]
 
 
+def test_so_is_a_model_of_the_package_that_hatchs_include_does_not_name(cli, fresh):
+    for name in ("my_app/m.onnx", "my_app/internal.onnx"):
+        models.save(models.mlp(4, 4), fresh.root / name)
+    fresh.append("pyproject.toml", "[tool.hatch.build]\ninclude = ['my_app/*.py', 'm.onnx']\n")
+    assert cli("init", fresh.root, "--json").models == ["my_app/m.onnx"]
+
+
 def test_a_hook_on_the_wheel_alone_is_given_to_the_sdist_too(cli, fresh):
     models.save(models.mlp(4, 4), fresh.root / "m.onnx")
     fresh.write(".gitignore", "*.onnx\n")
@@ -227,6 +234,11 @@ def test_the_backend_is_switched_where_that_ships_the_same_files(without_hatchli
     assert {"my_app/__init__.py", "my_app/vad.onnx"} <= members(app.wheel()).keys()
     assert "notes.txt" not in names_in(app.sdist())
     assert cli("init", app.root, "--json").written == []
+
+
+def test_it_is_also_switched_where_models_yaml_lists_the_ignored_model(without_hatchling, cli):
+    without_hatchling.write("models.yaml", "models: {vad: src/my_app/vad.onnx}")
+    assert "Switched from" in cli("init", without_hatchling.root)
 
 
 def test_the_backend_stays_where_hatchling_would_lose_a_file(without_hatchling, cli):
