@@ -44,7 +44,7 @@ def rebuild_unless_watched(project: Project) -> None:
     uv reads them before the build, so a newer ctime on pyproject.toml makes this build stale.
     """
     root = project.folder.root.resolve()
-    if "UV" not in os.environ or project.folder.is_sdist:  # uv sets that for what it runs.
+    if project.folder.is_sdist:
         return
     local = [Path(os.path.abspath(root / path)) for path in _local_paths(project)]
     paths = (each for path in local for each in (path, *(path.rglob("*") if path.is_dir() else ())))
