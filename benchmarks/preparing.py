@@ -81,7 +81,9 @@ def _measure(title: str, path: Path, cache_limit: float) -> list[str]:
             shutil.rmtree(scratch.cache, ignore_errors=True)
             os.sync()  # So that no start pays for the writes of the one before.
             stocks.append(run_once(scratch.stock_job(installed, dict.fromkeys(installed))))
-            firsts.append(run_once(scratch.preparing_job(MODEL)))
+            firsts.append(
+                run_once(scratch.packaged_job(MODEL, "prepared", dict.fromkeys(installed)))
+            )
         cache = size_on_disk(scratch.cache)
         size = sum(model.files[name].size for name in (*model.graphs, *model.data))
         largest = max(t.size for graph in model.resolved.graphs.values() for t in graph.tensors)

@@ -1,10 +1,8 @@
 """Plan a conversion: every byte of the output is decided here, and none is written."""
 
-from __future__ import annotations
-
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
 from .._archive.content import Content, Extent, Piece, PieceReader, Zeros, size_of
@@ -60,6 +58,43 @@ class Conversion:
         return {**self.graphs, **self.data}
 
 
+def shard_name(graph_name: str, index: int) -> str:
+    """The name of one of a graph's data files, counted from 0."""
+    return f"{graph_name}.data.{index}" if index else f"{graph_name}.data"
+
+
+def alignment_of(size: int, least: int) -> int:
+    """The boundary at which a tensor of this size starts."""
+    return max(least, LARGE_ALIGNMENT) if size >= LARGE_TENSOR else least
+
+
+class Allocator:
+    """Hands out places in the order asked, so that the weights are paged in sequentially."""
+
+    def __init__(self, graph_name: str, settings: LayoutSettings) -> None:
+        self._graph_name, self._settings = graph_name, settings
+        self._current = shard_name(graph_name, 0)
+        self._places: dict[Hashable, Reference] = {}
+        self.sizes = {self._current: 0}
+        self.padding = self.duplicates = 0
+
+    def place(self, size: int, identity: Hashable) -> tuple[Reference, int | None]:
+        """A tensor's place, and the padding before it unless an equal tensor is already there."""
+        if identity in self._places:
+            self.duplicates += size
+            return self._places[identity], None
+        end = self.sizes[self._current]
+        padding = -end % alignment_of(size, self._settings.alignment)
+        limit = self._settings.shard_size
+        if end and limit and end + padding + size > limit:
+            self._current = shard_name(self._graph_name, len(self.sizes))
+            end = padding = 0
+        self.sizes[self._current] = end + padding + size
+        self.padding += padding
+        self._places[identity] = Reference(self._current, end + padding)
+        return self._places[identity], padding
+
+
 def plan_conversion(
     models: Mapping[str, ScannedModel],
     stem: str,
@@ -68,43 +103,30 @@ def plan_conversion(
     nested_inline: bool = False,
 ) -> Conversion:
     """Convert graphs that lie side by side, given by file name. They share `<stem>.data`."""
-    inline: dict[str, dict[Tensor, str]] = {name: {} for name in models}
-    moving: list[tuple[Tensor, Piece]] = []
+    inline: dict[str, dict[Tensor, str]] = {}
+    moving: dict[Tensor, Piece] = {}
     for name, model in models.items():
         placement = Placement(model, settings.min_tensor_size, nested_inline=nested_inline)
-        for tensor in model.tensors:
-            if reason := placement.reason(tensor):
-                inline[name][tensor] = reason
-            elif tensor.values is not None:
-                moving.append((tensor, tensor.values))
+        inline[name] = {t: reason for t in model.tensors if (reason := placement.reason(t))}
+        moving.update((t, t.values) for t in model.tensors if t.values and t not in inline[name])
 
     allocator = Allocator(stem, settings)
-    shards: dict[str, list[Piece]] = {shard_name(stem, 0): []}
+    shards: dict[str, list[Piece]] = {name: [] for name in allocator.sizes}
     places: dict[Tensor, Reference] = {}
-    duplicates = 0
-    firsts = first_occurrences([values for _, values in moving])
-    for index, (tensor, values) in enumerate(moving):
-        if firsts[index] != index:
-            places[tensor] = places[moving[firsts[index]][0]]
-            duplicates += tensor.size
-        else:
-            places[tensor], padding = allocator.place(tensor.size)
+    for (tensor, values), identity in zip(
+        moving.items(), _identities(moving.values()), strict=True
+    ):
+        places[tensor], padding = allocator.place(tensor.size, identity)
+        if padding is not None:
             shards.setdefault(places[tensor].location, []).extend((Zeros(padding), values))
 
     graphs = {name: rewrite(model, places) for name, model in models.items()}
-    why = {
-        n: bytes_by_reason(inline_bytes(model, inline[n]), graphs[n].size)
-        for n, model in models.items()
-    }
-    report = make_report(why, allocator, duplicates)
-    return Conversion(
-        graphs, {name: Content(each) for name, each in shards.items()}, places, report
-    )
+    why = {n: bytes_by_reason(inline_bytes(models[n], inline[n]), graphs[n].size) for n in models}
+    data = {name: Content(pieces) for name, pieces in shards.items()}
+    return Conversion(graphs, data, places, make_report(why, allocator))
 
 
-def make_report(
-    inline: Mapping[str, Mapping[str, int]], allocator: Allocator, duplicates: int
-) -> Report:
+def make_report(inline: Mapping[str, Mapping[str, int]], allocator: Allocator) -> Report:
     """Sum up a conversion, given each graph's bytes by reason. Refuses one that is too large."""
     reasons: Counter[str] = Counter()
     for graph, sizes in inline.items():
@@ -120,9 +142,9 @@ def make_report(
         external_bytes=external,
         inline_bytes=reasons.total(),
         padding_bytes=allocator.padding,
-        duplicate_bytes=duplicates,
+        duplicate_bytes=allocator.duplicates,
         inline_reasons=dict(reasons.most_common()),
-        warning=_warning(reasons, moved=external + duplicates),
+        warning=_warning(reasons, moved=external + allocator.duplicates),
     )
 
 
@@ -137,41 +159,8 @@ def _warning(reasons: Counter[str], moved: int) -> str | None:
     )
 
 
-def shard_name(graph_name: str, index: int) -> str:
-    """The name of one of a graph's data files, counted from 0."""
-    return f"{graph_name}.data.{index}" if index else f"{graph_name}.data"
-
-
-def alignment_of(size: int, least: int) -> int:
-    """The boundary at which a tensor of this size starts."""
-    return max(least, LARGE_ALIGNMENT) if size >= LARGE_TENSOR else least
-
-
-class Allocator:
-    """Hands out places in the order asked, so that the weights are paged in sequentially."""
-
-    def __init__(self, graph_name: str, settings: LayoutSettings) -> None:
-        self._graph_name = graph_name
-        self._settings = settings
-        self._current = shard_name(graph_name, 0)
-        self.sizes = {self._current: 0}
-        self.padding = 0
-
-    def place(self, size: int) -> tuple[Reference, int]:
-        """The next place, and the padding that goes before it."""
-        end = self.sizes[self._current]
-        padding = -end % alignment_of(size, self._settings.alignment)
-        limit = self._settings.shard_size
-        if end and limit and end + padding + size > limit:
-            self._current = shard_name(self._graph_name, len(self.sizes))
-            end = padding = 0
-        self.sizes[self._current] = end + padding + size
-        self.padding += padding
-        return Reference(self._current, end + padding), padding
-
-
-def first_occurrences(pieces: Sequence[Piece]) -> list[int]:
-    """For each piece, the index of the first one with the same bytes.
+def _identities(pieces: Collection[Piece]) -> list[Hashable]:
+    """For each piece, a value that it shares only with the pieces that have the same bytes.
 
     Only pieces that agree in size and in their first bytes are read whole.
     """
@@ -181,8 +170,7 @@ def first_occurrences(pieces: Sequence[Piece]) -> list[int]:
         alike = (piece for piece, head in zip(pieces, heads, strict=True) if counts[head] > 1)
         # Many tensors may share one range of the source, which is then read only once.
         digests = {piece: digest_of(reader.chunks(piece)) for piece in dict.fromkeys(alike)}
-    firsts: dict[Hashable, int] = {}
-    return [firsts.setdefault(digests.get(piece, i), i) for i, piece in enumerate(pieces)]
+    return [digests.get(piece, head) for piece, head in zip(pieces, heads, strict=True)]
 
 
 def digest_of(chunks: Iterable[bytes]) -> bytes:
@@ -218,25 +206,23 @@ def rewrite(model: ScannedModel, places: Mapping[Tensor, Reference]) -> Content:
                 if frame.body <= start < frame.end
             ]
         bodies[tensor.frames[-1]] += storage
-    pieces: list[Piece] = []
-    position = 0
-    for start, end, replacement in _with_new_lengths(bodies):
-        pieces += [Extent(model.file, position, start - position), *replacement]
-        position = end
-    return Content([*pieces, Extent(model.file, position, model.file.size - position)])
+    # The messages in each message that are changed, or that hold one which is.
+    changed: dict[Frame | None, set[Frame]] = defaultdict(set)
+    for frame in bodies:
+        inner: Frame | None = frame
+        while inner:
+            changed[inner.parent].add(inner)
+            inner = inner.parent
 
+    def body_of(frame: Frame) -> list[Piece]:
+        if frame in bodies:
+            return bodies[frame]
+        pieces, position = list[Piece](), frame.body
+        for child in sorted(changed[frame], key=lambda each: each.start):
+            body = body_of(child)
+            header = varint(child.tag) + varint(sum(map(size_of, body)))
+            pieces += Extent(model.file, position, child.start - position), header, *body
+            position = child.end
+        return [*pieces, Extent(model.file, position, frame.end - position)]
 
-def _with_new_lengths(bodies: Mapping[Frame, list[Piece]]) -> list[tuple[int, int, list[Piece]]]:
-    """The edits, as (start, end, replacement): new bodies, and the lengths that enclose them."""
-    growth: dict[int, dict[Frame, int]] = defaultdict(lambda: defaultdict(int))
-    edits = []
-    for frame, body in bodies.items():
-        growth[frame.depth][frame] = sum(map(size_of, body)) - (frame.end - frame.body)
-    for depth in range(max(growth, default=0), 0, -1):
-        for frame, grown in growth[depth].items():
-            prefix = varint(frame.tag) + varint(frame.end - frame.body + grown)
-            end = frame.end if frame in bodies else frame.body
-            edits.append((frame.start, end, [prefix, *bodies.get(frame, ())]))
-            if frame.parent:
-                growth[depth - 1][frame.parent] += grown + len(prefix) - (frame.body - frame.start)
-    return sorted(edits, key=lambda edit: edit[0])
+    return Content(body_of(*changed[None])) if bodies else Content.of(model.file)

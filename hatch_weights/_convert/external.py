@@ -40,9 +40,9 @@ class DataFiles:
     ) -> tuple[Reference, Extent]:
         """Check a tensor's `external_data`. `size` is what its shape and type call for."""
         where = f"{self._model}: tensor {tensor!r}"
-        location = self._location(where, entries.get("location", ""))
-        offset = self._number(where, entries, "offset")
-        length = self._number(where, entries, "length")  # As in onnxruntime, 0 means not given.
+        location = _location(where, entries.get("location", ""))
+        offset = _number(where, entries, "offset")
+        length = _number(where, entries, "length")  # As in onnxruntime, 0 means not given.
         if size is not None and length not in (0, size):
             raise WeightsError(
                 f"{where} has a length of {length:,} bytes, but its shape and type need "
@@ -76,28 +76,28 @@ class DataFiles:
         if problem:
             raise WeightsError(f"{self._model}: its data file {blob.name} {problem}")
 
-    @staticmethod
-    def _location(where: str, written: str) -> str:
-        location = posixpath.normpath(written.replace("\\", "/"))
-        if location == "." or "\0" in location:
-            problem = "names no file"
-        elif re.match(r"/|[A-Za-z]:", location):
-            problem = "is absolute"
-        elif location.split("/")[0] == "..":
-            problem = "climbs out of the model's folder"
-        else:
-            return location
-        raise WeightsError(
-            f"{where} has the external data location {written!r}, which {problem}. "
-            "Save the model again with its data in or below its own folder."
-        )
 
-    @staticmethod
-    def _number(where: str, entries: Mapping[str, str], key: str) -> int:
-        text = entries.get(key, "").strip() or "0"
-        if not re.fullmatch(r"\+?[0-9]{1,30}", text):
-            raise WeightsError(
-                f"{where} has the external data {key} {text[:40]!r}, which is not a count of "
-                "bytes. Export the model again."
-            )
-        return int(text)
+def _location(where: str, written: str) -> str:
+    location = posixpath.normpath(written.replace("\\", "/"))
+    if location == "." or "\0" in location:
+        problem = "names no file"
+    elif re.match(r"/|[A-Za-z]:", location):
+        problem = "is absolute"
+    elif location.split("/")[0] == "..":
+        problem = "climbs out of the model's folder"
+    else:
+        return location
+    raise WeightsError(
+        f"{where} has the external data location {written!r}, which {problem}. "
+        "Save the model again with its data in or below its own folder."
+    )
+
+
+def _number(where: str, entries: Mapping[str, str], key: str) -> int:
+    text = entries.get(key, "").strip() or "0"
+    if not re.fullmatch(r"\+?[0-9]{1,30}", text):
+        raise WeightsError(
+            f"{where} has the external data {key} {text[:40]!r}, which is not a count of "
+            "bytes. Export the model again."
+        )
+    return int(text)

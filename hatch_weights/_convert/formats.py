@@ -3,8 +3,8 @@
 import re
 
 from .._archive.content import Blob
-from ..runtime._shared.onnx import CHILDREN
-from ..runtime._shared.wire import MAX_DEPTH, Reader, TooDeepError, fields
+from ..runtime._shared import onnx
+from ..runtime._shared.wire import MAX_DEPTH, Reader, TooDeepError, fields, tag
 
 _EXPORT = "Export the model to ONNX and use that file."
 _SIGNATURES = (
@@ -18,6 +18,38 @@ _SIGNATURES = (
     (0, b"\x80\x02", "a Python pickle, such as a PyTorch checkpoint", _EXPORT),
     (0, b"\x80\x04", "a Python pickle, such as a PyTorch checkpoint", _EXPORT),
 )
+# The fields that hold a message, besides those that the loader reads: message -> number -> message.
+_ENTRY = "StringStringEntry"
+_OTHER_FIELDS = {
+    "Model": {14: _ENTRY, 26: "DeviceConfiguration"},
+    "Graph": {14: "TensorAnnotation", 16: _ENTRY},
+    "Node": {9: _ENTRY, 10: "NodeDeviceConfiguration"},
+    "Attribute": {14: "Type", 15: "Type"},
+    "Function": {9: "OperatorSetId", 12: "ValueInfo", 14: _ENTRY},
+    "Tensor": {3: "Tensor.Segment", 13: _ENTRY, 16: _ENTRY},
+    "TrainingInfo": {3: _ENTRY, 4: _ENTRY},
+    "ValueInfo": {4: _ENTRY},
+    "Type": {
+        4: "Type.Sequence",
+        5: "Type.Map",
+        7: "Type.Opaque",
+        8: "Type.SparseTensor",
+        9: "Type.Optional",
+    },
+    "Type.SparseTensor": {2: "TensorShape"},
+    "Type.Sequence": {1: "Type"},
+    "Type.Optional": {1: "Type"},
+    "Type.Map": {2: "Type"},
+    "TensorAnnotation": {2: _ENTRY},
+    "NodeDeviceConfiguration": {2: "ShardingSpec"},
+    "ShardingSpec": {3: "IntIntListEntry", 4: "ShardedDim"},
+    "ShardedDim": {2: "SimpleShardedDim"},
+}
+# All such fields, by tag. A test compares this table with onnx's descriptors.
+CHILDREN = onnx.CHILDREN | {
+    message: onnx.CHILDREN.get(message, {}) | {tag(n): child for n, child in others.items()}
+    for message, others in _OTHER_FIELDS.items()
+}
 
 
 def has_onnx_name(name: str) -> bool:

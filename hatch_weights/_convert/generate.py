@@ -1,15 +1,14 @@
 """Write a model whose weights arrive one array at a time."""
 
-from __future__ import annotations
-
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
+import onnx
 from numpy.typing import ArrayLike, NDArray
 
 from .._archive.content import BLOCK, MemoryBlob, PieceReader
@@ -17,23 +16,12 @@ from .._config.alignment import LayoutSettings
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.onnx import DATA_TYPES, STRING
 from . import placement
-from .conversion import (
-    Allocator,
-    Report,
-    digest_of,
-    make_report,
-    reference_fields,
-    rewrite,
-    shard_name,
-)
+from .conversion import Allocator, Report, digest_of, make_report, reference_fields, rewrite
 from .output import staged_output
 from .placement import Placement, bytes_by_reason, inline_bytes
 from .scan import scan
 from .structure import Reference, Tensor
 from .typed_values import pack_bits
-
-if TYPE_CHECKING:
-    import onnx
 
 _CODES = {kind.name: code for code, kind in DATA_TYPES.items()}
 
@@ -91,8 +79,6 @@ class _ModelWriter:
     def __init__(
         self, model: onnx.ModelProto, destination: Path, folder: Path, settings: LayoutSettings
     ) -> None:
-        import onnx
-
         if not isinstance(model, onnx.ModelProto):
             raise WeightsError(
                 f"{destination}: the model is a {type(model).__name__}. Pass an onnx.ModelProto, "
@@ -101,9 +87,7 @@ class _ModelWriter:
         self._destination = destination
         self._folder = folder
         self._allocator = Allocator(destination.name, settings)
-        self._stored: dict[bytes, Reference] = {}
-        self._duplicates = 0
-        (folder / shard_name(destination.name, 0)).touch()
+        (folder / next(iter(self._allocator.sizes))).touch()  # It exists even if it stays empty.
 
         given = scan(
             MemoryBlob(f"The model for {destination}", model.SerializeToString()), _refuse_data_file
@@ -151,20 +135,17 @@ class _ModelWriter:
     def finish(self) -> Report:
         name = self._destination.name
         why = bytes_by_reason(self._inline, self._result.ByteSize())
-        report = make_report({name: why}, self._allocator, self._duplicates)
+        report = make_report({name: why}, self._allocator)
         (self._folder / name).write_bytes(self._result.SerializeToString())
         return report
 
     def _store(self, size: int, chunks: Callable[[], Iterable[bytes]]) -> Reference:
-        digest = digest_of(chunks())
-        if digest in self._stored:
-            self._duplicates += size
-        else:
-            self._stored[digest], padding = self._allocator.place(size)
-            with (self._folder / self._stored[digest].location).open("ab") as shard:
+        place, padding = self._allocator.place(size, digest_of(chunks()))
+        if padding is not None:
+            with (self._folder / place.location).open("ab") as shard:
                 shard.write(bytes(padding))
                 shard.writelines(chunks())
-        return self._stored[digest]
+        return place
 
     def _strings(self, name: str, array: NDArray[Any]) -> list[bytes]:
         items = array.ravel().tolist()

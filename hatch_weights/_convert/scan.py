@@ -12,11 +12,11 @@ from pathlib import Path
 from .._archive.content import Blob, SourceFile
 from ..runtime._shared import onnx, wire
 from ..runtime._shared.errors import WeightsError
-from ..runtime._shared.onnx import CHILDREN, TENSOR_HOLDERS
+from ..runtime._shared.onnx import TENSOR_HOLDERS
 from ..runtime._shared.wire import BYTES, VARINT, Reader, TooDeepError, WireError, tag
 from . import formats, placement
 from .external import DataFiles, DataFinder, beside
-from .formats import validate
+from .formats import CHILDREN, validate
 from .scan_tensor import TensorScanner
 from .structure import Frame, Graph, Node, ScannedModel, Tensor
 from .typed_values import runs
@@ -251,7 +251,7 @@ class _Scanner:
                 self._attribute_bytes[reason] += field.end - field.start
             else:
                 parts[field.tag].append(field)
-        if not parts.keys() & CHILDREN["Attribute"].keys():
+        if not parts.keys() & onnx.CHILDREN["Attribute"].keys():
             return
 
         def messages(singular: int, repeated: int) -> list[list[Frame]]:

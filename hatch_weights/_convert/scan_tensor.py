@@ -6,13 +6,13 @@ from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.wire import WIDTHS, Reader, decode_text, decode_varint, fields, tag
 from . import placement
 from .external import DataFiles
-from .formats import validate
+from .formats import CHILDREN, validate
 from .structure import Tensor
 from .typed_values import TENSOR_RUNS, WIRE_TYPES, TypedValues, count_values, expected_values
 
 _SEGMENT, _STRING_DATA = tag(3), tag(6)
 _TYPED = {t for n, kind in WIRE_TYPES.items() for t in (tag(n), tag(n, kind))}
-_MESSAGES = onnx.CHILDREN["Tensor"]
+_MESSAGES = CHILDREN["Tensor"]
 _MOST_ELEMENTS = 1 << 63
 
 

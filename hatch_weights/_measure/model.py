@@ -112,7 +112,7 @@ def measure_model(
         report = ModelReport(model.resolved.size)
         say("Preparing")
         try:
-            first = run_once(scratch.preparing_job(MODEL))
+            first = run_once(scratch.packaged_job(MODEL, "prepared", dict.fromkeys(graphs)))
             peak = first.child_peak or first.start_peak  # If no child can start, the app prepares.
             cache_size = size_on_disk(scratch.cache)
             report.preparing = PreparingCost(first.start, peak, first.start_peak, cache_size)

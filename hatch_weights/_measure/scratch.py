@@ -8,7 +8,6 @@ import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from .._archive.content import Content, SourceFile
@@ -67,23 +66,17 @@ def size_on_disk(folder: Path) -> int:
 
 def write_loader(folder: Path) -> None:
     """Put a copy of this version's loader in a folder."""
-    for name, text in loader_files().items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(text)
+    write_files(folder, {n: Content([text]) for n, text in loader_files().items()}, "", quiet=True)
 
 
-@dataclass
 class ScratchInstall:
     """A folder to install models in, with a cache of its own. It makes the jobs that run them."""
 
-    folder: Path
-    loader: str = "app/_weights"  # The loader's folder, relative to `site`.
-
-    def __post_init__(self) -> None:
+    def __init__(self, folder: Path, loader: str = "app/_weights") -> None:
         if not importlib.util.find_spec("onnxruntime"):
             raise WeightsError("Running a model needs onnxruntime. Run `pip install onnxruntime`.")
-        self.site = self.folder / "site"
-        self.cache = self.folder / "cache"
+        self.folder, self.site, self.cache = folder, folder / "site", folder / "cache"
+        self.loader = loader  # The loader's folder, relative to `site`.
 
     def source_path(self, graph: ScannedModel) -> Path:
         """A path that onnxruntime can open. It refuses linked data, so such a model is copied."""
@@ -118,10 +111,6 @@ class ScratchInstall:
         """A job that opens an installed model with its loader."""
         where = {"site": str(self.site), "loader": self.loader}
         return self._job("packaged", **where, model=model, mode=mode, feeds=feeds)
-
-    def preparing_job(self, model: str) -> Job:
-        """A job that prepares every graph of an installed model."""
-        return self._job("preparing", site=str(self.site), loader=self.loader, model=model)
 
     def _job(self, workload: str, **arguments: object) -> Job:
         environment = {

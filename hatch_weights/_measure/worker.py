@@ -99,11 +99,11 @@ class Worker:
         # user's timeout is for the model, and may be too short for Python to start.
         self.pid: int = self._receive(DEFAULT_TIMEOUT)
         with MemorySampler(self.pid) as starting:
-            started = self._call("start", self._job.workload, self._job.arguments)
+            started = self._ask((self._job.workload, self._job.arguments))
         if "error" in started:
             raise WorkerError(f"does not load: {started['error']}")
         with MemorySampler(self.pid) as running:
-            ran = self._call("run_twice")
+            ran = self._ask("run twice")
         return Figures(
             start=started["seconds"],
             start_peak=starting.peak,
@@ -115,13 +115,13 @@ class Worker:
 
     def time_one_run(self) -> float:
         """Run the workload once more, and return the seconds that it took."""
-        seconds: float = self._call("time_one_run")
+        seconds: float = self._ask("time one run")
         time.sleep(0.05)  # onnxruntime's threads spin after a run, and would slow the next worker.
         return seconds
 
-    def _call(self, method: str, *arguments: object) -> Any:
+    def _ask(self, request: object) -> Any:
         with suppress(OSError):  # If it has died, the missing reply shows that.
-            self._connection.send((method, arguments))
+            self._connection.send(request)
         return self._receive(self._timeout)
 
     def _receive(self, timeout: float) -> Any:

@@ -50,19 +50,6 @@ def packaged(site: str, loader: str, model: str, mode: str, feeds: Feeds) -> Sta
     return _sessions(open_graph, feeds)
 
 
-def preparing(site: str, loader: str, model: str) -> Start:
-    """The first start on a machine: a prepared session for each graph, one after the other."""
-    importlib.import_module("onnxruntime")
-
-    def start() -> Callable[[], Outputs]:
-        loaded = import_loader(site, loader).load(model)
-        for graph in loaded.graphs:
-            loaded.session("prepared", graph=graph)
-        return dict
-
-    return start
-
-
 def generating_inputs(path: Path) -> Start:
     """Try guesses on a graph. The output has the first that runs, or else what went wrong."""
     import onnxruntime
@@ -117,55 +104,52 @@ def one_line(error: object) -> str:
 
 
 def serve(connection: Connection[Any, Any]) -> None:
-    """Call the methods of `_Runner` that the parent names, until the parent ends this process."""
-    runner = _Runner()
+    """Take the steps of `Worker.open`, and then time a run whenever the parent asks for one."""
     connection.send(os.getpid())
-    while True:
-        method, arguments = connection.recv()
-        connection.send(getattr(runner, method)(*arguments))
+    workload, arguments = connection.recv()
+    log = logging.handlers.BufferingHandler(sys.maxsize)
+    try:
+        start: Start = pkgutil.resolve_name(workload)(**arguments)
+        logging.getLogger().addHandler(log)
+        baseline, started = _own_memory(), time.perf_counter()
+        run = start()
+        connection.send({"seconds": time.perf_counter() - started, "baseline": baseline[0]})
+    except Exception as error:
+        connection.send({"error": one_line(error) or repr(error)})
+        return
 
+    connection.recv()
+    figures = _run_twice(run, *baseline)
+    ours = (record for record in log.buffer if record.name.endswith("_weights"))
+    warnings = [record.getMessage() for record in ours if record.levelno >= logging.WARNING]
+    connection.send({**figures, "log": warnings})
 
-class _Runner:
-    """Loads and runs one workload, and reads this process's memory in between."""
-
-    def start(self, workload: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        try:
-            start: Start = pkgutil.resolve_name(workload)(**arguments)
-            self._log = logging.handlers.BufferingHandler(sys.maxsize)
-            logging.getLogger().addHandler(self._log)
-            self._baseline, started = _own_memory(), time.perf_counter()
-            self._run = start()
-        except Exception as error:
-            return {"error": one_line(error) or repr(error)}
-        return {"seconds": time.perf_counter() - started, "baseline": self._baseline[0]}
-
-    def run_twice(self) -> dict[str, Any]:
-        sizes, run_error = [_own_memory()], None
-        try:
-            for number in range(2):
-                outputs = self._run()
-                # Sending the outputs would copy them, and the copy would count as the model's.
-                with open(f"run-{number}", "wb") as file:
-                    pickle.dump(outputs, file, protocol=5)
-                del outputs
-                sizes.append(_own_memory())
-        except Exception as error:
-            run_error = one_line(error)
-        private, mapped = self._baseline
-        (private_once, _), (private_now, mapped_now) = sizes[:2][-1], sizes[-1]
-        warnings = (record for record in self._log.buffer if record.levelno >= logging.WARNING)
-        return {
-            "private": max(private_now - private, 0),
-            "private_once": max(private_once - private, 0),
-            "mapped": max(mapped_now - mapped, 0),
-            "log": [record.getMessage() for record in warnings if record.name.endswith("_weights")],
-            "run_error": run_error,
-        }
-
-    def time_one_run(self) -> float:
+    while connection.recv():
         started = time.perf_counter()
-        self._run()
-        return time.perf_counter() - started
+        run()
+        connection.send(time.perf_counter() - started)
+
+
+def _run_twice(run: Callable[[], Outputs], private: int, mapped: int) -> dict[str, Any]:
+    """What two runs add to the given private and mapped bytes. Their outputs go to files."""
+    sizes, run_error = [_own_memory()], None
+    try:
+        for number in range(2):
+            outputs = run()
+            # Sending the outputs would copy them, and the copy would count as the model's.
+            with open(f"run-{number}", "wb") as file:
+                pickle.dump(outputs, file, protocol=5)
+            del outputs
+            sizes.append(_own_memory())
+    except Exception as error:
+        run_error = one_line(error)
+    (private_once, _), (private_now, mapped_now) = sizes[:2][-1], sizes[-1]
+    return {
+        "private": max(private_now - private, 0),
+        "private_once": max(private_once - private, 0),
+        "mapped": max(mapped_now - mapped, 0),
+        "run_error": run_error,
+    }
 
 
 def _own_memory() -> tuple[int, int]:

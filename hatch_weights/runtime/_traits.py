@@ -1,5 +1,7 @@
 """What a graph's content means for the way to open it."""
 
+from functools import partial
+
 from ._files import ModelFiles
 from ._graph import read_graph
 from ._message import Message
@@ -40,7 +42,7 @@ def foreign_operators(model: ModelFiles) -> list[tuple[str, str]]:
     """The domain and name of each operator that a caller's custom operators may stand for."""
     found = set()
     for graph in model.graphs:
-        if domains := _foreign_domains(model, graph):
+        if domains := model.while_unchanged([graph], partial(_foreign_domains, model, graph)):
             encoded = (domain.encode("utf-8", "surrogateescape") for domain in domains)
             for node in _structure(model, graph).walk("Node", *encoded):
                 if (domain := node.text(onnx.NODE_DOMAIN)) in domains:
@@ -57,10 +59,6 @@ def _structure(model: ModelFiles, graph: str) -> Message:
 
 def _foreign_domains(model: ModelFiles, graph: str) -> set[str]:
     """Most graphs import none, which their few top-level fields show without reading the rest."""
-
-    def read() -> set[str]:
-        with model.open(graph) as stream:
-            opsets = Message("Model", Reader(stream), 0, model.files[graph]).all(onnx.MODEL_OPSET)
-            return {each.text(onnx.OPSET_DOMAIN) for each in opsets}.difference(_BUILT_IN_DOMAINS)
-
-    return model.while_unchanged([graph], read)
+    with model.open(graph) as stream:
+        opsets = Message("Model", Reader(stream), 0, model.files[graph]).all(onnx.MODEL_OPSET)
+        return {each.text(onnx.OPSET_DOMAIN) for each in opsets}.difference(_BUILT_IN_DOMAINS)

@@ -6,6 +6,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from hatch_weights import externalize
+from hatch_weights._convert.formats import CHILDREN
 from hatch_weights.runtime._shared import onnx as tables
 from tests.support import cases, models, needs
 from tests.support.apps import snapshot
@@ -177,7 +178,7 @@ def test_the_tables_agree_with_onnx():
         if children and name(message) not in found:
             found[name(message)] = {field: name(child) for field, child in children.items()}
             pending += children.values()
-    assert found == tables.CHILDREN
+    assert found == CHILDREN
     holders = {"Tensor"}
     for _ in found:
         holders |= {message for message, fields in found.items() if holders & set(fields.values())}

@@ -6,70 +6,23 @@ from typing import NamedTuple
 
 from .wire import VARINT, Reader, decode_text, decode_varint, delimited, encode_fields, fields, tag
 
-# Every field that holds a message: message -> field number -> message. A test compares this
-# table with onnx's descriptors. Fields that are not listed are copied as they are.
-_FIELDS: dict[str, dict[int, str]] = {
-    "Model": {
-        7: "Graph",
-        8: "OperatorSetId",
-        14: "StringStringEntry",
-        20: "TrainingInfo",
-        25: "Function",
-        26: "DeviceConfiguration",
-    },
-    "Graph": {
-        1: "Node",
-        5: "Tensor",
-        11: "ValueInfo",
-        12: "ValueInfo",
-        13: "ValueInfo",
-        14: "TensorAnnotation",
-        15: "SparseTensor",
-        16: "StringStringEntry",
-    },
-    "Node": {5: "Attribute", 9: "StringStringEntry", 10: "NodeDeviceConfiguration"},
-    "Attribute": {
-        5: "Tensor",
-        6: "Graph",
-        10: "Tensor",
-        11: "Graph",
-        14: "Type",
-        15: "Type",
-        22: "SparseTensor",
-        23: "SparseTensor",
-    },
-    "Function": {
-        7: "Node",
-        9: "OperatorSetId",
-        11: "Attribute",
-        12: "ValueInfo",
-        14: "StringStringEntry",
-    },
-    "Tensor": {3: "Tensor.Segment", 13: "StringStringEntry", 16: "StringStringEntry"},
-    "SparseTensor": {1: "Tensor", 2: "Tensor"},
-    "TrainingInfo": {1: "Graph", 2: "Graph", 3: "StringStringEntry", 4: "StringStringEntry"},
-    "ValueInfo": {2: "Type", 4: "StringStringEntry"},
-    "Type": {
-        1: "Type.Tensor",
-        4: "Type.Sequence",
-        5: "Type.Map",
-        7: "Type.Opaque",
-        8: "Type.SparseTensor",
-        9: "Type.Optional",
-    },
-    "Type.Tensor": {2: "TensorShape"},
-    "Type.SparseTensor": {2: "TensorShape"},
-    "Type.Sequence": {1: "Type"},
-    "Type.Optional": {1: "Type"},
-    "Type.Map": {2: "Type"},
-    "TensorShape": {1: "TensorShape.Dimension"},
-    "TensorAnnotation": {2: "StringStringEntry"},
-    "NodeDeviceConfiguration": {2: "ShardingSpec"},
-    "ShardingSpec": {3: "IntIntListEntry", 4: "ShardedDim"},
-    "ShardedDim": {2: "SimpleShardedDim"},
+# The submessages that the loader looks into: message -> submessage -> its field numbers.
+_FIELDS: dict[str, dict[str, list[int]]] = {
+    "Model": {"Graph": [7], "OperatorSetId": [8], "TrainingInfo": [20], "Function": [25]},
+    "Graph": {"Node": [1], "Tensor": [5], "ValueInfo": [11, 12, 13], "SparseTensor": [15]},
+    "Node": {"Attribute": [5]},
+    "Attribute": {"Tensor": [5, 10], "Graph": [6, 11], "SparseTensor": [22, 23]},
+    "Function": {"Node": [7], "Attribute": [11]},
+    "Tensor": {},
+    "SparseTensor": {"Tensor": [1, 2]},
+    "TrainingInfo": {"Graph": [1, 2]},
+    "ValueInfo": {"Type": [2]},
+    "Type": {"Type.Tensor": [1]},
+    "Type.Tensor": {"TensorShape": [2]},
+    "TensorShape": {"TensorShape.Dimension": [1]},
 }
-CHILDREN = {
-    message: {tag(number): child for number, child in children.items()}
+CHILDREN = {  # The same, as message -> tag -> submessage.
+    message: {tag(number): child for child, numbers in children.items() for number in numbers}
     for message, children in _FIELDS.items()
 }
 TENSOR_HOLDERS = {"Model", "Graph", "Node", "Attribute", "Function", "SparseTensor", "TrainingInfo"}
