@@ -4,15 +4,13 @@
 `staged` for a converted model. Each writes under a hidden name, and renames at the end.
 """
 
-from __future__ import annotations
-
 import itertools
 import os
 import shutil
 import sys
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -23,7 +21,7 @@ from ..runtime._shared.lock import locked
 _CURRENT_FOLDER, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE.
 
 
-class Draft:
+class Draft(AbstractContextManager["Draft"]):
     """An artifact that is being written. It is gone after its `with` block, unless published."""
 
     def __init__(self, folder: Path) -> None:
@@ -32,9 +30,6 @@ class Draft:
         folder.mkdir(parents=True, exist_ok=True)
         self._nameless = _open_nameless(folder)
         self.file: IO[bytes] = self._nameless or self._partial.open("w+b")
-
-    def __enter__(self) -> Draft:
-        return self
 
     def __exit__(self, *_: object) -> None:
         with suppress(OSError):  # It flushes, which fails again on a full disk.
@@ -58,22 +53,19 @@ class Draft:
         return target
 
 
-def set_aside(artifacts: Iterable[Path]) -> list[str]:
-    """Move earlier artifacts to where `dist/*` does not match them. Returns lines that say so.
+def set_aside(artifact: Path) -> str:
+    """Move an earlier artifact to where `dist/*` does not match it. Returns a line that says so.
 
-    After a failed build they could be released by mistake, but one may hold a model's only copy.
+    After a failed build it could be released by mistake, but it may hold a model's only copy.
     """
-    lines = []
-    for artifact in list(artifacts):
-        places = (artifact.parent / ".earlier" / str(n) / artifact.name for n in itertools.count(1))
-        place = next(path for path in places if not os.path.lexists(path))
-        try:
-            place.parent.mkdir(parents=True, exist_ok=True)
-            artifact.rename(place)
-            lines.append(f"{artifact.name} is from an earlier build, and was moved to {place}.")
-        except OSError:  # Windows refuses while it is open.
-            lines.append(f"{artifact} is from an earlier build. Do not release it.")
-    return lines
+    places = (artifact.parent / ".earlier" / str(n) / artifact.name for n in itertools.count(1))
+    place = next(path for path in places if not os.path.lexists(path))
+    try:
+        place.parent.mkdir(parents=True, exist_ok=True)
+        artifact.rename(place)
+    except OSError:  # Windows refuses while it is open.
+        return f"{artifact} is from an earlier build. Do not release it."
+    return f"{artifact.name} is from an earlier build, and was moved to {place}."
 
 
 def write_together(

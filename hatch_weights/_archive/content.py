@@ -9,7 +9,7 @@ import itertools
 import os
 import stat
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Protocol
@@ -135,14 +135,11 @@ def size_of(piece: Piece) -> int:
     return len(piece) if isinstance(piece, bytes) else piece.size
 
 
-class PieceReader:
+class PieceReader(AbstractContextManager["PieceReader"]):
     """Reads pieces with one file open at a time: a source may have a file for every tensor."""
 
     def __init__(self) -> None:
         self._current: tuple[Blob, IO[bytes]] | None = None
-
-    def __enter__(self) -> PieceReader:
-        return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._close(check=kind is None)
@@ -210,11 +207,12 @@ class Content:
     @property
     def copied_blob(self) -> Blob | None:
         """The blob that this is an unchanged copy of, if it is one."""
-        if not self.pieces:
-            return MemoryBlob("an empty file", b"")
-        piece = self.pieces[0]
-        is_whole = isinstance(piece, Extent) and self.size == piece.size == piece.blob.size
-        return piece.blob if isinstance(piece, Extent) and is_whole else None
+        match self.pieces:
+            case ():
+                return MemoryBlob("an empty file", b"")
+            case (Extent(blob=blob),) if self.size == blob.size:
+                return blob
+        return None
 
     def blocks(self) -> Iterator[bytes]:
         """Yield the bytes in blocks of one size, so that compressed output is repeatable."""

@@ -69,8 +69,8 @@ def deflated(blocks: Iterable[bytes], *, is_portable: bool = False) -> Iterator[
 
 
 def deflated_text(block: bytes) -> bytes:
-    """Compress a small text at zlib's highest level, as a stretch of a deflate stream."""
-    return _deflate(zlib, 9, block)
+    """Compress a small text with zlib, as a stretch of a deflate stream."""
+    return _deflate(zlib, _ZLIB_LEVEL, block)
 
 
 def stored(block: bytes) -> Iterator[bytes | memoryview]:

@@ -7,7 +7,7 @@ import posixpath
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..runtime._shared import manifest
 from ..runtime._shared.errors import WeightsError
@@ -19,8 +19,7 @@ ALLOWED_LICENSES = "hatch-weights:policy:licenses"
 ORIGIN = "hatch-weights:origin"
 
 
-@dataclass(frozen=True)
-class ListedModel:
+class ListedModel(NamedTuple):
     """One model of a manifest."""
 
     name: str

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from email.parser import HeaderParser
+from typing import NamedTuple
 
 from .._config.names import project_name
 from ..runtime._shared.errors import WeightsError
 from .content import Blob, read_all
 
 
-@dataclass(frozen=True)
-class Metadata:
+class Metadata(NamedTuple):
     """A wheel's METADATA file, with the fields that the build reads."""
 
     member: str

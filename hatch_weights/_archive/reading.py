@@ -16,7 +16,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from .._config.names import case_folded
 from ..runtime._shared.disk import data_offset
@@ -33,13 +33,13 @@ _ZIP_ERRORS = (
 )
 
 
-class WheelFile:
+class WheelFile(ExitStack):
     """An open wheel. It is read through one handle, so replacing the file cannot mix two wheels."""
 
     def __init__(self, file: IO[bytes], name: str) -> None:
+        super().__init__()
         self.name = name
         self._file = file
-        self._closing = ExitStack()
         self._unpacked: dict[str, tuple[IO[bytes], IO[bytes]]] = {}
         self._digests: dict[tuple[str, str], bytes] = {}
         with self._reading():
@@ -57,17 +57,8 @@ class WheelFile:
     def at(cls, path: Path) -> WheelFile:
         with ExitStack() as closing:
             wheel = cls(closing.enter_context(SourceFile.at(path).open()), str(path))
-            wheel._closing = closing.pop_all()
+            wheel.push(closing.pop_all())
         return wheel
-
-    def __enter__(self) -> WheelFile:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._closing.close()
 
     @cached_property
     def record(self) -> zipfile.ZipInfo:
@@ -127,7 +118,7 @@ class WheelFile:
             # A scan seeks, and each seek backwards would inflate the member again from its start.
             # So it is unpacked to a temporary file, as far as it has been read.
             if info.filename not in self._unpacked:
-                scratch = self._closing.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+                scratch = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
                 self._unpacked[info.filename] = self._zip.open(info), scratch
             source, copy = self._unpacked[info.filename]
             while copy.seek(0, io.SEEK_END) < offset + size:
@@ -212,17 +203,12 @@ class Member:
         return io.BufferedReader(_MemberStream(self))
 
 
-@dataclass(frozen=True)
-class BaseWheel:
+class BaseWheel(NamedTuple):
     """The wheel that the build backend has made, or would make."""
 
     members: Mapping[str, Blob]
     origins: Mapping[str, Path]  # The project's file behind each member, where known.
     # `origins` also has the models' sources that the hook kept out of `members` to save time.
-
-    def has(self, blob: Blob) -> bool:
-        """Whether the blob is one of the members, as a model that `repair` finds in a wheel is."""
-        return self.members.get(blob.name) is blob
 
     def without(self, names: Container[str]) -> BaseWheel:
         return BaseWheel(

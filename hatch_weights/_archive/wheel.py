@@ -5,7 +5,6 @@ import csv
 import hashlib
 import io
 import itertools
-import zlib
 from collections.abc import Container, Iterator
 from typing import IO
 
@@ -13,7 +12,7 @@ from .._progress import Progress
 from . import deflate
 from .content import Content
 from .reading import WheelFile
-from .zip import DEFLATED, EXECUTABLE_FILE, REGULAR_FILE, STORED, DateTime, MemberHeader, ZipWriter
+from .zip import DEFLATED, EXECUTABLE_FILE, STORED, DateTime, MemberHeader, ZipWriter
 
 FIXED_DATE = (2020, 2, 2, 0, 0, 0)  # As in Hatchling's reproducible builds.
 
@@ -63,7 +62,7 @@ class WheelWriter:
     def add_text(self, name: str, text: bytes) -> None:
         """Write a small member. A model wheel stores it, so its bytes do not depend on zlib."""
         member = self._member(name, DEFLATED if self._base else STORED, len(text))
-        member.crc = zlib.crc32(text)
+        member.crc = deflate.crc32(text, 0)
         packed = [deflate.deflated_text(text), deflate.END] if self._base else [text]
         self._output.add(member, packed)
         self._note(member, hashlib.sha256(text).digest())
@@ -106,7 +105,7 @@ class WheelWriter:
             return MemberHeader(
                 name, info.date_time, method, size, info.external_attr, info.create_system
             )
-        return MemberHeader(name, self._date_time, method, size, REGULAR_FILE)
+        return MemberHeader(name, self._date_time, method, size)
 
     def _note(self, member: MemberHeader, digest: bytes) -> None:
         self._rows[member.name] = [member.name, f"sha256={record_hash(digest)}", str(member.size)]

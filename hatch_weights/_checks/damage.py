@@ -73,23 +73,17 @@ def sdist_problems(
         )
 
 
-def lost_model_problems(earlier: Manifest | None, config: Config) -> Iterator[Problem]:
-    """Refuse to repair a wheel that has a model which models.yaml no longer lists."""
-    listed = {model.name for model in config.models}
-    for name in sorted(earlier["models"].keys() - listed) if earlier else ():
-        yield (
-            Where(config.file, 0),
-            f"the wheel has the model {name!r}, which this file does not list, so it would be "
-            "lost. List it again, or build the wheel again.",
-        )
-
-
 def changed_models(
     earlier: Manifest | None, entries: Mapping[str, ModelEntry], config: Config
 ) -> Iterator[str]:
-    """Refuse to repair a wheel a second time if that gives one of its models different files."""
+    """Refuse to repair a wheel a second time if that loses one of its models or changes it."""
     for name, before in earlier["models"].items() if earlier else ():
-        if (before["files"], before["wheel"]) != (entries[name]["files"], entries[name]["wheel"]):
+        if name not in entries:
+            yield (
+                f"{config.file}: the wheel has the model {name!r}, which this file does not list, "
+                "so it would be lost. List it again, or build the wheel again."
+            )
+        elif (before["files"], before["wheel"]) != (entries[name]["files"], entries[name]["wheel"]):
             yield (
                 f"{config.file}: the wheel has the model {name!r} with other files, which the "
                 "project's would replace. Build the wheel again, or check out the sources and the "

@@ -1,7 +1,7 @@
 """Check a finished wheel or a model file against the rules, whichever tool made it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from .._archive.listing import ListedModel, Listing
@@ -97,10 +97,8 @@ def _check_layout(
     except WeightsError as error:
         result.problems.append(str(error))
         return
-    sizes = [entry["files"][name]["size"] for name in entry["data"]]
-    layout = replace(
-        rules.Layout.unconverted(scans), data_sizes=sizes, is_kept=bool(entry["paths"])
-    )
+    sizes, is_kept = [entry["files"][name]["size"] for name in entry["data"]], bool(entry["paths"])
+    layout = rules.Layout.unconverted(scans)._replace(data_sizes=sizes, is_kept=is_kept)
     externalize, reason = entry["externalize"], entry["reason"]
     settings = rules.ListedSettings(externalize, reason, model.alignment)
     problems = list(rules.layout_problems(layout, threshold, settings))

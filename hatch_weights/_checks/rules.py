@@ -57,8 +57,7 @@ def raise_if_any(problems: Iterable[str], file: Path | None = None) -> None:
         raise WeightsError("\n".join(lines))
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """How a model's tensors are divided between its graphs and its data files."""
 
     name: str

@@ -31,9 +31,9 @@ def run(arguments: Namespace) -> Outcome:
     entries = pinned_entries(project, [model.resolved for model in planned])
     check_declared_pins(project, pins_of(project.config, entries))  # A stale pin fails the build.
     assert plan.app
-    warnings = list(plan.warnings)
+    warnings = plan.warnings
     wheels: dict[str | None, Sequence[PlacedModel]] = {None: plan.app.models}
-    wheels |= {wheel.name: wheel.models for wheel in plan.model_wheels}
+    wheels.update(plan.model_wheels.items())
     for name, models in wheels.items():
         # What compression will save is not known until the wheel is written.
         files = planned_files(models).values()

@@ -81,6 +81,6 @@ class WeightsBuildHook(BuildHookInterface):  # type: ignore[type-arg]
         project = self.build_config.builder.artifact_project_id
         for path in sorted(Path(self.directory).glob(f"{project}-*.whl")):
             if path.name.endswith(own):
-                yield from set_aside([path])
+                yield set_aside(path)
             else:
                 yield f"{path} is from an earlier build."

@@ -127,10 +127,10 @@ def earlier_manifest(base: BaseWheel, folder: str) -> manifest.Manifest | None:
     return find_manifests({member: base.members[member]}).get(folder)
 
 
-def earlier_output(base: BaseWheel, folder: str, kept: KeptMembers) -> dict[str, Fate]:
+def earlier_output(
+    base: BaseWheel, folder: str, earlier: manifest.Manifest, kept: KeptMembers
+) -> dict[str, Fate]:
     """The fates of the members that an earlier build or `repair` added."""
-    if (earlier := earlier_manifest(base, folder)) is None:
-        return {}
     ours = [n for n in base.members if n.startswith(f"{folder}/") and n not in base.origins]
     output = {name for name in ours if name.endswith((".py", "/py.typed"))}
     output.add(f"{folder}/{manifest.NAME}")

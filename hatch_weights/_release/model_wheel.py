@@ -2,8 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import IO
+from typing import IO, NamedTuple
 from urllib.parse import quote
 
 from .._archive import deflate
@@ -16,8 +15,8 @@ from .._progress import Progress
 from ..runtime._shared import manifest
 from . import model_metadata, sbom, write
 from .models import plan_models
-from .placing import planned_files
-from .plan import ModelWheelPlan, plan_release
+from .placing import PlacedModel, PlannedFile, planned_files
+from .plan import plan_release
 from .project import Project
 from .resolve import ResolvedModel
 
@@ -27,64 +26,34 @@ _LAYOUT = 2
 _WHEEL = b"Wheel-Version: 1.0\nGenerator: hatch-weights\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 
-@dataclass(frozen=True)
-class ModelWheel:
+class ModelWheel(NamedTuple):
     """A model wheel whose models have been hashed, so that its version is known."""
 
-    plan: ModelWheelPlan
-    listing: manifest.Manifest
-    entries: Mapping[str, manifest.ModelEntry]  # As they would be in the app's own wheel.
+    version: str
     texts: Mapping[str, bytes]  # The members other than the models' files and RECORD.
-
-    @property
-    def file_name(self) -> str:
-        return wheel_file_name(self.plan.name, str(self.listing["version"]))
-
-    def pinned_entries(self, app: str) -> dict[str, manifest.ModelEntry]:
-        """The entries for the app's manifest, which name this wheel instead of listing files."""
-        pinned: dict[str, manifest.ModelEntry] = {}
-        for each in self.plan.models:
-            name, extra = each.model.name, each.model.config.extra
-            version = str(self.listing["version"])
-            pin = manifest.WheelPin(name=self.plan.name, version=version, extra=extra, app=app)
-            if address := each.model.config.download:
-                pin["download"] = self._download(address)
-            entry = pinned[name] = self.entries[name].copy()
-            entry.update({"graphs": [], "data": [], "files": {}, "wheel": pin})
-            entry.update({"weight_bytes": 0, "free_dimensions": []})
-        return pinned
-
-    def _download(self, address: str) -> manifest.Download:
-        """What the loader needs to fetch this wheel from a folder's address, and to verify it."""
-        text = self.texts[f"{manifest.package_of(self.plan.name)}/{manifest.NAME}"]
-        sizes = {name: file.content.size for name, file in planned_files(self.plan.models).items()}
-        sizes |= {name: len(text) for name, text in self.texts.items()}
-        # An sdist records this too and writes no wheel, so the size is an upper bound.
-        size = PAGE + sum(_most_in_archive(name, size) for name, size in sizes.items())
-        digest = hashlib.sha256(text).hexdigest()
-        url = address + quote(self.file_name)
-        return manifest.Download(url=url, size=size, manifest_sha256=digest)
+    pinned: write.Entries  # For the app's manifest. They name this wheel and list no files.
 
 
-def write_model_wheel(config: Config, plan: ModelWheelPlan, output: IO[bytes]) -> ModelWheel:
+def write_model_wheel(
+    project: Project, name: str, models: Sequence[PlacedModel], output: IO[bytes]
+) -> ModelWheel:
     """Write a model wheel to `output`. Its version, and so its file name, is known only then."""
-    with Progress(plan.name, write.total_size(plan.models)) as progress:
+    with Progress(name, write.total_size(models)) as progress:
         writer = WheelWriter(output, progress)
-        wheel = _with_metadata(config, plan, write.add_models(writer, plan.models))
+        wheel = _describe(project, name, models, write.add_models(writer, models))
     for member, text in wheel.texts.items():
         writer.add_text(member, text)
-    writer.finish(f"{_dist_info(plan.name, str(wheel.listing['version']))}/RECORD")
+    writer.finish(f"{_dist_info(name, wheel.version)}/RECORD")
     return wheel
 
 
 def pinned_entries(project: Project, models: Sequence[ResolvedModel]) -> write.Entries:
     """The app's manifest entries of the models that have wheels, without writing those wheels."""
-    config, entries = project.config, dict(project.pinned)
-    in_wheels = plan_models([model for model in models if model.config.wheel], config.policy)
-    for plan in plan_release(project, in_wheels, None).model_wheels:
-        hashes = {name: file.content.sha256() for name, file in planned_files(plan.models).items()}
-        wheel = _with_metadata(config, plan, write.entries_of(plan.models, hashes))
-        entries.update(wheel.pinned_entries(str(project.name)))
+    entries = dict(project.pinned)
+    in_wheels = plan_models([m for m in models if m.config.wheel], project.config.policy)
+    for name, placed in plan_release(project, in_wheels, None).model_wheels.items():
+        hashes = {member: file.content.sha256() for member, file in planned_files(placed).items()}
+        entries |= _describe(project, name, placed, write.entries_of(placed, hashes)).pinned
     return entries
 
 
@@ -93,41 +62,61 @@ def pins_of(config: Config, entries: write.Entries) -> list[manifest.WheelPin]:
     return [pin for m in config.models if m.wheel and (pin := entries[m.name]["wheel"])]
 
 
-def _with_metadata(
-    config: Config, plan: ModelWheelPlan, entries: Mapping[str, manifest.ModelEntry]
+def _describe(
+    project: Project, name: str, models: Sequence[PlacedModel], entries: write.Entries
 ) -> ModelWheel:
+    """Work out a model wheel's version, its metadata and the app's pins of it."""
+    files, package = planned_files(models), manifest.package_of(name)
+    version = _version_of(files, _texts(project.config, name, models, entries, "0"))
+    texts, pinned = _texts(project.config, name, models, entries, version), {}
+
+    # An sdist records the size too and writes no wheel, so it is an upper bound.
+    sizes = {member: file.content.size for member, file in files.items()}
+    sizes |= {member: len(text) for member, text in texts.items()}
+    size = PAGE + sum(map(_most_in_archive, sizes, sizes.values()))
+    digest = hashlib.sha256(texts[f"{package}/{manifest.NAME}"]).hexdigest()
+    for model in (each.model.config for each in models):
+        pin = manifest.WheelPin(
+            name=name, version=version, extra=model.extra, app=str(project.name)
+        )
+        if model.download:
+            url = model.download + quote(wheel_file_name(name, version))
+            pin["download"] = manifest.Download(url=url, size=size, manifest_sha256=digest)
+        entry = pinned[model.name] = entries[model.name].copy()
+        entry.update({"graphs": [], "data": [], "files": {}, "wheel": pin})
+        entry.update({"weight_bytes": 0, "free_dimensions": []})
+    return ModelWheel(version, texts, pinned)
+
+
+def _texts(
+    config: Config, name: str, models: Sequence[PlacedModel], entries: write.Entries, version: str
+) -> dict[str, bytes]:
     # Where a model lies in the project and how it is tested are in the app's manifest only, so
     # that moving a file or changing a test does not release the model again.
-    own: dict[str, manifest.ModelEntry] = {
-        name: {**entry, "origin": {"source": name, "sha256": None}, "test": None}
-        for name, entry in entries.items()
+    own: write.Entries = {
+        model: {**entry, "origin": {"source": model, "sha256": None}, "test": None}
+        for model, entry in entries.items()
     }
-    listing = write.manifest_of(config, own)
     components = [
         sbom.model_component(each, entries[each.model.name], names_local_source=False)
-        for each in plan.models
+        for each in models
     ]
-    licenses = {name: entry["license"] for name, entry in entries.items()}
-    license_files = model_metadata.license_files(plan.models)
-
-    def texts_for(version: str) -> dict[str, bytes]:
-        package, info = manifest.package_of(plan.name), _dist_info(plan.name, version)
-        return {
-            f"{package}/__init__.py": b"",
-            f"{package}/{manifest.NAME}": manifest.encode({**listing, "version": version}),
-            **{f"{info}/licenses/{p}": b"".join(c.blocks()) for p, c in license_files.items()},
-            f"{info}/{SBOM}": sbom.encode(plan.name, version, components),
-            f"{info}/METADATA": model_metadata.compose(plan.name, version, licenses, license_files),
-            f"{info}/WHEEL": _WHEEL,
-        }
-
-    listing["version"] = version = _version_of(plan, texts_for("0"))
-    return ModelWheel(plan, listing, entries, texts_for(version))
+    licenses = {model: entry["license"] for model, entry in entries.items()}
+    license_files = model_metadata.license_files(models)
+    package, info = manifest.package_of(name), _dist_info(name, version)
+    return {
+        f"{package}/__init__.py": b"",
+        f"{package}/{manifest.NAME}": write.manifest_text(config, own, version),
+        **{f"{info}/licenses/{p}": b"".join(c.blocks()) for p, c in license_files.items()},
+        f"{info}/{SBOM}": sbom.encode(name, version, components),
+        f"{info}/METADATA": model_metadata.compose(name, version, licenses, license_files),
+        f"{info}/WHEEL": _WHEEL,
+    }
 
 
-def _version_of(plan: ModelWheelPlan, texts: Mapping[str, bytes]) -> str:
+def _version_of(planned: Mapping[str, PlannedFile], texts: Mapping[str, bytes]) -> str:
     """Hash the whole wheel. The models' files count through their hashes in the manifest."""
-    files = [(member, file.is_deflated) for member, file in planned_files(plan.models).items()]
+    files = [(member, file.is_deflated) for member, file in planned.items()]
     compressor = _compressor_fingerprint() if any(each for _, each in files) else None
     hashes = [(member, hashlib.sha256(text).hexdigest()) for member, text in texts.items()]
     digest = manifest.fingerprint(_LAYOUT, files, compressor, hashes)

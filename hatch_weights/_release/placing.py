@@ -6,7 +6,6 @@ import os
 import posixpath
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -28,8 +27,7 @@ from .resolve import next_to
 KeptMembers = Mapping[str, Mapping[str, str]]  # By model, and then by the file's name in it.
 
 
-@dataclass(frozen=True)
-class PlacedModel:
+class PlacedModel(NamedTuple):
     """A planned model, with the path in the wheel of each of its files."""
 
     model: ModelPlan
@@ -104,7 +102,7 @@ def _members_kept_by(model: ModelPlan, base: BaseWheel, paths: PackagePaths) -> 
     resolved = model.resolved
 
     def member_for(blob: Blob) -> str | None:
-        if base.has(blob):
+        if base.members.get(blob.name) is blob:  # `repair` found the model in the wheel itself.
             return blob.name
         return next((paths.member_for(f.file.path) for f in resolved.local([blob])), None)
 

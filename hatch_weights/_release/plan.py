@@ -1,14 +1,14 @@
 """Plan every file that a release's wheels gain or lose, and check that plan against the rules."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from .._archive.content import Blob, Content, MemoryBlob
 from .._archive.metadata import Metadata
 from .._archive.reading import BaseWheel, have_same_bytes
 from .._checks import damage, licenses, rules
-from .._checks.broken_uses import ConvertedFile, broken_uses
 from .._config.load import config_error
 from ..runtime._shared import manifest
 from . import placing
@@ -21,16 +21,7 @@ from .project import Project
 from .resolve import next_to
 
 
-@dataclass(frozen=True)
-class ModelWheelPlan:
-    """The models that share one wheel of their own."""
-
-    name: str
-    models: tuple[PlacedModel, ...]
-
-
-@dataclass(frozen=True)
-class AppWheelPlan:
+class AppWheelPlan(NamedTuple):
     """Every difference between an app's wheel and the one that its backend made."""
 
     metadata: Metadata
@@ -42,13 +33,12 @@ class AppWheelPlan:
     earlier_manifest: manifest.Manifest | None  # If the backend's wheel has one already.
 
 
-@dataclass(frozen=True)
-class ReleasePlan:
+class ReleasePlan(NamedTuple):
     """The wheels of a release."""
 
     app: AppWheelPlan | None
-    model_wheels: tuple[ModelWheelPlan, ...]
-    warnings: tuple[str, ...]
+    model_wheels: Mapping[str, Sequence[PlacedModel]]  # By the wheel's name.
+    warnings: list[str]
 
 
 def plan_release(
@@ -63,13 +53,22 @@ def plan_release(
     app = None
     if base:
         app = _plan_app_wheel(project, models, base)
-        rules.raise_if_any(_broken_uses(project, app))
+        if any(each.paths for each in app.models):
+            rules.raise_if_any(_broken_uses(project, app))
         warnings += _check_other_files(project, app.models, app.remaining, base.origins)
         warnings += rules.loader_requirement_warnings(app.metadata)
-    model_wheels = _plan_model_wheels(models, app.metadata.name if app else project.name)
-    for wheel in model_wheels:
-        warnings += _check_other_files(project, wheel.models, {}, {})
-    return ReleasePlan(app, model_wheels, tuple(warnings))
+    model_wheels: dict[str, list[PlacedModel]] = {}
+    # By name, so that the order in models.yaml cannot change a model wheel.
+    for model in sorted(models, key=lambda model: model.name):
+        if name := model.config.wheel:
+            if name == project.name:
+                problem = f"`wheel` is the app's own name. Choose another, such as {name}-model."
+                raise config_error([(model.config.where, problem)])
+            placed = placing.place(model, manifest.package_of(name))
+            model_wheels.setdefault(name, []).append(placed)
+    for group in model_wheels.values():
+        warnings += _check_other_files(project, group, {}, {})
+    return ReleasePlan(app, model_wheels, warnings)
 
 
 def _plan_app_wheel(project: Project, models: Sequence[ModelPlan], base: BaseWheel) -> AppWheelPlan:
@@ -79,34 +78,18 @@ def _plan_app_wheel(project: Project, models: Sequence[ModelPlan], base: BaseWhe
     fates = wheel_fates(project, [model.resolved for model in models], base, kept)
     package, home = placing.find_package(config, fates, kept_names)
     folder = f"{home}/_weights"
-    fates |= earlier_output(base, folder, kept)
+    if earlier := earlier_manifest(base, folder):
+        fates |= earlier_output(base, folder, earlier, kept)
     gone = leaving(fates)
     placing.require_room_for_loader(package, folder, (fates.keys() - gone) | set(kept_names))
 
     own = tuple(placing.place(m, folder, kept.get(m.name)) for m in models if not m.config.wheel)
-    remaining, earlier = base.without(gone).members, earlier_manifest(base, folder)
     if problems := [
         *damage.wheel_problems(base, fates, placing.planned_files(own)),
         *requirement_problems(metadata.requirements, config.models, metadata.name),
-        *damage.lost_model_problems(earlier, config),
     ]:
         raise config_error(problems)
-    return AppWheelPlan(metadata, package, folder, own, fates, remaining, earlier)
-
-
-def _plan_model_wheels(models: Sequence[ModelPlan], app: str | None) -> tuple[ModelWheelPlan, ...]:
-    """Group the models that have a `wheel`. `app` is the name of the app's own project."""
-    plans = []
-    for name in dict.fromkeys(model.config.wheel for model in models if model.config.wheel):
-        # By name, so that the order in models.yaml cannot change the wheel.
-        group = sorted((m for m in models if m.config.wheel == name), key=lambda model: model.name)
-        if name == app:
-            example = f"{app}-{group[0].name}"
-            problem = f"`wheel` is the app's own name. Choose another, such as {example}."
-            raise config_error([(group[0].config.where, problem)])
-        folder = manifest.package_of(name)
-        plans.append(ModelWheelPlan(name, tuple(placing.place(model, folder) for model in group)))
-    return tuple(plans)
+    return AppWheelPlan(metadata, package, folder, own, fates, base.without(gone).members, earlier)
 
 
 def _without_credentials(project: Project, model: ModelPlan) -> ModelPlan:
@@ -116,11 +99,12 @@ def _without_credentials(project: Project, model: ModelPlan) -> ModelPlan:
     return replace(model, files={**model.files, **files}) if files else model
 
 
-def _broken_uses(project: Project, app: AppWheelPlan) -> Iterator[str]:
+def _broken_uses(project: Project, app: AppWheelPlan) -> list[str]:
     """Search the package for what the models that are converted in place will break."""
+    from .._checks.broken_uses import ConvertedFile, broken_uses
+
     converted, searched = {}, dict(app.remaining)
-    for each in (each for each in app.models if each.paths):
-        model, members = each.model, each.members
+    for model, members, _ in (each for each in app.models if each.paths):
         searched.update((members[name], blob) for name, blob in model.resolved.companions.items())
         if model.action == "copied" or model.config.ignore_uses:
             continue
@@ -130,12 +114,10 @@ def _broken_uses(project: Project, app: AppWheelPlan) -> Iterator[str]:
             for location, blob in graph.data_files.items():
                 data = next_to(members[name], location)
                 converted[data] = ConvertedFile(blob, after.get(data), False)
-    if converted:  # The `sha256` in models.yaml is rightly the source's old hash.
-        own = MemoryBlob(project.config.file, project.config.raw)
-        yield from broken_uses(
-            converted,
-            {name: blob for name, blob in searched.items() if not have_same_bytes(blob, own)},
-        )
+    # The `sha256` in models.yaml is rightly the source's old hash.
+    own = MemoryBlob(project.config.file, project.config.raw)
+    others = {name: blob for name, blob in searched.items() if not have_same_bytes(blob, own)}
+    return broken_uses(converted, others) if converted else []
 
 
 def _check_other_files(

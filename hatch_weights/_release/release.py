@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from .._archive.atomic import Draft, explain_write_errors
+from .._archive.listing import wheel_file_name
 from .._archive.reading import BaseWheel, WheelFile
 from .._archive.wheel import WheelWriter
 from .._checks import damage, integrity, rules
@@ -24,8 +24,7 @@ from .plan import AppWheelPlan, plan_release
 from .project import Project
 
 
-@dataclass(frozen=True)
-class BuildResult:
+class BuildResult(NamedTuple):
     """The artifacts that a build has published, and what it has to tell the user."""
 
     artifacts: list[Path]  # The app's wheel or sdist comes last.
@@ -49,7 +48,7 @@ def build_release(
     if base:
         rules.raise_if_any(integrity.unsafe_members(base))
     plan = plan_release(project, models, BaseWheel(base.members, origins or {}) if base else None)
-    config, app, warnings = project.config, plan.app, list(plan.warnings)
+    config, app, warnings = project.config, plan.app, plan.warnings
     folder = target.parent if base else target
     source_hashes.start(models)
 
@@ -57,12 +56,12 @@ def build_release(
         # The model wheels come first, since the app's wheel pins their versions.
         drafts: dict[str, Draft] = {}
         entries = dict(project.pinned)
-        for wheel_plan in plan.model_wheels:
+        for name, placed in plan.model_wheels.items():
             draft = cleanup.enter_context(Draft(folder))
-            wheel = write_model_wheel(config, wheel_plan, draft.file)
-            drafts[wheel.file_name] = draft
-            entries |= wheel.pinned_entries(app.metadata.name if app else str(project.name))
-            warnings += rules.check_size(config, wheel.file_name, draft.size, wheel_plan.name)
+            wheel = write_model_wheel(project, name, placed, draft.file)
+            drafts[file_name := wheel_file_name(name, wheel.version)] = draft
+            entries |= wheel.pinned
+            warnings += rules.check_size(config, file_name, draft.size, name)
         pins = pins_of(config, entries)
         if app and base:
             warnings += check_declared_pins(project, pins, app.metadata.text)

@@ -36,8 +36,9 @@ def repair(
         with WheelFile.at(path) as wheel:
             return _repair(wheel, target, project, threshold, ignore_uses)
     except WeightsError as error:
-        lines = set_aside([target] if target.is_file() else [])
-        raise WeightsError("\n".join([str(error), *lines])) from None
+        if target.is_file():
+            raise WeightsError(f"{error}\n{set_aside(target)}") from None
+        raise
 
 
 def _repair(
@@ -59,7 +60,7 @@ def _repair(
             replace(m, ignore_uses=m.ignore_uses or ignore_uses) for m in project.config.models
         )
         config = replace(project.config, policy=policy, models=tuple(listed))
-        project = replace(project, config=config)
+        project = replace(project, config=config, name=name)
         models = plan_project(project)
         origins = _guess_origins(project, models, wheel)
     elif not listing.manifests and (found := _large_models(wheel, policy.threshold, ignore_uses)):
@@ -70,7 +71,7 @@ def _repair(
         rules.raise_if_any(result.problems, Path(wheel.name))
         return BuildResult([_copy(wheel, target)], result.warnings, ["Nothing needed repair."])
     built = build_release(project, models, target, wheel, origins)
-    return replace(built, notes=[*(model.summary() for model in models), *built.notes])
+    return built._replace(notes=[*(model.summary() for model in models), *built.notes])
 
 
 def _copy(wheel: WheelFile, target: Path) -> Path:

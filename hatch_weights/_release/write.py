@@ -61,18 +61,19 @@ def loader_files() -> dict[str, bytes]:
     return {n: (_LOADER / n).read_bytes() for n in names if n.endswith((".py", ".typed"))}
 
 
-def manifest_of(config: Config, entries: Entries) -> manifest.Manifest:
-    """The manifest of a wheel that holds these entries."""
-    return manifest.Manifest(
+def manifest_text(config: Config, entries: Entries, version: str | None = None) -> bytes:
+    """The manifest of a wheel that holds these entries. Only a model wheel gives its version."""
+    listing = manifest.Manifest(
         format=manifest.FORMAT,
-        version=None,
+        version=version,
         threshold=config.policy.threshold,
         alignment=config.policy.alignment,
         models=dict(entries),
     )
+    return manifest.encode(listing)
 
 
 def _loader_with_manifest(config: Config, entries: Entries) -> dict[str, bytes]:
     in_listed_order = {model.name: entries[model.name] for model in config.models}
     # Installers unpack in this order, so a manifest on disk means that the rest is there.
-    return {**loader_files(), manifest.NAME: manifest.encode(manifest_of(config, in_listed_order))}
+    return {**loader_files(), manifest.NAME: manifest_text(config, in_listed_order)}

@@ -95,7 +95,7 @@ def test_a_folder_is_never_taken_for_earlier_output(tmp_path):
 def test_setting_aside_loses_no_artifact(tmp_path):
     for content in (b"first", b"second"):
         (tmp_path / "app.whl").write_bytes(content)
-        (line,) = set_aside(tmp_path.glob("*.whl"))
+        line = set_aside(tmp_path / "app.whl")
         assert "app.whl is from an earlier build, and was moved to" in line
     assert all(name.startswith(".") for name in os.listdir(tmp_path))
     assert {path.read_bytes() for path in tmp_path.rglob("app.whl")} == {b"first", b"second"}
