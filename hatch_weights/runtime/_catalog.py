@@ -140,6 +140,7 @@ def _model_wheel(model: str, pin: manifest.WheelPin, may_download: bool) -> tupl
         raise kind(f"Model {model!r} is in {wanted}, {problem}. {_collect_all(package)}")
     raise kind(
         f'Model {model!r} is in {wanted}, {problem}. Run: pip install "{requirement}"\n'
+        "Add the index that the app came from, since anyone may own that name on PyPI.\n"
         "uv installs a model wheel only if the app's pyproject.toml pins it. With uv, run "
         "`hatch-weights pin` in the app's project, and then lock and sync again."
     )

@@ -46,12 +46,9 @@ def copy_to_cache(model: ModelFiles, names: Collection[str]) -> Path:
     try:
         if not (entry := Entry.find(path)):
             with cache.writing(path):
-                if not Entry.find(path):  # Another process may have made it while this one waited.
+                if not (entry := Entry.find(path)):  # Another process may have made it meanwhile.
                     with cache.drafting(path) as draft:
-                        _entry.publish(draft, path, "copied", {}, user)
-                entry = Entry.find(path)
-        if not entry:
-            raise FileNotFoundError("It was removed meanwhile")
+                        entry = _entry.publish(draft, path, "copied", {}, user)
         _entry.note_use(path, user)
         add_copies(model, names, entry)
     except OSError as error:

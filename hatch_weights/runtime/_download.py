@@ -62,17 +62,15 @@ def _download(pin: WheelPin, user: User) -> Entry:
     try:
         with cache.writing(path):
             # Another worker may have downloaded it while this one waited.
-            if not (entry := find(pin["download"])):
-                cache.discard(path, is_damaged=True)
-                _entry.prune_drafts(path)
-                # The draft of a process that failed or was killed has the start of the wheel.
-                draft = next(iter(cache.drafts_of(path)), None) or cache.new_draft(path)
-                _entry.publish(draft, path, "downloaded", _fill(draft, pin, user), user)
-                entry = find(pin["download"])
+            if entry := find(pin["download"]):
+                return entry
+            cache.discard(path, is_damaged=True)
+            _entry.prune_drafts(path)
+            # The draft of a process that failed or was killed has the start of the wheel.
+            draft = next(iter(cache.drafts_of(path)), None) or cache.new_draft(path)
+            return _entry.publish(draft, path, "downloaded", _fill(draft, pin, user), user)
     except OSError as error:
         raise cache.unwritable(path.parent, error) from None
-    assert entry
-    return entry
 
 
 def _fill(draft: Path, pin: WheelPin, user: User) -> dict[str, FileEntry]:

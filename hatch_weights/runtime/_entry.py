@@ -105,7 +105,7 @@ def write_record(path: Path, record: Record) -> None:
 
 def publish(
     draft: Path, path: Path, kind: str, files: dict[str, FileEntry], user: User, details: Any = None
-) -> None:
+) -> Entry:
     """Turn a draft into the entry at `path`, whose lock is held. Its files are in `files/`."""
     folder = draft / fingerprint(files)[:8]
     (draft / "files").mkdir(exist_ok=True)
@@ -115,11 +115,13 @@ def publish(
     # This marker names no host, so that an image's cache is the same wherever it is built.
     (draft / _USERS).mkdir(exist_ok=True)
     (draft / _USERS / user.name).write_bytes(_marker_of(user))
-    write_record(draft, Record(kind=kind, folder=folder.name, files=files, details=details))
+    record = Record(kind=kind, folder=folder.name, files=files, details=details)
+    write_record(draft, record)
     cache.discard(path, is_damaged=Entry.find(path) is None)
     draft.rename(path)
     for earlier in cache.drafts_of(path):
         cache.discard(earlier)
+    return Entry(path, record, cache.lease(path))
 
 
 def is_intact(path: Path, record: Record, names: Iterable[str] | None = None) -> bool:
@@ -184,11 +186,9 @@ def prune(
         facts = _read_marker(marker)
         if user and marker.name in (user.name, user.on_this_host):
             return facts.get("version") != user.version
-        if "file" in facts and (
-            is_doomed(facts["file"]) or (of_deleted_files and _is_deleted(facts))
-        ):
+        if "file" in facts and is_doomed(facts["file"]):
             return True
-        return _has_lapsed(marker, facts)
+        return (of_deleted_files and _is_deleted(facts)) or _has_lapsed(marker, facts)
 
     for path in cache.entries():
         with suppress(OSError, WeightsError):  # The entry is in use, or the cache is read-only.
@@ -206,7 +206,8 @@ def prune(
 
 def _is_deleted(facts: dict[str, Any]) -> bool:
     """A file on a volume that this container does not mount is absent, but is not deleted."""
-    return not os.path.exists(facts["file"]) and _device_of(facts["file"]) == facts["device"]
+    file = facts.get("file")
+    return bool(file and not os.path.exists(file) and _device_of(file) == facts["device"])
 
 
 def _has_lapsed(marker: Path, facts: dict[str, Any]) -> bool:

@@ -1,10 +1,10 @@
 """File locks between processes and threads, which the system frees if their holder dies."""
 
+import io
 import os
 import sys
 import threading
 import time
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -139,16 +139,19 @@ def locked(path: Path, *, wait: bool = True, patience: float | None = None) -> I
             _release(descriptor, path)
 
 
-class Lease:
+class Lease(io.FileIO):
     """A shared lock on a file, for as long as this object lives. Forked children hold it too."""
 
     def __init__(self, path: Path) -> None:
-        descriptor = os.open(path, os.O_RDONLY)
-        self.release = weakref.finalize(self, os.close, descriptor)
-        self.release.atexit = False  # The app's own exit handlers may still need what is leased.
+        super().__init__(path)
         # An entry can still be read on a file system with no locks, or if its remover is suspended.
         with suppress(OSError):
-            _wait_for(descriptor, path, 2, shared=True)
+            _wait_for(self.fileno(), path, 2, shared=True)
+
+    def __reduce_ex__(self, _: object) -> tuple[type[object], tuple[()]]:
+        return object, ()  # A session may hold a lease, which must not keep it from being pickled.
+
+    release = __del__ = io.FileIO.close  # Dropping it is the usual way, and deserves no warning.
 
 
 @contextmanager
