@@ -176,11 +176,6 @@ class ModelFiles:
         for name in names:
             self._require_hash(name, self.hash(name))
 
-    def check_before_preparing(self) -> None:
-        """An entry is named for the hashes, so damage in it would outlive a reinstall."""
-        if self.is_built:  # Otherwise the hashes were taken from these very files.
-            self.check_hashes(self.weights)
-
     def copy(self, name: str, target: Path) -> None:
         """Write a checked copy of a file. It is never a hard link, so upgrades cannot reach it."""
         target.parent.mkdir(parents=True, exist_ok=True)

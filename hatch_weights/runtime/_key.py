@@ -40,26 +40,18 @@ def cpu_key(ort: ModuleType) -> str:
 
 def _cpu_features() -> list[str]:
     if sys.platform == "win32":
-        import ctypes
-
-        present = ctypes.windll.kernel32.IsProcessorFeaturePresent
-        features = [str(feature) for feature in range(128) if present(feature)]
-        return [os.environ.get("PROCESSOR_IDENTIFIER", ""), *features]
-    elif sys.platform == "darwin":  # noqa: RET505 (mypy follows platforms only through branches)
+        return [os.environ.get("PROCESSOR_IDENTIFIER", "")]  # Its maker, family and model.
+    if sys.platform == "darwin":
         import ctypes
 
         brand = ctypes.create_string_buffer(256)
         size = ctypes.c_size_t(len(brand))
         sysctl = ctypes.CDLL(None).sysctlbyname
         sysctl(b"machdep.cpu.brand_string", brand, ctypes.byref(size), None, ctypes.c_size_t(0))
-        return [os.uname().machine, brand.value.decode(errors="replace")]
-    else:
-        with suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as lines:
-            for line in lines:
-                key, _, value = line.partition(":")
-                if key.strip() in ("flags", "Features", "features", "isa", "cpu"):
-                    found = sorted(value.split())
-                    if key.strip() == "flags":
-                        found = [flag for flag in found if flag.startswith(_X86_FEATURES)]
-                    return [os.uname().machine, *found]
-        return [os.uname().machine]
+        return [brand.value.decode(errors="replace")]
+    with suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as lines:
+        for key, _, value in (line.partition(":") for line in lines):
+            if key.strip() in ("flags", "Features", "features", "isa", "cpu"):
+                wanted = _X86_FEATURES if key.strip() == "flags" else ""
+                return sorted(name for name in value.split() if name.startswith(wanted))
+    return []

@@ -18,20 +18,13 @@ from types import ModuleType
 from typing import Any, ClassVar
 
 from ._options import accelerators
-from ._shared.memory import private_memory, release_free_memory, reuse_freed_blocks
+from ._shared.memory import private_memory, release_free_memory
 
-# From its second run on, the memory pattern takes another block for all the activations.
-LOW_MEMORY_OPTIONS: dict[str, object] = {"enable_mem_pattern": False}
 _MOST_COPIED = 16 << 20
 _LEAST_WORTH_TRIMMING = 1 << 20
 _BYTES_WORTH_A_SECOND = 10**9  # About as much as a run can take from the system in that time.
 
 _arenas: dict[int, _Arena] = {}  # By the id of their session, which need not be hashable.
-
-
-def unmap_large_blocks_when_freed() -> None:
-    """For the whole process. glibc otherwise learns to keep freed blocks of up to 32 MiB."""
-    reuse_freed_blocks(1 << 20)
 
 
 def give_back_after_runs(ort: ModuleType, session: Any) -> None:

@@ -61,19 +61,12 @@ class Model:
     """
 
     def __init__(self, files: ModelFiles) -> None:
+        self.name = files.name
+        self.graphs = list(files.graphs)  # The names of the model's .onnx files, from its folder.
         self._files = files
         self._views = Views(files)
         self._tensors: Tensors | None = None
         self._cached: list[Path] = []  # What the last session or folder maps from the cache.
-
-    @property
-    def name(self) -> str:
-        return self._files.name
-
-    @property
-    def graphs(self) -> list[str]:
-        """The names of the model's .onnx files, from its folder."""
-        return list(self._files.graphs)
 
     @property
     def path(self) -> Path:
@@ -131,8 +124,8 @@ class Model:
             return ort.InferenceSession(model, options, providers, provider_options)
 
         is_memory_low = memory == "low" or is_memory_low_everywhere(ort)
-        request = Request(ort, chosen, mode, options, is_memory_low)
-        session, self._cached = open_session(request, construct, providers, provider_options)
+        request = Request(ort, chosen, mode, options, providers, provider_options, is_memory_low)
+        session, self._cached = open_session(request, construct)
         return session
 
     def folder(self, mode: Literal["auto", "prepared", "plain"] = "auto") -> Path:

@@ -13,13 +13,14 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from . import _probe as probe
 from ._child import configure, make_options, native
+from ._store import Span
 
-if TYPE_CHECKING:
-    from onnxruntime import InferenceSession, SessionOptions  # type: ignore[import-untyped, unused-ignore]
+Session = Any  # onnxruntime's InferenceSession, which comes without types.
+SessionOptions = Any  # Where these are the caller's, they may be None.
 
 CPU = "CPUExecutionProvider"
 NO_PREPACKING = "session.disable_prepacking"
@@ -65,7 +66,7 @@ _GRAPH_ENTRIES = """
 """
 
 # Makes a session from a model and options, as `InferenceSession` does once its providers are given.
-Constructor = Callable[[Any, Any], "InferenceSession"]
+Constructor = Callable[[Any, Any], Session]
 
 _borrowing = threading.RLock()
 
@@ -79,7 +80,15 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=_reset_in_child)
 
 
-def has_providers(options: SessionOptions | None) -> bool:
+class Source(NamedTuple):
+    """A graph in the form in which it is given to onnxruntime."""
+
+    model: str | bytes  # As InferenceSession takes it.
+    entries: dict[str, str]  # The config entries that it needs.
+    spans: frozenset[Span] = frozenset()  # Where its external tensors lie, if it is given as bytes.
+
+
+def has_providers(options: SessionOptions) -> bool:
     """Whether providers have been added to these options. Older versions have no way to do so."""
     return bool(getattr(options, "has_providers", bool)())
 
@@ -108,7 +117,7 @@ class Options:
     def __init__(
         self,
         ort: ModuleType,
-        given: SessionOptions | None = None,
+        given: SessionOptions = None,
         dimensions: Sequence[Sequence[str]] = (),
         foreign_operators: Sequence[tuple[str, str]] = (),
     ) -> None:
@@ -116,7 +125,6 @@ class Options:
         self.given = given
         self._dimensions = dimensions
         self._overrides: dict[int, int] = {}  # By index into `dimensions`.
-        self._spare: SessionOptions | None = None
         self._level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
         self.entries: dict[str, str] = {}
         self.custom_operators: list[tuple[str, str]] = []  # The model's that the caller registered.
@@ -129,8 +137,7 @@ class Options:
             self.entries = {key: value for key, value in found if value is not None}
             if self.entries.get(NO_PREPACKING) == "0":  # The default, and what borrowing leaves.
                 del self.entries[NO_PREPACKING]
-            self._spare = self._copy()
-            self.is_cacheable = self._spare is not None and not _entry(given, DATA_FOLDER)
+            self.is_cacheable = self.copy() is not None and not _entry(given, DATA_FOLDER)
             if self.is_cacheable:
                 self.custom_operators = [o for o in foreign_operators if self._registers(*o)]
 
@@ -157,17 +164,16 @@ class Options:
 
     def create(
         self,
-        model: str | bytes,
+        source: Source,
         construct: Constructor,
-        entries: Mapping[str, str],
         attributes: Mapping[str, object],
         *,
         for_cache: bool = False,
-    ) -> InferenceSession:
+    ) -> Session:
         """Make a session. With `for_cache`, nothing but `graph_settings()` affects its graph."""
         # Without this, initializers that onnxruntime does copy land in its arena for good.
-        entries = {"session.use_device_allocator_for_initializers": "1", **entries}
-        source = _BytesPath(path) if (path := native(model)) != model else model
+        entries = {"session.use_device_allocator_for_initializers": "1", **source.entries}
+        model = _BytesPath(path) if (path := native(source.model)) != source.model else source.model
         copy = self._for_cache() if for_cache else self.copy()
         # Custom operators are the one thing that a copy lacks. With those of the model's own
         # domains it would not always fail, since the model may have functions of the same names.
@@ -175,24 +181,34 @@ class Options:
             # Asking for an absent entry throws in C++, which takes milliseconds the first time.
             (_reconfigure if self.given else configure)(copy, entries, attributes)
             try:
-                session = construct(source, copy)
+                return construct(model, copy)
             except Exception:
                 if for_cache or not self.given:
                     raise
                 # The caller may have added an operator to a built-in domain. Try their own options.
-            else:
-                session._weights_options = self.given  # They own any initializers added to them.
-                return session
         with borrowed(self.given, entries, attributes):
-            return construct(source, self.given)
+            return construct(model, self.given)
 
-    def copy(self) -> SessionOptions | None:
-        """Options like the caller's that are free to change, if such can be made."""
-        if self.given is None:
+    def copy(self) -> SessionOptions:
+        """Options like the caller's that are free to change, or None if such cannot be made."""
+        if (given := self.given) is None:
             return self.ort.SessionOptions()
-        copy, self._spare = self._spare, None
+        saves = given.optimized_model_filepath or _entry(given, "ep.context_enable") == "1"
+        if saves or has_providers(given):
+            return None  # Even a probe would write the caller's files or start their devices.
         with _borrowing:
-            return copy or self._copy()
+            if self._has_files_in_memory():
+                return None  # A copy would lose them, and read the files on the disk instead.
+            try:
+                session = self._probe(probe.with_dimensions(self._dimensions))
+            except Exception:  # These options suit only the real model: they add initializers, say.
+                return None
+            copy = session.get_session_options()
+            copy.enable_profiling = given.enable_profiling
+            copy.log_severity_level = given.log_severity_level
+        shape = session.get_inputs()[0].shape
+        self._overrides = {i: size for i, size in enumerate(shape) if isinstance(size, int)}
+        return copy
 
     def replaces_any(self, initializers: Sequence[str]) -> bool:
         """Whether the caller has given one of these another value, with `add_initializer`."""
@@ -209,27 +225,6 @@ class Options:
             options.use_per_session_threads = False  # With a global pool, no other kind opens.
         return options
 
-    def _copy(self) -> SessionOptions | None:
-        given: Any = self.given
-        if (
-            given.optimized_model_filepath
-            or has_providers(given)
-            or _entry(given, "ep.context_enable") == "1"
-        ):
-            return None  # Even a probe would write the caller's files or start their devices.
-        if self._has_files_in_memory():
-            return None  # A copy would lose them, and read the files on the disk instead.
-        try:
-            session = self._probe(probe.with_dimensions(self._dimensions))
-        except Exception:  # These options suit only the real model: they add initializers, say.
-            return None
-        shape = session.get_inputs()[0].shape
-        self._overrides = {i: size for i, size in enumerate(shape) if isinstance(size, int)}
-        copy = session.get_session_options()
-        copy.enable_profiling = given.enable_profiling
-        copy.log_severity_level = given.log_severity_level
-        return copy
-
     def _has_files_in_memory(self) -> bool:
         """Nothing but an error shows `add_external_initializers_from_files_in_memory`."""
         try:
@@ -244,7 +239,7 @@ class Options:
             return bool(session.get_outputs()[0].shape != probe.FUNCTION_SHAPE)
         return True
 
-    def _probe(self, model: bytes) -> InferenceSession:
+    def _probe(self, model: bytes) -> Session:
         with borrowed(self.given, {}, {"enable_profiling": False, "log_severity_level": 4}):
             return self.ort.InferenceSession(model, self.given, [CPU])
 

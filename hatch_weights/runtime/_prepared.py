@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 from . import _entry
 from ._entry import Entry
@@ -21,17 +21,13 @@ from ._files import ModelFiles
 from ._graph import file_of
 from ._key import RECIPE, cpu_key, runtime_key, settings_key
 from ._message import Message
-from ._options import DATA_FOLDER, Constructor, Options
+from ._options import DATA_FOLDER, Options, Source
 from ._shared import cache, manifest, memory
 from ._shared.disk import below, is_in_memory
-from ._shared.errors import CacheUnavailableError, WeightsError, short_cause, warn_once
+from ._shared.errors import CacheUnavailableError, WeightsError, warn_once
 from ._shared.manifest import fingerprint
-from ._source import Locator, Source, installed_sample, is_at_least, with_real_locations
+from ._source import Locator, installed_sample, is_at_least, with_real_locations
 
-if TYPE_CHECKING:
-    from onnxruntime import InferenceSession  # type: ignore[import-untyped, unused-ignore]
-
-TOO_SMALL = "It has under 8 MiB of weights, which is too little to be worth preparing."
 _WORTH_PREPARING = 8 << 20
 _LONG_WAIT = 60  # Seconds.
 
@@ -85,19 +81,45 @@ class Found(NamedTuple):
         outcome: Outcome = self.entry.record["details"]["graphs"][self.name]
         return outcome
 
+    @property
+    def data(self) -> Path:
+        """The file with the graph's packed and rewritten weights."""
+        name = file_of(self.name, self.entry.record["details"]["data_name"])
+        return below(self.entry.folder, name)
+
+    def source(self, model: ModelFiles, graph: str) -> Source:
+        """The prepared graph, changed to name the files where they are now."""
+        encoded = below(self.entry.folder, self.name).read_bytes()
+        if not model.data:  # All its weights are in the entry, where it names them already.
+            return Source(encoded, {DATA_FOLDER: str(self.data.resolve().parent)})
+        locator = Locator(model, graph, [self.data])
+        source = with_real_locations(Message.parse(encoded), locator.span)
+        if installed_sample(source, self.data) != self.outcome["sample"]:
+            model.check_hashes(model.data)
+        return source
+
+    def check_files_written_since(self, model: ModelFiles) -> None:
+        """A manifest's hashes hold for the files as they were installed, and users may edit those.
+
+        An image keeps modification times, so its start still hashes nothing.
+        """
+        made_or_checked, installed = self.entry.folder.stat(), model.store.status(manifest.NAME)
+        since = max(made_or_checked.st_mtime_ns, installed.stamp.modified if installed else 0)
+        if names := [name for name in model.weights if model.statuses[name].stamp.modified > since]:
+            model.check_hashes(names)
+            with suppress(OSError):  # The cache may be read-only.
+                os.utime(self.entry.folder)
+
 
 class Preparation:
     """The entries for one model, one onnxruntime and one set of options.
 
     If the caller `insists`, a refusal that the cache remembers is put to the test again, and a
-    cache in RAM is filled whatever that costs. With `watches_files`, an installed file that was
-    written to since it was prepared is hashed again. Every method raises CacheUnavailableError
-    where the model has to do without the cache.
+    cache in RAM is filled whatever that costs. Every method raises CacheUnavailableError where the
+    model has to do without the cache.
     """
 
-    def __init__(
-        self, model: ModelFiles, options: Options, *, insists: bool, watches_files: bool = False
-    ) -> None:
+    def __init__(self, model: ModelFiles, options: Options, *, insists: bool) -> None:
         if not is_at_least(options.ort, 1, 21):
             raise CacheUnavailableError(
                 f"onnxruntime {options.ort.__version__} cannot save prepacked weights. "
@@ -109,7 +131,6 @@ class Preparation:
                 "which a cached model cannot honour. Leave those out to share the weights."
             )
         self.model, self.options, self.insists = model, options, insists
-        self._watches_files = watches_files
         self.settings = settings_key(options)
         content = fingerprint({name: model.hashes[name] for name in model.weights})
         # The settings come first, so that a search has to read only the entries that have them.
@@ -140,47 +161,6 @@ class Preparation:
         for graph, outcome in outcomes.items():
             self._warn_if_private(graph, outcome)
         return entry
-
-    def session(
-        self, graph: str, construct: Constructor, attributes: dict[str, object]
-    ) -> tuple[InferenceSession, int, Path]:
-        """A session, the bytes that it shares, and the entry's data file."""
-        found, model = self.graph(graph), self.model
-        if self.options.replaces_any(found.outcome["rewritten"]):
-            raise CacheUnavailableError(
-                "These SessionOptions replace an initializer that the optimizer has merged into "
-                "another. Leave that out to share the weights."
-            )
-        if self._watches_files and model.is_built:
-            _check_files_written_since(found.entry, model)
-        data_name = file_of(found.name, found.entry.record["details"]["data_name"])
-        data = below(found.entry.folder, data_name)
-
-        def load() -> InferenceSession:
-            encoded = below(found.entry.folder, found.name).read_bytes()
-            source = Source(encoded, {DATA_FOLDER: str(data.resolve().parent)})
-            if model.data:  # Otherwise all its weights are in the entry, where it names them.
-                locator = Locator(model, graph, [data])
-                source = with_real_locations(Message.parse(encoded), locator.span)
-                if installed_sample(source, data) != found.outcome["sample"]:
-                    model.check_hashes(model.data)
-            as_it_is = {**attributes, "graph_optimization_level": 0}
-            return self.options.create(source.model, construct, source.entries, as_it_is)
-
-        try:
-            session = model.while_unchanged(model.weights, load)
-        except WeightsError:
-            raise
-        except Exception as error:  # onnxruntime's errors have no common base.
-            # The entry has been validated, so the cause lies with this caller.
-            raise CacheUnavailableError(
-                f"Its entry does not load in this process ({short_cause(error)}). Check the "
-                "options and limits."
-            ) from None
-        if sys.platform == "win32":  # Windows cannot remove a file that is mapped.
-            session._weights_lease = found.entry.lease
-        _entry.note_use(found.entry.path, self.user)
-        return session, found.outcome["shared_bytes"], data
 
     def refuse_cache_in_memory(self) -> None:
         """For an entry that would hold weights twice, once as they are and once packed."""
@@ -292,19 +272,6 @@ def _builder() -> Callable[..., None]:
         if steps.RECIPE == RECIPE:
             return publishing.build_entry
     raise CacheUnavailableError("The app was replaced while in use. Restart it.")
-
-
-def _check_files_written_since(entry: Entry, model: ModelFiles) -> None:
-    """The manifest's hashes hold for the files as they were installed, and a user may edit those.
-
-    An image keeps modification times, so its start still hashes nothing.
-    """
-    made_or_checked, installed = entry.folder.stat(), model.store.status(manifest.NAME)
-    since = max(made_or_checked.st_mtime_ns, installed.stamp.modified if installed else 0)
-    if names := [name for name in model.weights if model.statuses[name].stamp.modified > since]:
-        model.check_hashes(names)
-        with suppress(OSError):  # The cache may be read-only.
-            os.utime(entry.folder)
 
 
 def resource_limits() -> list[int]:

@@ -13,14 +13,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ._shared.errors import WeightsError, missing_dependency
 from ._shared.fork import forks_delayed
 from ._shared.memory import release_free_memory
-
-if TYPE_CHECKING:
-    from onnxruntime import InferenceSession  # type: ignore[import-untyped, unused-ignore]
 
 _STATE = "_hatch_weights"
 
@@ -51,10 +48,10 @@ def import_onnxruntime() -> ModuleType:
     try:
         with forks_delayed():
             import onnxruntime  # type: ignore[import-untyped, unused-ignore]
+
+            return cast(ModuleType, onnxruntime)
     except ImportError as error:
         raise missing_dependency("onnxruntime", "A session or a prepared folder", error) from None
-    module: ModuleType = onnxruntime
-    return module
 
 
 def state_of(ort: ModuleType) -> SimpleNamespace:
@@ -94,7 +91,7 @@ def status() -> list[SessionStatus]:
     return [SessionStatus(*each._weights_status[:4]) for each in sessions if each is not None]
 
 
-def register(ort: ModuleType, session: InferenceSession, row: SessionStatus) -> None:
-    """Have `status` list this session for as long as it lives."""
+def register(ort: ModuleType, session: Any, *row: object) -> None:
+    """Have `status` list this session for as long as it lives. `row` is as in SessionStatus."""
     session._weights_status = row
     state_of(ort).sessions[id(session)] = session

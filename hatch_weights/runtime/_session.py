@@ -6,29 +6,34 @@
 from __future__ import annotations
 
 import os
+import sys
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from . import _catalog, _entry
-from ._copies import path_of
 from ._files import ModelFiles
-from ._low_memory import LOW_MEMORY_OPTIONS, give_back_after_runs
-from ._options import CPU, NO_PREPACKING, Constructor, Options, borrowed, has_providers, runs_on_cpu
-from ._prepared import TOO_SMALL, Preparation, is_worth_preparing, unprepared
-from ._process import SessionStatus, loader_at_work, register
-from ._shared.errors import CacheUnavailableError, WeightsError, warn_once
+from ._low_memory import give_back_after_runs
+from ._options import (
+    CPU,
+    NO_PREPACKING,
+    Constructor,
+    Options,
+    Session,
+    SessionOptions,
+    borrowed,
+    has_providers,
+    runs_on_cpu,
+)
+from ._prepared import Preparation, is_worth_preparing, unprepared
+from ._process import loader_at_work, register
+from ._shared.errors import CacheUnavailableError, WeightsError, short_cause, warn_once
 from ._source import installed_source
-from ._store import Archive
 from ._traits import foreign_operators, why_not_mapped
 from ._unlisted import open_path
-
-if TYPE_CHECKING:
-    from onnxruntime import InferenceSession, SessionOptions  # type: ignore[import-untyped, unused-ignore]
 
 
 class Graph(NamedTuple):
@@ -55,17 +60,24 @@ class LibraryCall(NamedTuple):
 
 
 class Request(NamedTuple):
-    """What a caller wants of a session. It stays the same when the providers change."""
+    """What a caller wants of a session."""
 
     ort: ModuleType
     target: Graph | LibraryCall
     mode: str
-    given: SessionOptions | None
+    given: SessionOptions
+    providers: Any
+    provider_options: Any
     is_memory_low: bool
 
     def attributes(self, *, is_shared: bool) -> dict[str, object]:
-        """The memory pattern is off for low memory, and by default where weights are shared."""
-        return LOW_MEMORY_OPTIONS if self.is_memory_low or (is_shared and not self.given) else {}
+        """From its second run on, the memory pattern takes another block for the activations."""
+        saves_memory = self.is_memory_low or (is_shared and not self.given)
+        return {"enable_mem_pattern": False} if saves_memory else {}
+
+    def options(self, model: ModelFiles) -> Options:
+        operators = [] if self.given is None else foreign_operators(model)
+        return Options(self.ort, self.given, model.listing["free_dimensions"], operators)
 
 
 class _Choice(NamedTuple):
@@ -76,41 +88,34 @@ class _Choice(NamedTuple):
     graph: Graph | None = None  # None if onnxruntime is to open a library's source itself.
 
 
-class _Opened(NamedTuple):
-    session: InferenceSession
-    shared_bytes: int
-    cached: list[Path]  # The files in the cache that the session maps.
-
-
-def open_session(
-    request: Request, construct: Constructor, providers: Any, provider_options: Any
-) -> tuple[InferenceSession, list[Path]]:
+def open_session(request: Request, construct: Constructor) -> tuple[Session, list[Path]]:
     """A session, and the files in the cache that it maps."""
     with loader_at_work(request.ort):
-        opened, choice = None, _choose(request, providers, provider_options)
+        session, cached, choice = None, list[Path](), _choose(request)
         if choice.mode == "prepared" and choice.graph:
             try:
-                opened = _open_prepared(request, choice.graph, construct)
+                session, shared_bytes, cached = _open_prepared(request, choice.graph, construct)
             except Exception as error:
                 choice = _fall_back(request, choice.graph, error)
-        if opened is None and choice.graph:
-            opened = _open_installed(request, choice.graph, choice.mode, construct)
-        elif opened is None:
-            opened = _open_as_stock(request, choice.mode, construct)
-    _finish(request, opened, choice)
-    return opened.session, opened.cached
+        if session is None and choice.graph:
+            session, shared_bytes = _open_installed(request, choice.graph, choice.mode, construct)
+        elif session is None:
+            session, shared_bytes = _open_as_stock(request, choice.mode, construct)
+    register(request.ort, session, request.target.path, choice.mode, choice.reason, shared_bytes)
+    _finish(request, session)
+    return session, cached
 
 
-def _choose(request: Request, providers: Any, provider_options: Any) -> _Choice:
+def _choose(request: Request) -> _Choice:
     target = request.target
     if isinstance(target, LibraryCall):
         try:
-            return _choose_for_library(request, target, providers, provider_options)
+            return _choose_for_library(request, target)
         except Exception as error:  # If the model or an argument is wrong, onnxruntime will say so.
             return _Choice("plain", str(error))
     if request.mode in ("mapped", "plain"):
         return _Choice(request.mode, f'mode="{request.mode}" was asked for.', target)
-    reason = _why_not_prepare(request, target.model, providers, provider_options)
+    reason = _why_not_prepare(request, target.model)
     if reason and request.mode == "prepared":
         raise WeightsError(
             f'Model {target.model.name!r}: mode="prepared" works only with {CPU}. '
@@ -119,9 +124,7 @@ def _choose(request: Request, providers: Any, provider_options: Any) -> _Choice:
     return _Choice("plain" if reason else "prepared", reason, target)
 
 
-def _choose_for_library(
-    request: Request, call: LibraryCall, providers: Any, provider_options: Any
-) -> _Choice:
+def _choose_for_library(request: Request, call: LibraryCall) -> _Choice:
     if (path := call.path) is None or path.is_dir():
         return _Choice("plain", "The model was not given as the path of a file.")
     reads_config = os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1"
@@ -130,17 +133,17 @@ def _choose_for_library(
     if _entry.is_prepared_graph(path):  # It comes from `folder()`, and is shared as it is.
         return _Choice("prepared")
     graph = Graph(*(_catalog.find_by_path(path) or (open_path(path), path.name)))
-    reason = _why_not_prepare(request, graph.model, providers, provider_options)
+    reason = _why_not_prepare(request, graph.model)
     return _Choice("plain", reason) if reason else _Choice("prepared", None, graph)
 
 
-def _why_not_prepare(
-    request: Request, model: ModelFiles, providers: Any, provider_options: Any
-) -> str | None:
-    are_in_options = not providers and has_providers(request.given)
-    if are_in_options or not runs_on_cpu(request.ort, providers, provider_options):
+def _why_not_prepare(request: Request, model: ModelFiles) -> str | None:
+    are_in_options = not request.providers and has_providers(request.given)
+    if are_in_options or not runs_on_cpu(request.ort, request.providers, request.provider_options):
         return "Its providers do not run it on the CPU alone."
-    return TOO_SMALL if request.mode == "auto" and not is_worth_preparing(model) else None
+    if request.mode == "auto" and not is_worth_preparing(model):
+        return "It has under 8 MiB of weights, which is too little to be worth preparing."
+    return None
 
 
 def _fall_back(request: Request, graph: Graph, error: Exception) -> _Choice:
@@ -166,68 +169,81 @@ def _fall_back(request: Request, graph: Graph, error: Exception) -> _Choice:
     return _Choice(mode, str(error), graph)
 
 
-def _options(request: Request, model: ModelFiles) -> Options:
-    operators = [] if request.given is None else foreign_operators(model)
-    return Options(request.ort, request.given, model.listing["free_dimensions"], operators)
-
-
-def _open_prepared(request: Request, graph: Graph, construct: Constructor) -> _Opened:
+def _open_prepared(
+    request: Request, graph: Graph, construct: Constructor
+) -> tuple[Session, int, list[Path]]:
     """Raises CacheUnavailableError if the model cannot be prepared here."""
-    options = _options(request, graph.model)
-    is_for_library = isinstance(request.target, LibraryCall)
-    preparation = Preparation(
-        graph.model, options, insists=request.mode == "prepared", watches_files=is_for_library
-    )
-    attributes = request.attributes(is_shared=True)
-    session, shared_bytes, data = preparation.session(graph.name, construct, attributes)
+    options, is_for_library = request.options(graph.model), isinstance(request.target, LibraryCall)
+    preparation = Preparation(graph.model, options, insists=request.mode == "prepared")
+    found = preparation.graph(graph.name)
+    if options.replaces_any(found.outcome["rewritten"]):
+        raise CacheUnavailableError(
+            "These SessionOptions replace an initializer that the optimizer has merged into "
+            "another. Leave that out to share the weights."
+        )
+    if is_for_library and graph.model.is_built:
+        found.check_files_written_since(graph.model)
+    attributes = {**request.attributes(is_shared=True), "graph_optimization_level": 0}
+
+    def create() -> Session:
+        return options.create(found.source(*graph), construct, attributes)
+
+    try:
+        session = graph.model.while_unchanged(graph.model.weights, create)
+    except WeightsError:
+        raise
+    except Exception as error:  # The entry has been validated, so the cause lies with this caller.
+        raise CacheUnavailableError(
+            f"Its entry does not load in this process ({short_cause(error)}). Check the options "
+            "and limits."
+        ) from None
+    if sys.platform == "win32":  # Windows cannot remove a file that is mapped.
+        session._weights_lease = found.entry.lease
     if is_for_library:  # Libraries hand a session's options on to further sessions.
         session._sess_options = request.given if options.custom_operators else options.copy()
-    return _Opened(session, shared_bytes, [data])
+    _entry.note_use(found.entry.path, preparation.user)
+    return session, found.outcome["shared_bytes"], [found.data]
 
 
-def _open_installed(request: Request, graph: Graph, mode: str, construct: Constructor) -> _Opened:
-    model, options, is_mapped = graph.model, _options(request, graph.model), mode == "mapped"
-    attributes = request.attributes(is_shared=is_mapped)
+def _open_installed(
+    request: Request, graph: Graph, mode: str, construct: Constructor
+) -> tuple[Session, int]:
+    model, options, is_mapped = graph.model, request.options(graph.model), mode == "mapped"
 
-    def create() -> InferenceSession:
-        if isinstance(model.store, Archive) and not (is_mapped or model.data):
-            # onnxruntime holds more memory for bytes than for a path, so one is worth extracting.
-            with suppress(CacheUnavailableError):
-                return options.create(str(path_of(model, graph.name)), construct, {}, attributes)
-        source = installed_source(model, graph.name, request.ort)
-        entries = {**source.entries, **({NO_PREPACKING: "1"} if is_mapped else {})}
-        return options.create(source.model, construct, entries, attributes)
+    def create() -> Session:
+        source = installed_source(model, graph.name, request.ort, is_mapped=is_mapped)
+        source.entries.update({NO_PREPACKING: "1"} if is_mapped else {})
+        return options.create(source, construct, request.attributes(is_shared=is_mapped))
 
     session = model.while_unchanged([graph.name, *model.data], create)
-    return _Opened(session, sum(model.files[name] for name in model.data) if is_mapped else 0, [])
+    return session, sum(model.files[name] for name in model.data) if is_mapped else 0
 
 
-def _open_as_stock(request: Request, mode: str, construct: Constructor) -> _Opened:
+def _open_as_stock(request: Request, mode: str, construct: Constructor) -> tuple[Session, int]:
     """Open a library's source with its own options, so that it gets onnxruntime's own errors."""
     call, given, ort = request.target, request.given, request.ort
     assert isinstance(call, LibraryCall)
     if request.is_memory_low and isinstance(given, ort.SessionOptions | None):
-        with borrowed(options := given or ort.SessionOptions(), {}, LOW_MEMORY_OPTIONS):
+        options = given or ort.SessionOptions()
+        with borrowed(options, {}, request.attributes(is_shared=False)):
             session = construct(call.source, options)
     else:
         session = construct(call.source, given)
     path = call.path if mode == "prepared" else None
-    return _Opened(session, open_path(path).listing["weight_bytes"] if path else 0, [])
+    return session, open_path(path).listing["weight_bytes"] if path else 0
 
 
-def _finish(request: Request, opened: _Opened, choice: _Choice) -> None:
-    """List the session in `status`, hide how it was opened, and have it reopen through here.
+def _finish(request: Request, session: Session) -> None:
+    """Hide how the session was opened, and have it reopen through here.
 
     onnxruntime opens a model again in `set_providers`, and after a provider fails. By then the
     files may be another version's, and the new providers may not suit a prepared graph.
     """
-    session, target = opened.session, request.target
-    row = SessionStatus(target.path, choice.mode, choice.reason, opened.shared_bytes)
-    register(request.ort, session, row)
+    target = request.target
     if target.path:  # Libraries find their other files by this path.
         named = target.source if isinstance(target, LibraryCall) else target.path
         session._model_path, session._model_bytes = os.fspath(named), None
-    session._sess_options_initial = request.given
+    session._sess_options_initial = request.given  # This also keeps their initializers alive.
     if request.mode == "prepared":
         request = request._replace(mode="auto")
     if target.path or request.is_memory_low:  # Otherwise this would only keep the model's bytes.
@@ -238,7 +254,7 @@ def _finish(request: Request, opened: _Opened, choice: _Choice) -> None:
         give_back_after_runs(request.ort, session)
 
 
-def _arguments_of(session: InferenceSession) -> tuple[object, ...]:
+def _arguments_of(session: Session) -> tuple[object, ...]:
     return session._model_path, session._model_bytes, session._sess_options_initial
 
 
@@ -264,4 +280,5 @@ def _reopen(
         del session._create_inference_session
         create(providers, provider_options, *more)
     else:
-        open_session(request, construct, providers, provider_options)
+        request = request._replace(providers=providers, provider_options=provider_options)
+        open_session(request, construct)

@@ -1,20 +1,19 @@
 """`share()`: a wrapper around `InferenceSession.__init__` that has the loader open each model."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from functools import wraps
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, Literal
 
 from ._child import PREPARING_VARIABLE
-from ._low_memory import unmap_large_blocks_when_freed
 from ._process import import_onnxruntime, is_memory_low_everywhere, require_choice, state_of
 from ._session import LibraryCall, Request, open_session
+from ._shared.memory import reuse_freed_blocks
 
 
-def share(*, memory: Literal["default", "low"] = "default") -> Sharing:
+def share(*, memory: Literal["default", "low"] = "default") -> AbstractContextManager[object]:
     """From now on, every `onnxruntime.InferenceSession(path)` in this process shares its weights.
 
     Whatever cannot be shared opens as it would have, and `status()` says why. Used in a `with`
@@ -25,34 +24,24 @@ def share(*, memory: Literal["default", "low"] = "default") -> Sharing:
     """
     require_choice("memory", memory, "default", "low")
     ort = import_onnxruntime()
-    sharing, state = Sharing(ort, memory), state_of(ort)
+    state, block = state_of(ort), ExitStack()
     if not os.environ.get(PREPARING_VARIABLE):  # A sitecustomize module runs in the child too.
-        state.shares.append(sharing)
+        state.shares.append(sharing := SimpleNamespace(memory=memory))
+        block.callback(_stop, ort, sharing)
         if state.wrapper is None:
             state.wrapper = _wrap(ort, ort.InferenceSession.__init__)
             ort.InferenceSession.__init__ = state.wrapper
-        if memory == "low":
-            unmap_large_blocks_when_freed()
-    return sharing
+        if memory == "low":  # glibc otherwise learns to keep freed blocks of up to 32 MiB.
+            reuse_freed_blocks(1 << 20)
+    return block
 
 
-class Sharing:
-    """One call of `share`, which the end of a `with` block undoes."""
-
-    def __init__(self, ort: ModuleType, memory: str) -> None:
-        self._ort = ort
-        self.memory = memory
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *_: object) -> None:
-        state, session_class = state_of(self._ort), self._ort.InferenceSession
-        if self in state.shares:
-            state.shares.remove(self)
-        # If other code has wrapped the wrapper since, it has to stay, and passes every call on.
-        if not state.shares and session_class.__init__ is state.wrapper:
-            session_class.__init__, state.wrapper = state.wrapper.__wrapped__, None
+def _stop(ort: ModuleType, sharing: SimpleNamespace) -> None:
+    state = state_of(ort)
+    state.shares.remove(sharing)
+    # If other code has wrapped the wrapper since, it has to stay, and passes every call on.
+    if not state.shares and ort.InferenceSession.__init__ is state.wrapper:
+        ort.InferenceSession.__init__, state.wrapper = state.wrapper.__wrapped__, None
 
 
 def _wrap(ort: ModuleType, stock: Callable[..., None]) -> Callable[..., None]:
@@ -77,8 +66,8 @@ def _wrap(ort: ModuleType, stock: Callable[..., None]) -> Callable[..., None]:
             stock(session, model, options, providers, provider_options, **more)
             return session
 
-        call = LibraryCall(path_or_bytes, more)
-        request = Request(ort, call, "auto", sess_options, is_memory_low_everywhere(ort))
-        open_session(request, construct, providers, provider_options)
+        call, is_low = LibraryCall(path_or_bytes, more), is_memory_low_everywhere(ort)
+        request = Request(ort, call, "auto", sess_options, providers, provider_options, is_low)
+        open_session(request, construct)
 
     return wrapper

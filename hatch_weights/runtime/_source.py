@@ -4,29 +4,21 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
 
-from ._copies import copy_to_cache, span_of
+from ._copies import copy_to_cache, path_of, span_of
 from ._files import ModelFiles
 from ._graph import ExternalTensor, bring_inline, external_tensors, file_of, point_to
 from ._message import Message
-from ._options import DATA_FOLDER
+from ._options import DATA_FOLDER, Source
 from ._shared import onnx
 from ._shared.disk import below
 from ._shared.errors import CacheUnavailableError
 from ._store import Archive, Span
 
 _SAMPLE = 256
-
-
-class Source(NamedTuple):
-    """A graph in the form in which it is given to onnxruntime."""
-
-    model: str | bytes  # As InferenceSession takes it.
-    entries: dict[str, str]  # The config entries that it needs.
-    spans: frozenset[Span] = frozenset()  # Where its external tensors lie, if it is given as bytes.
 
 
 class Locator:
@@ -57,15 +49,19 @@ def is_at_least(ort: ModuleType, *version: int) -> bool:
     return tuple(map(int, re.findall(r"\d+", ort.__version__)[:2])) >= version
 
 
-def installed_source(model: ModelFiles, graph: str, ort: ModuleType) -> Source:
+def installed_source(model: ModelFiles, graph: str, ort: ModuleType, *, is_mapped: bool) -> Source:
     """The graph as it is installed, by its path if onnxruntime accepts that."""
     names = [graph, *model.data]
     folder = model.real_folder(names)
     if folder and not has_refused_links(model, folder, [graph]):
         return Source(str(below(folder, graph)), {})
     if not model.data:
-        is_in_archive = isinstance(model.store, Archive)
-        return Source(model.read(graph) if is_in_archive else str(model.where(graph)), {})
+        if not isinstance(model.store, Archive):
+            return Source(str(model.where(graph)), {})
+        if not is_mapped:  # onnxruntime holds more memory for bytes, so a path is worth a copy.
+            with suppress(CacheUnavailableError):
+                return Source(str(path_of(model, graph)), {})
+        return Source(model.read(graph), {})
     parsed, locator = Message.parse(model.read(graph)), Locator(model, graph)
     if nested := list(nested_tensors(parsed)):
         try:

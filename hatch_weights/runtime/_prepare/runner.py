@@ -15,12 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from .. import _child as child
-from .._options import CPU, Options
+from .._options import CPU, Options, Source
 from .._shared import memory
 from .._shared.disk import remove_folder
 from .._shared.errors import LOADER, CacheUnavailableError, format_size, warn_once
 from .._shared.fork import forks_allowed
-from .._source import Source
 
 Interface = dict[str, list[list[Any]]]  # The names and types of a session's inputs and outputs.
 
@@ -111,10 +110,10 @@ class Runner:
                 raise
         else:  # Nothing can stop this once it has begun, so it begins only with ample room.
             require_memory(needed)
-            create = partial(
-                self._options.create, source.model, self._construct, entries, attributes
-            )
-            reply = child.open_and_describe(memory, partial(create, for_cache=True))
+            construct = partial(self._options.ort.InferenceSession, providers=[CPU])
+            opened = Source(source.model, entries)
+            create = partial(self._options.create, opened, construct, attributes, for_cache=True)
+            reply = child.open_and_describe(memory, create)
             memory.release_free_memory()
         if "error" in reply:
             raise OrtError(reply["error"])
@@ -124,9 +123,6 @@ class Runner:
         if self._child:
             self._child.stop()
             self._child = None
-
-    def _construct(self, model: bytes, options: object) -> Any:
-        return self._options.ort.InferenceSession(model, options, [CPU])
 
     def _start_child(self) -> None:
         if self._may_have_child and not self._child:
@@ -213,15 +209,16 @@ class _Child:
             )
 
     def reply(self) -> dict[str, Any]:
-        progress, changed, checked = None, time.monotonic(), time.monotonic()
+        progress, idle_seconds, checked = None, 0, time.monotonic()
         with forks_allowed():
             while not (reply := child.read_message(str(self._folder), f"{self._asked}.reply")):
                 if self._process.poll() is not None or not self._folder.exists():
                     raise self._cause_of_death()
                 if (now := time.monotonic()) > checked + 1:
                     checked, before, progress = now, progress, self._progress()
-                    changed = changed if progress == before else now
-                    if now > changed + PATIENCE:
+                    # Counting looks leaves out any time for which the whole app was suspended.
+                    idle_seconds = idle_seconds + 1 if progress == before else 0
+                    if idle_seconds > PATIENCE:
                         raise _ChildError(
                             f"The preparing process, {sys.executable}, did not answer and made no "
                             f"progress for {PATIENCE} s, so it was stopped."

@@ -25,7 +25,7 @@ from .._graph import (
 )
 from .._message import Message
 from .._names import initializer_names, uses_by_name
-from .._options import DATA_FOLDER, NO_PREPACKING
+from .._options import DATA_FOLDER, NO_PREPACKING, Source
 from .._prepared import Outcome, Preparation, resource_limits
 from .._shared import cache, onnx
 from .._shared.disk import BLOCK, below, free_space, remove_folder
@@ -34,7 +34,6 @@ from .._shared.manifest import FileEntry
 from .._shared.wire import WireError, encode_fields
 from .._source import (
     Locator,
-    Source,
     installed_sample,
     is_at_least,
     nested_tensors,
@@ -70,7 +69,8 @@ def prepare_graphs(
     data = {name: DataFile(below(folder, name), alignment) for name in data_names.values()}
     packed: set[_Place] = set()  # Graphs may share weights, whose forms are then stored once.
     with closing(Runner(options, scratch)) as runner:
-        model.check_before_preparing()  # Meanwhile the child imports onnxruntime.
+        if model.is_built:  # An entry goes by these hashes, so damage would outlive a reinstall.
+            model.check_hashes(model.weights)
         for graph, name in data_names.items():
             preparer = _GraphPreparer(preparation, graph, runner, data[name], packed)
             outcomes[graph] = preparer.outcome
