@@ -96,11 +96,13 @@ class Runner:
         """
         assert isinstance(source.model, bytes)
         entries, attributes = {**source.entries, **entries}, {**_QUIET, **attributes}
+        if meanwhile and sys.platform == "win32":
+            meanwhile()  # There onnxruntime cannot read a file that is being appended to.
         if process := self._ready_child():
             settings = self._options.graph_settings()
             request = {"settings": settings, "entries": entries, "attributes": attributes}
             process.ask(source.model, request)
-        if meanwhile:
+        if meanwhile and sys.platform != "win32":
             meanwhile()
         if process:
             try:
@@ -110,9 +112,10 @@ class Runner:
                 raise
         else:  # Nothing can stop this once it has begun, so it begins only with ample room.
             require_memory(needed)
-            construct = partial(self._options.ort.InferenceSession, providers=[CPU])
             opened = Source(source.model, entries)
-            create = partial(self._options.create, opened, construct, attributes, for_cache=True)
+            create = partial(
+                self._options.create, opened, self._construct, attributes, for_cache=True
+            )
             reply = child.open_and_describe(memory, create)
             memory.release_free_memory()
         if "error" in reply:
@@ -123,6 +126,9 @@ class Runner:
         if self._child:
             self._child.stop()
             self._child = None
+
+    def _construct(self, model: bytes, options: object) -> Any:
+        return self._options.ort.InferenceSession(model, options, [CPU])
 
     def _start_child(self) -> None:
         if self._may_have_child and not self._child:
