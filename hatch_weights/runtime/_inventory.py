@@ -66,11 +66,6 @@ def clear(paths: Iterable[Path], *, is_damaged: bool = False) -> None:
         try:
             with cache.writing(path):
                 cache.discard(path, is_damaged=is_damaged)
-        except (BlockingIOError, TimeoutError):
-            problems.append(
-                f"{path} is in use, and was not removed. Stop the processes that use it and try "
-                "again."
-            )
         except OSError as error:
             problems.append(str(cache.unwritable(path, error)))
     if problems:

@@ -58,14 +58,15 @@ def test_preparing_from_an_archive_extracts_nothing(archive, cache, expected):
 
 @pytest.mark.windows
 def test_paths_extract_once_and_again_if_cut_short(archive, cache, expected):
-    model = archive.load("big")
+    loader = archive.loader()
+    model = loader.load("big")
     assert "big.json" in model.files
     assert not cache.exists()
     assert model.files["big.json"].read_text() == '{"rate": 1}'
     assert [path.name for path in cache.rglob("big.*")] == ["big.json"]
     assert models.run(model.path) == expected
     inode = model.path.stat().st_ino
-    assert archive.load("big").path.stat().st_ino == inode
+    assert loader.load("big").path.stat().st_ino == inode
     os.truncate(model.files["big.onnx.data"], 9)
     assert models.run(model.path) == expected
 

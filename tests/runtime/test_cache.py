@@ -180,7 +180,9 @@ HARMS = {
         graph := next(entry.rglob("big.onnx")),
         graph.read_bytes().index(models.floats(129).tobytes()) + 2,
     ),
-    "empty files": lambda entry: [p.unlink() for p in entry.iterdir() if not p.stat().st_size],
+    "empty files": lambda entry: [
+        p.unlink() for p in entry.iterdir() if p.is_file() and not p.stat().st_size
+    ],
     "gone": shutil.rmtree,
 }
 

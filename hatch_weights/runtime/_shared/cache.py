@@ -102,6 +102,8 @@ def unwritable(path: Path, error: OSError) -> CacheUnavailableError:
     """The error to raise when a write to the cache fails."""
     if isinstance(error, TimeoutError):
         return CacheUnavailableError(f"{error} Resume or end that process.")
+    if isinstance(error, BlockingIOError):
+        return CacheUnavailableError(f"{path} is in use by another process. Stop it and try again.")
     cause = error.strerror or error
     return CacheUnavailableError(f"The cache {path} cannot be written: {cause}. {RELOCATE}")
 
