@@ -43,7 +43,8 @@ def convert(source: Path, destination: Path, settings: LayoutSettings, *, quiet:
     """Do what `externalize` does, with a progress display unless it is `quiet`."""
     model = scan_file(source)
     conversion = plan_conversion({destination.name: model}, destination.name, settings)
-    with staged_output(destination, [model.file, *model.data_files.values()]) as folder:
+    sources = [model.file, *model.data_files.values()]
+    with staged_output(destination, settings.alignment, sources) as folder:
         write_files(folder, conversion.files, destination.name, quiet=quiet)
     return conversion.report
 

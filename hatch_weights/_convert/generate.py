@@ -48,7 +48,7 @@ def write_model(
     settings = LayoutSettings(min_tensor_size, alignment, shard_size)
     destination = Path(destination)
     try:
-        with staged_output(destination) as folder:
+        with staged_output(destination, alignment) as folder:
             writer = _ModelWriter(model, destination, folder, settings)
             source = iter(tensors.items() if isinstance(tensors, Mapping) else tensors)
             while pair := _next(source):

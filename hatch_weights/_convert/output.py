@@ -11,7 +11,7 @@ from typing import IO
 
 from .._archive.atomic import staged
 from .._archive.content import Blob, SourceFile, identity_of
-from .._config.alignment import ALIGNMENTS
+from .._config.alignment import ALIGNMENTS, PAGE
 from ..runtime._shared.errors import WeightsError
 from .conversion import alignment_of, shard_name
 from .formats import has_onnx_name
@@ -19,7 +19,9 @@ from .scan import scan_if_model
 
 
 @contextmanager
-def staged_output(destination: Path, sources: Iterable[Blob] = ()) -> Iterator[Path]:
+def staged_output(
+    destination: Path, alignment: int, sources: Iterable[Blob] = ()
+) -> Iterator[Path]:
     """Yield an empty folder. Its files replace the earlier output unless the block raises.
 
     `sources` are the files of the model that is being converted.
@@ -35,7 +37,7 @@ def staged_output(destination: Path, sources: Iterable[Blob] = ()) -> Iterator[P
 
     with staged(destination, files_to_replace) as folder:
         _refuse_sources(_files_named_after(destination), sources)
-        earlier = _earlier_output(destination, was_killed)
+        earlier = _earlier_output(destination, alignment, was_killed)
         data = [path for path in earlier if path != destination]
         first_shard = destination.with_name(shard_name(destination.name, 0))
         _refuse_data_in_use(destination, {*data, first_shard})
@@ -51,7 +53,7 @@ def _files_named_after(destination: Path) -> list[Path]:
     return [*filter(os.path.lexists, [destination, first_shard]), *numbered]
 
 
-def _earlier_output(destination: Path, was_killed: bool) -> list[Path]:
+def _earlier_output(destination: Path, alignment: int, was_killed: bool) -> list[Path]:
     """The files that the converter wrote to this destination before, graph first."""
     if not os.path.lexists(destination):
         # A run that is killed among its final renames leaves data files with no graph.
@@ -61,9 +63,10 @@ def _earlier_output(destination: Path, was_killed: bool) -> list[Path]:
             # Even a model with no external tensor gets a data file, an empty one.
             shards = [shard_name(destination.name, i) for i in range(len(model.data_files) or 1)]
             data = list(filter(os.path.lexists, map(destination.with_name, shards)))
+            # PyTorch gives its one data file the same name, and small alignments occur by chance.
+            least = ALIGNMENTS[0] if len(shards) > 1 else min(alignment, PAGE)
             has_our_layout = all(
-                place.location in shards
-                and place.offset % alignment_of(tensor.size, ALIGNMENTS[0]) == 0
+                place.location in shards and place.offset % alignment_of(tensor.size, least) == 0
                 for tensor, place in model.places.items()
             )
             if has_our_layout and (model.places or any(map(_is_empty, data))):

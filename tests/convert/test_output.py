@@ -137,8 +137,9 @@ def test_a_file_that_only_has_the_name_of_an_output_is_kept(write, name, tmp_pat
         ((64, 64), "weights.bin"),
         ((33, 35, 37), "original.onnx.data"),
         ((64, 1040, 256), "original.onnx.data"),
+        ((48, 48, 48), "original.onnx.data"),
     ],
-    ids=["inline", "other name", "unaligned", "large tensor unaligned"],
+    ids=["inline", "other name", "unaligned", "large tensor unaligned", "on 64 bytes by chance"],
 )
 def test_a_model_that_another_tool_saved_is_kept(widths, data, earlier, tmp_path):
     original = tmp_path / "original.onnx"
@@ -193,6 +194,14 @@ def test_any_earlier_output_is_replaced_whatever_lies_beside_it(write, settings,
     write(source, result, **settings)
     externalize(source, result)
     assert meaning(result) == meaning(source)
+
+
+@both_writers
+def test_an_output_with_a_small_alignment_is_replaced_by_the_same_command(write, earlier):
+    for _ in range(2):
+        write(*earlier, alignment=64)
+    externalize(*earlier, alignment=64)
+    assert meaning(earlier[1]) == meaning(earlier[0])
 
 
 def test_an_empty_file_and_an_output_that_lost_its_data_are_replaced(earlier, tmp_path):
