@@ -10,7 +10,7 @@ from .formats import CHILDREN, validate
 from .structure import Tensor
 from .typed_values import TENSOR_RUNS, WIRE_TYPES, TypedValues, count_values, expected_values
 
-_SEGMENT, _STRING_DATA = tag(3), tag(6)
+_PACKED_DIMS, _SEGMENT, _STRING_DATA = map(tag, (1, 3, 6))
 _TYPED = {t for n, kind in WIRE_TYPES.items() for t in (tag(n), tag(n, kind))}
 _MESSAGES = CHILDREN["Tensor"]
 _MOST_ELEMENTS = 1 << 63
@@ -50,7 +50,7 @@ class TensorScanner:
             count = count_values(self._reader, number, value, end, run=is_run)
             self._counts[number] = self._counts.get(number, 0) + count
         elif field == onnx.EXTERNAL_DATA:
-            self._entries.update([onnx.read_entry(self._reader, value, end)])
+            self._entries.update([onnx.read_entry(self._reader[value:end])])
         elif field == onnx.DATA_LOCATION and self._int32(value, end) in (0, 1):
             self._is_external = bool(self._int32(value, end))  # Other values are unknown fields.
         else:
@@ -58,7 +58,7 @@ class TensorScanner:
         return True
 
     def _take_description(self, field: int, value: int, end: int) -> None:
-        if field in (onnx.DIMS, onnx.PACKED_DIMS):
+        if field in (onnx.DIMS, _PACKED_DIMS):
             self._dims.extend(onnx.int64s(self._reader[value:end]))
         elif field == onnx.DATA_TYPE:
             self._tensor.data_type = self._int32(value, end)

@@ -4,7 +4,6 @@ import math
 import posixpath
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import NamedTuple
 
 from ._message import Message
@@ -69,18 +68,13 @@ def as_external(tensor: Message) -> ExternalTensor | None:
     """Where a tensor's values lie, unless they are in the graph."""
     listed = tensor.raw(onnx.EXTERNAL_DATA)
     if listed and tensor.number(onnx.DATA_LOCATION) == 1:
-        entries = dict(map(_decode_entry, listed))
+        entries = dict(map(onnx.read_entry, listed))
         size = int(entries.get("length") or 0) or size_of(tensor) or 0
         offset = int(entries.get("offset") or 0)
         return ExternalTensor(tensor, entries.get("location", ""), offset, size, entries)
     if listed:  # Protobuf could merge these entries into another tensor, where nothing checks them.
         tensor.set(onnx.EXTERNAL_DATA)
     return None
-
-
-@lru_cache(64)  # Most tensors have the same location, and many the same length.
-def _decode_entry(encoded: bytes) -> tuple[str, str]:
-    return onnx.read_entry(encoded, 0, len(encoded))
 
 
 def point_to(

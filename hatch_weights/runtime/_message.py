@@ -15,6 +15,7 @@ _GRAPH_ATTRIBUTE_TYPES = b"\xa0\x01\x05", b"\xa0\x01\x0a"
 # bytes, which is quicker for the thousands of tensors that a graph can have.
 _VALUES = {onnx.RAW_DATA, *(kind.field << 3 | BYTES for kind in onnx.DATA_TYPES.values())}
 _KINDS = {**onnx.CHILDREN, "Tensor": dict.fromkeys(_VALUES, "Values")}
+_LISTS = {"Tensor": {1, 4, 5, 7, 10, 11}, "Attribute": {7, 8}}  # The fields that may be packed.
 
 
 class Message:
@@ -37,16 +38,13 @@ class Message:
     def _parsed(self, found: Iterable[Field] = ()) -> dict[int, list[Any]]:
         if self._fields is not None:
             return self._fields
-        buffer, kinds = self._buffer, _KINDS.get(self.kind, {})
+        buffer, kinds, lists = self._buffer, _KINDS.get(self.kind, {}), _LISTS.get(self.kind, ())
         parsed: dict[int, list[Any]] = {}
-        for tag, _, at, stop in found or fields(buffer, self.start, self._end):
-            if tag in kinds:
-                parsed.setdefault(tag, []).append(Message(kinds[tag], buffer, at, stop))
-            elif tag == onnx.PACKED_DIMS and self.kind == "Tensor":  # Both forms may alternate.
-                sizes = (varint(size % 2**64) for size in onnx.int64s(buffer[at:stop]))
-                parsed.setdefault(onnx.DIMS, []).extend(sizes)
-            else:
-                parsed.setdefault(tag, []).append(buffer[at:stop])
+        for own, _, at, stop in found or fields(buffer, self.start, self._end):
+            # A single value after a packed part of its list joins those parts, to keep its place.
+            tag = packed if own >> 3 in lists and (packed := own & ~7 | BYTES) in parsed else own
+            value = Message(kinds[tag], buffer, at, stop) if tag in kinds else buffer[at:stop]
+            parsed.setdefault(tag, []).append(value)
         self._fields = parsed
         return parsed
 

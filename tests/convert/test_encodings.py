@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
-from hatch_weights import externalize
+from hatch_weights import externalize, open_model
 from hatch_weights._archive.content import SourceFile
 from hatch_weights._convert.external import beside
 from hatch_weights._convert.scan import scan
@@ -126,3 +127,27 @@ def test_scan_and_conversion_agree_with_onnx(main, body, seed, minimum, shard_si
             assert models.entries(weight) or len(
                 models.tensor("", onnx.numpy_helper.to_array(weight)).raw_data
             ) < max(minimum, 1)
+
+
+def test_the_loader_finds_the_same_tensors_in_any_encoding(tmp_path):
+    wanted = {name: models.floats(3, 5, 7, 4, seed=seed) for seed, name in enumerate("abc")}
+    a, b, c = (models.tensor(name, values) for name, values in wanted.items())
+    loop = models.node("Loop", [], ["l"], body=models.graph([], [c]))
+    proto = models.model([models.node("Constant", [], ["b"], value=b), loop], [a])
+    for seed in range(40):
+        source = models.save(b"".join(Encoder(seed).fields(proto)), tmp_path / f"{seed}.onnx")
+        found = open_model(source).tensors
+        assert set(found) == set(wanted)
+        assert all(np.array_equal(found[name], wanted[name]) for name in wanted), seed
+
+
+@pytest.mark.prepares
+def test_a_list_that_is_packed_in_parts_keeps_its_order_when_prepared(tmp_path):
+    values, delimited = models.floats(4, 4), Encoder(0).delimited
+    proto = models.model([models.node("MatMul", ["x", "w"], ["y"])], x=(2, 4))
+    weight, raw = TensorProto(name="w", data_type=1, dims=[4, 4]), values.tobytes()
+    single = bytes([4 << 3 | 5]) + raw[8:12]
+    encoded = weight.SerializeToString() + delimited(4, raw[:8]) + single + delimited(4, raw[12:])
+    whole = proto.SerializeToString() + delimited(7, delimited(5, encoded))
+    source = models.save(whole, tmp_path / "m.onnx")
+    assert models.run(open_model(source).session("prepared")) == models.run(source)

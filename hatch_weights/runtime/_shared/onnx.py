@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from .wire import VARINT, Reader, decode_text, decode_varint, delimited, encode_fields, fields, tag
+from .wire import VARINT, decode_text, decode_varint, delimited, encode_fields, fields, tag
 
 # The submessages that the loader looks into: message -> submessage -> its field numbers.
 _FIELDS: dict[str, dict[str, list[int]]] = {
@@ -45,7 +45,7 @@ VALUE_NAME = SPARSE_VALUES = OPSET_DOMAIN = ENTRY_KEY = TYPE_TENSOR = tag(1)
 VALUE_TYPE = ENTRY_VALUE = tag(2)
 
 # Fields of TensorProto.
-DIMS, PACKED_DIMS = tag(1, VARINT), tag(1)
+DIMS = tag(1, VARINT)
 DATA_TYPE = tag(2, VARINT)
 TENSOR_NAME = tag(8)
 RAW_DATA = tag(9)
@@ -101,9 +101,10 @@ DATA_TYPES = {
 }
 
 
-def read_entry(buffer: bytes | Reader, start: int, end: int) -> tuple[str, str]:
+@lru_cache(64)  # Most tensors have the same location, and many the same length.
+def read_entry(encoded: bytes) -> tuple[str, str]:
     """The key and value of one `external_data` entry."""
-    found = {field: buffer[at:stop] for field, _, at, stop in fields(buffer, start, end)}
+    found = {field: encoded[at:end] for field, _, at, end in fields(encoded, 0, len(encoded))}
     return decode_text(found.get(ENTRY_KEY, b"")), decode_text(found.get(ENTRY_VALUE, b""))
 
 

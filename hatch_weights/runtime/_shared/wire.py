@@ -98,9 +98,6 @@ class Reader:
             self._window = self._stream.read(max(stop, _WINDOW))
         return self._window[start:stop]
 
-    def fields(self, start: int, end: int) -> Iterator[Field]:  # TEMPORARY
-        return fields(self, start, end)
-
 
 def fields(
     buffer: bytes | Reader, position: int, end: int, runs: Runs = _NO_RUNS
