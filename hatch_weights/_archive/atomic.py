@@ -64,6 +64,8 @@ def set_aside(artifact: Path) -> str:
         place.parent.mkdir(parents=True, exist_ok=True)
         artifact.rename(place)
     except OSError:  # Windows refuses while it is open.
+        with suppress(OSError):
+            os.removedirs(place.parent)
         return f"{artifact} is from an earlier build. Do not release it."
     return f"{artifact.name} is from an earlier build, and was moved to {place}."
 

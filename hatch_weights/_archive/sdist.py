@@ -16,7 +16,6 @@ from .._progress import Progress
 from ..runtime._shared.errors import WeightsError
 from . import deflate
 from .content import BLOCK, Content
-from .deflate import threaded_map
 
 _ZIP_SEARCH = 66_000  # How far from the end zip readers look.
 _EMPTY_BLOCK = b"\0\0\0\xff\xff"
@@ -108,8 +107,8 @@ class _GzipStream:
         if compress:
             self._output.writelines(deflate.deflated(counted))
         else:
-            for _ in threaded_map(self._store, counted):
-                pass
+            for block in counted:
+                self._output.writelines(deflate.stored(block))
 
     def close(self) -> None:
         self._flush_text()
@@ -120,9 +119,6 @@ class _GzipStream:
         if b"PK\5\6" in self._output.read():
             self._output.write(_EMPTY_BLOCK * (_ZIP_SEARCH // len(_EMPTY_BLOCK) + 1))
         self._output.write(deflate.END + struct.pack("<2I", self._crc, self._size & 0xFFFF_FFFF))
-
-    def _store(self, block: bytes) -> None:
-        self._output.write(b"".join(deflate.stored(block)))
 
     def _count(self, block: bytes) -> bytes:
         self._crc = deflate.crc32(block, self._crc)

@@ -180,6 +180,9 @@ def _moved_from_under_the_code(remaining: Mapping[str, Blob], fates: Fates) -> I
         return
     from .model_reads import find_paths
 
+    # A library may be given the whole folder, which is gone once all its files have moved.
+    occupied = {folder for name in remaining for folder in _parents(name)}
+    moved |= {f: model for n, model in moved.items() for f in _parents(n) if f not in occupied}
     modules = {name: read_all(blob) for name, blob in remaining.items() if name.endswith(".py")}
     has_loader = {name for name, code in modules.items() if re.search(rb"\b_weights\b", code)}
     # A module may fall back on the path for when it runs from the source tree, with no loader.

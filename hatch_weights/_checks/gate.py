@@ -1,6 +1,6 @@
 """Check a finished wheel or a model file against the rules, whichever tool made it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,7 +10,6 @@ from .._archive.reading import REBUILD, WheelFile
 from .._config.model import Config, Policy
 from .._config.names import project_name
 from .._convert.scan import scan
-from .._convert.structure import ScannedModel
 from ..runtime._shared import manifest
 from ..runtime._shared.errors import WeightsError
 from . import integrity, licenses, rules
@@ -23,12 +22,6 @@ class CheckResult(rules.Findings):
     listing: Listing = field(default_factory=Listing)
     metadata: Metadata | None = None  # Only of a wheel that has a manifest.
     manifest_sha256: str | None = None  # Only of a model wheel.
-
-
-def check_model(graphs: Sequence[ScannedModel], threshold: int) -> CheckResult:
-    """Check a model outside any wheel: one file, or the graphs of a folder together."""
-    problems = list(rules.layout_problems(rules.Layout.unconverted(graphs), threshold, None))
-    return CheckResult(problems, models=[graph.file.name for graph in graphs])
 
 
 def check_wheel(wheel: WheelFile, threshold: int | None, config: Config | None) -> CheckResult:

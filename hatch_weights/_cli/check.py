@@ -3,12 +3,13 @@
 import tempfile
 import zipfile
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from .._archive.listing import wheel_file_name
 from .._archive.reading import WheelFile
 from .._archive.sdist import unpack_sdist
-from .._checks import gate
+from .._checks import gate, rules
 from .._checks.gate import CheckResult
 from .._config.model import Policy
 from .._config.paths import OUTSIDE
@@ -64,7 +65,9 @@ def _check(path: Path, threshold: int | None, project: Project | None) -> CheckR
             with WheelFile.at(path) as wheel:
                 return gate.check_wheel(wheel, threshold, config)
         graphs = list(scan_graphs(path).values())
-        return gate.check_model(graphs, Policy.threshold if threshold is None else threshold)
+        limit = Policy.threshold if threshold is None else threshold
+        problems = rules.layout_problems(rules.Layout.unconverted(graphs), limit, None)
+        return CheckResult(list(problems), models=[graph.file.name for graph in graphs])
     except WeightsError as error:
         return CheckResult([str(error)], models=[] if _is_wheel(path) else [path.name])
     except OSError as error:
@@ -91,10 +94,10 @@ def _check_sdist(root: Path) -> CheckResult:
         return unexamined
     if names := [m.name for m in project.models_to_build if m.wheel and m.source.kind == "path"]:
         return CheckResult([f"It does not leave {names[0]} to the model's own wheel. {fix}"])
-    local = [
-        model
+    local = [  # Without their remote companions, and the hashes that those may have.
+        replace(model, files=tuple(f for f in model.files if f.kind == "path"), data_sha256={})
         for model in project.models_to_build
-        if all(source.kind == "path" for source in (model.source, *model.files))
+        if model.source.kind == "path"
     ]
     try:
         models, builder = plan_project(project, local), pyproject.builder

@@ -18,6 +18,7 @@ from .._archive.reading import SBOM
 from .._checks import rules
 from .._checks.licenses import spdx_expression
 from .._config.model import Policy
+from .._config.urls import without_logins
 from .._config.values import hub_address
 from .._convert.structure import ScannedModel
 from ..runtime._shared.manifest import ModelEntry
@@ -86,7 +87,8 @@ def encode(
         tool["version"] = tool_version
     metadata: Component = {"tools": {"components": [tool]}, "component": project}
     if allowed_licenses is not None:  # `check` reads this when it runs outside the project.
-        metadata |= _property(ALLOWED_LICENSES, json.dumps(list(allowed_licenses)))
+        allowed = list(map(without_logins, allowed_licenses))
+        metadata |= _property(ALLOWED_LICENSES, json.dumps(allowed))
     serial_number = uuid.uuid5(uuid.NAMESPACE_URL, json.dumps([metadata, components]))
     document = {
         "bomFormat": "CycloneDX",

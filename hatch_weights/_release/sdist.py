@@ -12,7 +12,7 @@ from .._archive.metadata import Metadata
 from .._archive.reading import BaseWheel
 from .._checks import damage, rules
 from .._config.load import config_error
-from .._config.paths import PINS, archive_name
+from .._config.paths import PINS, archive_name, is_added_by_sdist
 from .._progress import Progress
 from ..runtime._shared.errors import WeightsError, format_size
 from .credentials import public_config, public_copies
@@ -125,7 +125,15 @@ def _local_sources(
         else:
             sources = model.local([*model.weights, *model.companions.values()])
         for fetched in sources:
-            files.setdefault(archive_name(str(fetched.local)), fetched.file)
+            name, file = archive_name(str(fetched.local)), fetched.file
+            places = map(path_key, (file.path, *file.path.parents))
+            if is_added_by_sdist(name) and named_keys.intersection(places):
+                problem = (
+                    f"pyproject.toml takes {file.name} from outside the project, so no wheel could "
+                    "be built from the sdist. Move it into the project, or build only the wheel."
+                )
+                raise config_error([(model.config.where, problem)])
+            files.setdefault(name, file)
     for config in project.config.models:
         for array_file in (*config.test.inputs, *config.test.outputs) if config.test else ():
             path = project.path_of(array_file.path)

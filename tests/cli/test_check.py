@@ -111,6 +111,16 @@ def test_an_sdist_that_the_hook_would_not_have_built_fails(file, text, problem, 
     assert problem in cli("check", app.artifact("*.tar.gz"), status=1)
 
 
+def test_an_sdist_is_checked_without_its_remote_companions(cli, app, server):
+    server.files["/a.txt"] = b"a"
+    item = f"source: '{server.url}/a.txt', sha256: '{hashlib.sha256(b'a').hexdigest()}'"
+    app.add_line(f"  kept: {{source: my_app/m.onnx, keep-path: true, files: [{{{item}}}]}}")
+    models.save(models.mlp(200, 200), app.root / "my_app/m.onnx")
+    sdist, before = app.sdist(), len(server.requests)
+    assert "kept" in cli("check", sdist, "--json").results[0]["models"]
+    assert len(server.requests) == before
+
+
 def test_credentials_fail_an_sdist_that_has_no_hook(cli, app):
     app.edit("pyproject.toml", "[tool.hatch.build.hooks.weights]", "")
     cli("check", app.sdist())

@@ -141,6 +141,14 @@ def test_no_file_moves_from_a_path_that_the_app_puts_together(code, named, app):
     assert "my_app/_weights/m/words.txt" in members(build(app.root)[0])
 
 
+def test_a_folder_that_the_app_hands_to_a_library_does_not_move(app):
+    listing(app, "source: my_app/t5", **{"my_app/t5/m.onnx": SMALL, "my_app/t5/a.json": b"{}"})
+    app.write("my_app/a.py", "from_pretrained(Path(__file__).parent / 't5')")
+    assert "my_app/a.py names my_app/t5," in refusal(app)
+    app.edit("models.yaml", "source:", "keep-path: true, source:")
+    build(app.root)
+
+
 def test_the_attributes_that_macos_keeps_beside_a_model_are_no_damaged_model(app):
     listing(app, "source: m.onnx", **{"m.onnx": SMALL, "my_app/._a.onnx": b"\0\5\26\7"})
     assert "my_app/._a.onnx" in members(build(app.root)[0])

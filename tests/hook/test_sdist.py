@@ -147,3 +147,13 @@ def test_a_model_wheel_or_a_download_in_the_project_stays_out(app, cli, server, 
     unpacked = gzip.decompress(app.sdist().read_bytes())
     assert source not in unpacked
     assert b"wheelhouse" not in unpacked
+
+
+@pytest.mark.parametrize("forced", ["../store", "../store/m.onnx"])
+def test_it_fails_if_the_wheel_force_includes_a_model_from_outside(forced, app):
+    models.save(models.mlp(8, 8), app.root / "../store/m.onnx")
+    app.write("models.yaml", "models: {m: ../store/m.onnx}")
+    table = "[tool.hatch.build.targets.wheel.force-include]"
+    app.append("pyproject.toml", f'{table}\n"{forced}" = "my_app/{forced[3:]}"')
+    assert "from outside the project" in app.failure("-t", "sdist")
+    app.wheel()
