@@ -44,13 +44,13 @@ def unprepared(model: ModelFiles, cause: Exception) -> WeightsError:
 
 def name_in(record: _entry.Record, model: ModelFiles, graph: str) -> str | None:
     """The name under which a prepared entry has this graph, if it has it."""
-    for name, outcome in record["details"]["graphs"].items():
-        data = outcome["data"].items()
-        if outcome["source"] == model.hashes[graph] and all(
-            model.hashes.get(file_of(graph, location)) == digest for location, digest in data
-        ):
-            return str(name)
-    return None
+    outcomes = record["details"]["graphs"].items()
+    return next((name for name, each in outcomes if _is_made_from(each, model, graph)), None)
+
+
+def _is_made_from(outcome: Outcome, model: ModelFiles, graph: str) -> bool:
+    data = {location: model.hashes.get(file_of(graph, location)) for location in outcome["data"]}
+    return outcome["source"] == model.hashes[graph] and outcome["data"] == data
 
 
 class Outcome(TypedDict, total=False):
@@ -177,7 +177,7 @@ class Preparation:
             found = find()
             if found and not self._is_worth_retrying(found):
                 return found[0]
-            # Keep no entry meanwhile, since its lease would keep it from being replaced.
+            # Let go of the refusals, whose leases would keep their entry from being replaced.
             stale, found = [each.entry.record for each in found], []
             started = time.monotonic()
             with cache.writing(path):
@@ -185,7 +185,7 @@ class Preparation:
                 if not latest and time.monotonic() > started + _LONG_WAIT:
                     # Otherwise each waiting worker would sit through the same failure in its turn.
                     raise CacheUnavailableError("Another process has just failed to prepare it.")
-                if not latest or latest == stale:
+                if not latest or latest == stale:  # No other process has done it meanwhile.
                     with suppress(BlockingIOError):  # A process still uses the present entry.
                         _builder()(self, for_folder=for_folder)
                 if found := find():
@@ -231,13 +231,13 @@ class Preparation:
         model = self.model
         for entry in self._entries():
             details, files = entry.record["details"], entry.record["files"]
-            sources = {name: outcome["source"] for name, outcome in details["graphs"].items()}
             copies = {name: files[name]["sha256"] for name in files.keys() - details["made"]}
+            found = [Found(entry, graph) for graph in model.graphs]
             if (
-                sources == {graph: model.hashes[graph] for graph in model.graphs}
+                details["graphs"].keys() == set(model.graphs)
                 and copies.items() <= model.hashes.items()
-                and all(name_in(entry.record, model, graph) for graph in model.graphs)
-                and all(map(self._is_usable, found := [Found(entry, g) for g in model.graphs]))
+                and all(_is_made_from(each.outcome, model, each.name) for each in found)
+                and all(map(self._is_usable, found))
             ):
                 return found
         return []

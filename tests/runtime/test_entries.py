@@ -208,6 +208,15 @@ def test_a_graph_that_keeps_its_bytes_is_not_given_the_entry_of_other_data(loade
         assert behaviour(loader.open_model(path).session("prepared"))[1].tobytes() == wanted
 
 
+def test_equal_graphs_that_swap_their_data_get_another_folder(loader, tmp_path):
+    for name, seeds in {"one": (1, 2), "other": (2, 1)}.items():
+        for part, seed in zip("ab", seeds, strict=True):
+            models.save_external(models.mlp(64, 64, seed=seed), tmp_path / name / part / "m.onnx")
+    loader.open_model(tmp_path / "one").session("prepared", graph="a/m.onnx")
+    folder = loader.open_model(tmp_path / "other").folder("prepared")
+    assert models.run(folder / "a/m.onnx") == models.run(tmp_path / "other/a/m.onnx")
+
+
 def test_models_with_one_graph_and_other_companions_get_folders_of_their_own(loader, tmp_path):
     folders = {}
     for name in "aba":
