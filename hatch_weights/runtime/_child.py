@@ -52,8 +52,9 @@ def open_and_describe(memory: Any, create: Callable[[], Any], trims: bool = True
     return {"interface": interface, "private": memory.private_memory(os.getpid()) - before}
 
 
-def make_options(ort: Any, settings: dict[str, Any]) -> Any:
-    """SessionOptions that have nothing but what `Options.graph_settings` lists."""
+def create_session(ort: Any, graph: bytes, request: Mapping[str, Any]) -> Any:
+    """Of the caller's options, this session has only what `Options.graph_settings` lists."""
+    settings = request["settings"]
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel(settings["level"])
     options.use_deterministic_compute = settings["deterministic"]
@@ -64,7 +65,8 @@ def make_options(ort: Any, settings: dict[str, Any]) -> Any:
             options.add_free_dimension_override_by_name(name, size)
         else:
             options.add_free_dimension_override_by_denotation(denotation, size)
-    return options
+    configure(options, request["entries"], request["attributes"])
+    return ort.InferenceSession(graph, options, ["CPUExecutionProvider"])
 
 
 def configure(options: Any, entries: Mapping[str, str], attributes: Mapping[str, object]) -> None:
@@ -93,12 +95,6 @@ def serve(memory: Any, folder: str) -> None:
         file.write("1000")  # If memory runs out, the kernel ends this process and not the app.
     import onnxruntime  # type: ignore[import-untyped, unused-ignore]
 
-    def create(request: dict[str, Any]) -> Any:
-        options = make_options(onnxruntime, request["settings"])
-        configure(options, request["entries"], request["attributes"])
-        with open(os.path.join(folder, "graph"), "rb") as graph:
-            return onnxruntime.InferenceSession(graph.read(), options, ["CPUExecutionProvider"])
-
     number = 0
     write_message(folder, "0.reply", {"pid": os.getpid(), "identity": identify(onnxruntime)})
     while sys.stdin.buffer.readline():
@@ -110,7 +106,9 @@ def serve(memory: Any, folder: str) -> None:
         memory.reuse_freed_blocks(32 << 20 if is_batch else 1 << 20)
         if not is_batch:
             memory.release_free_memory()
-        reply = open_and_describe(memory, partial(create, request), trims=not is_batch)
+        with open(os.path.join(folder, "graph"), "rb") as graph:
+            create = partial(create_session, onnxruntime, graph.read(), request)
+        reply = open_and_describe(memory, create, trims=not is_batch)
         write_message(folder, f"{number}.reply", reply)
 
 

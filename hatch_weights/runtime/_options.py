@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from . import _probe as probe
-from ._child import configure, make_options, native
+from ._child import configure, native
 from ._store import Span
 
 Session = Any  # onnxruntime's InferenceSession, which comes without types.
@@ -167,23 +167,20 @@ class Options:
         source: Source,
         construct: Constructor,
         attributes: Mapping[str, object],
-        *,
-        for_cache: bool = False,
     ) -> Session:
-        """Make a session. With `for_cache`, nothing but `graph_settings()` affects its graph."""
-        # Without this, initializers that onnxruntime does copy land in its arena for good.
+        """Make a session with these options, the source's config entries and these attributes."""
+        # Without this, the initializers that onnxruntime does copy land in its arena for good.
         entries = {"session.use_device_allocator_for_initializers": "1", **source.entries}
         model = _BytesPath(path) if (path := native(source.model)) != source.model else source.model
-        copy = self._for_cache() if for_cache else self.copy()
         # Custom operators are the one thing that a copy lacks. With those of the model's own
         # domains it would not always fail, since the model may have functions of the same names.
-        if copy is not None and not self.custom_operators:
+        if not self.custom_operators and (copy := self.copy()):
             # Asking for an absent entry throws in C++, which takes milliseconds the first time.
             (_reconfigure if self.given else configure)(copy, entries, attributes)
             try:
                 return construct(model, copy)
             except Exception:
-                if for_cache or not self.given:
+                if not self.given:
                     raise
                 # The caller may have added an operator to a built-in domain. Try their own options.
         with borrowed(self.given, entries, attributes):
@@ -218,12 +215,6 @@ class Options:
             outputs = self._probe(probe.with_empty_initializers(initializers)).run(None, {})
             return any(output.size for output in outputs)
         return True
-
-    def _for_cache(self) -> SessionOptions:
-        options = make_options(self.ort, self.graph_settings())
-        if not getattr(self.given, "use_per_session_threads", True):
-            options.use_per_session_threads = False  # With a global pool, no other kind opens.
-        return options
 
     def _has_files_in_memory(self) -> bool:
         """Nothing but an error shows `add_external_initializers_from_files_in_memory`."""

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import _child as child
-from .._options import CPU, Options, Source
+from .._options import CPU, Options, Source, borrowed
 from .._shared import memory
 from .._shared.disk import remove_folder
 from .._shared.errors import LOADER, CacheUnavailableError, format_size, warn_once
@@ -95,12 +95,14 @@ class Runner:
         `meanwhile` is called while the child works. The result is that of `open_and_describe`.
         """
         assert isinstance(source.model, bytes)
-        entries, attributes = {**source.entries, **entries}, {**_QUIET, **attributes}
+        request = {
+            "settings": self._options.graph_settings(),
+            "entries": {**source.entries, **entries},
+            "attributes": {**_QUIET, **attributes},
+        }
         if meanwhile and sys.platform == "win32":
             meanwhile()  # There onnxruntime cannot read a file that is being appended to.
         if process := self._ready_child():
-            settings = self._options.graph_settings()
-            request = {"settings": settings, "entries": entries, "attributes": attributes}
             process.ask(source.model, request)
         if meanwhile and sys.platform != "win32":
             meanwhile()
@@ -112,11 +114,7 @@ class Runner:
                 raise
         else:  # Nothing can stop this once it has begun, so it begins only with ample room.
             require_memory(needed)
-            opened = Source(source.model, entries)
-            create = partial(
-                self._options.create, opened, self._construct, attributes, for_cache=True
-            )
-            reply = child.open_and_describe(memory, create)
+            reply = child.open_and_describe(memory, partial(self._open_here, source.model, request))
             memory.release_free_memory()
         if "error" in reply:
             raise OrtError(reply["error"])
@@ -127,8 +125,14 @@ class Runner:
             self._child.stop()
             self._child = None
 
-    def _construct(self, model: bytes, options: object) -> Any:
-        return self._options.ort.InferenceSession(model, options, [CPU])
+    def _open_here(self, graph: bytes, request: dict[str, Any]) -> Any:
+        ort, given = self._options.ort, self._options.given
+        if self._options.custom_operators:
+            with borrowed(given, request["entries"], request["attributes"]):
+                return ort.InferenceSession(graph, given, [CPU])
+        if not getattr(given, "use_per_session_threads", True):  # The app has a global pool.
+            request["attributes"]["use_per_session_threads"] = False
+        return child.create_session(ort, graph, request)
 
     def _start_child(self) -> None:
         if self._may_have_child and not self._child:
