@@ -61,12 +61,19 @@ class Model:
     """
 
     def __init__(self, files: ModelFiles) -> None:
-        self.name = files.name
-        self.graphs = list(files.graphs)  # The names of the model's .onnx files, from its folder.
         self._files = files
         self._views = Views(files)
         self._tensors: Tensors | None = None
         self._cached: list[Path] = []  # What the last session or folder maps from the cache.
+
+    @property
+    def name(self) -> str:
+        return self._files.name
+
+    @property
+    def graphs(self) -> list[str]:
+        """The names of the model's .onnx files, from its folder."""
+        return list(self._files.graphs)
 
     @property
     def path(self) -> Path:
