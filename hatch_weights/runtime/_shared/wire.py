@@ -93,9 +93,11 @@ class Reader:
     def __getitem__(self, part: slice) -> bytes:
         start, stop = part.start - self._start, part.stop - self._start
         if start < 0 or stop > len(self._window):
-            self._stream.seek(part.start)
+            # What has been read is kept, since a compressed stream is slow to seek backwards.
+            kept = self._window[start:] if start >= 0 else b""
             self._start, start, stop = part.start, 0, stop - start
-            self._window = self._stream.read(max(stop, _WINDOW))
+            self._stream.seek(self._start + len(kept))
+            self._window = kept + self._stream.read(max(stop, _WINDOW) - len(kept))
         return self._window[start:stop]
 
 
