@@ -98,7 +98,7 @@ def require_buildable(
     project: Project, models: Sequence[ModelPlan], plan: SdistPlan, wheel: BaseWheel
 ) -> None:
     """Plan the backend's `wheel` from only the files that the sdist has."""
-    present = {path_key(file.path) for file in {**plan.remaining, **plan.carried}.values()}
+    present = {path_key(project.folder.root / name) for name in (*plan.remaining, *plan.carried)}
     absent = {name for name, path in wheel.origins.items() if path_key(path) not in present}
     try:
         plan_release(project, models, wheel.without(absent))

@@ -63,11 +63,17 @@ def test_an_sdist_that_ends_in_a_zip_is_not_taken_for_one(app, tmp_path):
     assert (again.root / "voices.npz").read_bytes() == (app.root / "voices.npz").read_bytes()
 
 
-def test_a_failed_sdist_leaves_the_wheel(app):
+def test_a_build_that_fails_at_the_sdist_sets_the_earlier_wheel_aside(app):
     wheel = app.wheel()
     (app.root / "models/big.onnx").unlink()
-    assert f"{wheel.name} is from an earlier build" in app.build("-t", "sdist", ok=False).output
-    assert wheel.exists()
+    assert f"{wheel.name} is from an earlier build" in app.build(ok=False).output
+    assert list(app.root.glob("dist/**/*.whl")) == [wheel.parent / ".earlier/1" / wheel.name]
+
+
+def test_an_sdist_that_would_move_the_package_is_refused(tmp_path):
+    app = App.standard(tmp_path / "project", layout="src/")
+    app.append("pyproject.toml", '[tool.hatch.build]\npackages = ["src/my_app"]\n')
+    assert "No wheel could be built from the files of the sdist" in app.failure("-t", "sdist")
 
 
 @pytest.mark.parametrize(
