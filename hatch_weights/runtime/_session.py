@@ -8,7 +8,6 @@ from __future__ import annotations
 import os
 import sys
 import weakref
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -247,9 +246,7 @@ def _finish(request: Request, session: Session) -> None:
     if request.mode == "prepared":
         request = request._replace(mode="auto")
     if target.path or request.is_memory_low:  # Otherwise this would only keep the model's bytes.
-        # A strong reference to the session would keep its memory until a garbage collection.
-        arguments = request, weakref.ref(session), _arguments_of(session)
-        session._create_inference_session = partial(_reopen, *arguments)
+        session._create_inference_session = _Reopener(request, session)
     if request.is_memory_low:
         give_back_after_runs(request.ort, session)
 
@@ -258,27 +255,33 @@ def _arguments_of(session: Session) -> tuple[object, ...]:
     return session._model_path, session._model_bytes, session._sess_options_initial
 
 
-def _reopen(
-    request: Request,
-    reference: Callable[[], Any],
-    arguments: tuple[object, ...],
-    providers: Any,
-    provider_options: Any,
-    *more: object,
-) -> None:
-    session = reference()
-    create = partial(type(session)._create_inference_session, session)
+class _Reopener:
+    """Takes the place of one session's `_create_inference_session`."""
 
-    def construct(model: Any, options: Any) -> Any:
-        is_bytes = isinstance(model, bytes)
-        session._model_path = None if is_bytes else os.fspath(model)
-        session._model_bytes, session._sess_options = model if is_bytes else None, options
-        create(providers, provider_options, *more)
-        return session
+    def __init__(self, request: Request, session: Session) -> None:
+        self._request, self._arguments = request, _arguments_of(session)
+        # A strong reference to the session would keep its memory until a garbage collection.
+        self._session = weakref.ref(session)
 
-    if any(more) or _arguments_of(session) != arguments:  # `__init__` was called a second time.
-        del session._create_inference_session
-        create(providers, provider_options, *more)
-    else:
-        request = request._replace(providers=providers, provider_options=provider_options)
-        open_session(request, construct)
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """A subclass may pickle all its attributes. The copy gets onnxruntime's own method."""
+        session: Session = self._session()
+        return partial, (type(session)._create_inference_session, session)
+
+    def __call__(self, providers: Any, provider_options: Any, *more: object) -> None:
+        session: Session = self._session()
+        create = partial(type(session)._create_inference_session, session)
+
+        def construct(model: Any, options: Any) -> Any:
+            is_bytes = isinstance(model, bytes)
+            session._model_path = None if is_bytes else os.fspath(model)
+            session._model_bytes, session._sess_options = model if is_bytes else None, options
+            create(providers, provider_options, *more)
+            return session
+
+        if any(more) or _arguments_of(session) != self._arguments:  # `__init__` was called again.
+            del session._create_inference_session
+            create(providers, provider_options, *more)
+        else:
+            request = self._request._replace(providers=providers, provider_options=provider_options)
+            open_session(request, construct)

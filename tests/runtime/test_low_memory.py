@@ -178,6 +178,28 @@ def test_any_subclass_opens_pickles_and_is_freed_at_once(loader, tmp_path):
         gc.enable()
 
 
+class KeepsItsAttributes(onnxruntime.InferenceSession):
+    """Pickles its path, and every attribute that is not onnxruntime's."""
+
+    onnxruntimes_own = ()
+
+    def __getstate__(self):
+        kept = {key: value for key, value in vars(self).items() if key not in self.onnxruntimes_own}
+        return kept, self._model_path
+
+    def __setstate__(self, state):
+        vars(self).update(state[0])
+        self.__init__(state[1])
+
+
+def test_a_subclass_may_pickle_the_attributes_that_it_does_not_know(loader, tmp_path):
+    path = models.save(WIDE, tmp_path / "m.onnx")
+    KeepsItsAttributes.onnxruntimes_own = set(vars(onnxruntime.InferenceSession(path)))
+    with loader.share(memory="low"):
+        pickled = pickle.dumps(KeepsItsAttributes(path))
+    assert models.run(pickle.loads(pickled)) == models.run(path)
+
+
 def test_run_async_gives_the_callback_its_answers(loader, tmp_path):
     options, done, results = onnxruntime.SessionOptions(), threading.Event(), []
     options.intra_op_num_threads = 2
