@@ -100,9 +100,24 @@ def sdist_fates(
         for blob in model.weights
     }
     wheels = {model.config.wheel: model.config for model in models if model.config.wheel}
+    # A graph with data files is left out of these, since another model may have the same graph.
+    originals = {
+        blob: model.config
+        for model in models
+        if model.config.wheel
+        for graph in model.graphs.values()
+        for blob in graph.data_files.values() or [graph.file]
+    }
+
+    def owner_of_copy(path: Path) -> ModelConfig | None:
+        if not originals or path_key(path) in needed_keys or not path.is_file():
+            return None
+        file = SourceFile.at(path)
+        alike = (blob for blob in originals if blob.size and have_same_bytes(file, blob))
+        return next(map(originals.get, alike), None)
 
     def fate_of(name: str, path: Path) -> Fate:
-        owner = weights.get(identity_of(path))
+        owner = weights.get(identity_of(path)) or owner_of_copy(path)
         if path.suffix == ".whl":  # A model wheel may have been built into any folder.
             owner = wheels.get(project_name(path.name.partition("-")[0]))
         if name in carried:

@@ -163,3 +163,20 @@ def test_it_fails_if_the_wheel_force_includes_a_model_from_outside(forced, app):
     app.append("pyproject.toml", f'{table}\n"{forced}" = "my_app/{forced[3:]}"')
     assert "from outside the project" in app.failure("-t", "sdist")
     app.wheel()
+
+
+def test_a_copy_of_a_model_wheels_weights_is_not_in_it(app, tmp_path):
+    inline = models.save(models.mlp(20, 20, seed=7), app.root / "models/a.onnx")
+    models.save_external(models.mlp(20, 20, seed=8), app.root / "b/m.onnx")
+    models.save_external(models.mlp(20, 20, seed=9), app.root / "tuned/m.onnx")
+    assert (app.root / "tuned/m.onnx").read_bytes() == (app.root / "b/m.onnx").read_bytes()
+    for copy, original in {"a": inline, "b": app.root / "b/weights.bin"}.items():
+        models.save(original.read_bytes(), app.root / "backup" / copy)
+    app.write(
+        "models.yaml",
+        "models: {a: {source: models/a.onnx, wheel: my-app-a}, b: {source: b, wheel: my-app-b}}",
+    )
+    app.sdist()
+    root = app.from_sdist(tmp_path / "again").root
+    assert list(root.glob("backup/*")) == []
+    assert sorted(path.name for path in root.glob("tuned/*")) == ["m.onnx", "weights.bin"]
