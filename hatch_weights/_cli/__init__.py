@@ -158,7 +158,7 @@ def _parser() -> argparse.ArgumentParser:
 
     convert = command("convert", "convert one model to page-aligned external data")
     convert.path("source", "SOURCE", "a model or a folder of models")
-    convert.path("destination", "DESTINATION", "the new model or folder")
+    convert.value("destination", "DESTINATION", str, "the new model or folder")
     summary = "keep smaller tensors in the graph"
     for each in (convert, inspect):
         each.value("--min-tensor-size", "SIZE", values.size, summary, "1KiB")

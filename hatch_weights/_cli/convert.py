@@ -16,8 +16,10 @@ def run(arguments: Namespace) -> Outcome:
     """Convert one file or a whole folder."""
     settings = LayoutSettings(arguments.min_tensor_size, arguments.alignment, arguments.shard_size)
     if arguments.source.is_dir():
-        return _convert_folder(arguments.source, arguments.destination, settings)
-    report = convert(arguments.source, arguments.destination, settings, quiet=False)
+        return _convert_folder(arguments.source, Path(arguments.destination), settings)
+    if not os.path.basename(arguments.destination):  # A Path would lose the slash at its end.
+        raise WeightsError(f"{arguments.destination} is a folder. Name the .onnx file to write.")
+    report = convert(arguments.source, Path(arguments.destination), settings, quiet=False)
     return Outcome([str(report)], asdict(report))
 
 

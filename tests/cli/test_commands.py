@@ -39,6 +39,7 @@ def test_convert(cli, tmp_path):
     assert report.files == ["b.onnx", "b.onnx.data", "b.onnx.data.1"]
     assert models.meaning(tmp_path / "b.onnx") == models.meaning(source)
     assert "would overwrite" in cli("convert", "a.onnx", "a.onnx", status=1)
+    assert "new/ is a folder" in cli("convert", "a.onnx", "new/", status=1)
     assert "no.onnx does not exist" in cli("convert", "no.onnx", "b.onnx", "--json", status=1).error
 
 
