@@ -10,6 +10,7 @@ from .._archive.reading import REBUILD, WheelFile
 from .._config.model import Config, Policy
 from .._config.names import project_name
 from .._convert.scan import scan
+from .._release.pins import is_published, pinned_version
 from ..runtime._shared import manifest
 from ..runtime._shared.errors import WeightsError
 from . import integrity, licenses, rules
@@ -133,8 +134,8 @@ def pin_problems(
     """
     wanted, download = f"{pin['name']}=={pin['version']}", pin.get("download")
     required = app.metadata.requirements if app.metadata else ()
-    is_required = any(item.replace(" ", "").partition(";")[0] == wanted for item in required)
-    if not is_required and (pin["extra"] or not download):
+    versions = [pinned_version(item) for item in required if project_name(item) == pin["name"]]
+    if pin["version"] not in versions and is_published(pin):
         yield f"Its models need {wanted}, which its METADATA lacks. {REBUILD}"
     path = wheel_for(pin, others)
     if path and download and others[path].manifest_sha256 != download["manifest_sha256"]:

@@ -8,7 +8,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from email.parser import BytesHeaderParser
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -121,7 +120,7 @@ def pin_changes(
     `uv lock` resolves every extra, and a wheel that the app downloads is on no index. So the
     project's own pyproject.toml never pins such a wheel.
     """
-    required = _published(pins) if in_sdist else [pin for pin in pins if "download" not in pin]
+    required = [pin for pin in pins if (is_published(pin) if in_sdist else "download" not in pin)]
     versions = {pin["name"]: pin["version"] for pin in pins}
     missing = dict.fromkeys((pin["extra"], pin["name"]) for pin in required)
     needed = _through_extras(declared, required)
@@ -176,11 +175,11 @@ def apply_changes(pyproject: dict[str, Any], changes: Iterable[PinChange]) -> No
 
 
 def check_declared_pins(
-    project: Project, pins: Sequence[WheelPin], built_metadata: bytes | None = None
+    project: Project, pins: Sequence[WheelPin], built_requirements: Iterable[str] | None = None
 ) -> list[str]:
     """Refuse a build whose pyproject.toml pins an earlier model. Returns warnings of missing pins.
 
-    `built_metadata` is the backend's METADATA, which has the dynamic requirements too.
+    `built_requirements` are those in the backend's METADATA, which has the dynamic ones too.
     """
     if not pins or project.folder.is_sdist:
         return []
@@ -189,10 +188,10 @@ def check_declared_pins(
         return []  # uv does not run `repair`, so no pin could give it the models.
     changes = pin_changes(declared_requirements(pyproject), pins)
     changes = [change for change in changes if not is_dynamic(pyproject, change.extra)]
-    if built_metadata is not None:
+    if built_requirements is not None:
         built: dict[str | None, list[str]] = defaultdict(list)
-        for item in BytesHeaderParser().parsebytes(built_metadata).get_all("Requires-Dist", []):
-            built[_extra_of(str(item))].append(str(item))
+        for item in built_requirements:
+            built[_extra_of(item)].append(item)
         changes += [c for c in pin_changes(built, pins) if c.new and is_dynamic(pyproject, c.extra)]
     if stale := [
         f"{FILE}: {change.place} has the stale pin {change.old}, so uv would install an earlier "
@@ -230,7 +229,7 @@ def with_pins(project: Project, metadata: bytes, pins: Sequence[WheelPin]) -> by
     declared = declared_requirements(parse_toml(read_pyproject(project.folder.root), FILE))
     versions = {pin["name"]: pin["version"] for pin in pins}
     needed: dict[tuple[str | None, str], list[str]] = {
-        place: [] for place in _through_extras(declared, _published(pins))
+        place: [] for place in _through_extras(declared, list(filter(is_published, pins)))
     }
     newline = b"\r\n" if metadata.partition(b"\n")[0].endswith(b"\r") else b"\n"
     header, gap, body = metadata.partition(newline * 2)
@@ -252,9 +251,9 @@ def with_pins(project: Project, metadata: bytes, pins: Sequence[WheelPin]) -> by
     return newline.join(lines) + (gap or newline) + body
 
 
-def _published(pins: Iterable[WheelPin]) -> list[WheelPin]:
-    """The pins in an artifact. A wheel that the app downloads is required only by an extra."""
-    return [pin for pin in pins if pin["extra"] or "download" not in pin]
+def is_published(pin: WheelPin) -> bool:
+    """Whether artifacts have this pin. A wheel that is downloaded is required only by an extra."""
+    return bool(pin["extra"]) or "download" not in pin
 
 
 def _repinned(text: str, version: str) -> str:

@@ -64,7 +64,7 @@ def build_release(
             warnings += rules.check_size(config, file_name, draft.size, name)
         pins = pins_of(config, entries)
         if app and base:
-            warnings += check_declared_pins(project, pins, app.metadata.text)
+            warnings += check_declared_pins(project, pins, app.metadata.requirements)
             draft = drafts[target.name] = cleanup.enter_context(Draft(folder))
             _write_app_wheel(project, app, entries, base, draft.file, target.name)
             warnings += rules.check_size(config, target.name, draft.size)
