@@ -6,6 +6,7 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path, PurePosixPath
 
+from . import _download
 from ._files import Listing, ModelFiles
 from ._shared import manifest
 from ._shared.disk import below
@@ -125,8 +126,6 @@ def _model_wheel(model: str, pin: manifest.WheelPin, may_download: bool) -> tupl
             return store, _reinstall(package)
         installed = installed or version
     if "download" in pin:
-        from . import _download
-
         entry = _download.fetch(model, pin) if may_download else _download.find(pin["download"])
         if not entry:
             raise NotDownloadedError(f"Model {model!r} is not downloaded yet.")

@@ -1,4 +1,4 @@
-"""Find the entry that has a graph prepared, or build it, and open a session on it.
+"""Find the entry that has a graph prepared, or build it.
 
 The graphs of a model are prepared together, so that they store their common weights once. Each is
 found by its own bytes and its data's, whatever its name and however it is reached.
