@@ -76,8 +76,8 @@ class WeightsBuildHook(BuildHookInterface):  # type: ignore[type-arg]
 
         from .._archive.atomic import set_aside
 
-        # This goes for a failed sdist too, since `hatch build` then never reaches the wheel.
-        own = tuple(f"{tag}.whl" for tag in sys_tags())
+        # After a failed sdist they all stay, since the hook cannot tell if a wheel was asked for.
+        own = tuple(f"{tag}.whl" for tag in sys_tags() if self.target_name == "wheel")
         project = self.build_config.builder.artifact_project_id
         for path in sorted(Path(self.directory).glob(f"{project}-*.whl")):
             if path.name.endswith(own):

@@ -63,11 +63,11 @@ def test_an_sdist_that_ends_in_a_zip_is_not_taken_for_one(app, tmp_path):
     assert (again.root / "voices.npz").read_bytes() == (app.root / "voices.npz").read_bytes()
 
 
-def test_a_build_that_fails_at_the_sdist_sets_the_earlier_wheel_aside(app):
+def test_a_failed_sdist_names_the_earlier_wheel_and_leaves_it(app):
     wheel = app.wheel()
     (app.root / "models/big.onnx").unlink()
-    assert f"{wheel.name} is from an earlier build" in app.build(ok=False).output
-    assert list(app.root.glob("dist/**/*.whl")) == [wheel.parent / ".earlier/1" / wheel.name]
+    assert f"{wheel.name} is from an earlier build" in app.build("-t", "sdist", ok=False).output
+    assert wheel.exists()
 
 
 def test_an_sdist_that_would_move_the_package_is_refused(tmp_path):
