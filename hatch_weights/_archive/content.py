@@ -70,11 +70,14 @@ class SourceFile:
             raise WeightsError(f"{name} is {kind}, not a regular file. Name the file itself.")
         return cls(path, name, status.st_size, status.st_mtime_ns, identity_of(path))
 
-    def open(self) -> IO[bytes]:
+    def open_as_it_is_now(self) -> IO[bytes]:
         try:
-            stream = self.path.open("rb")
+            return self.path.open("rb")
         except OSError as error:
             raise _unreadable(self.name, error) from None
+
+    def open(self) -> IO[bytes]:
+        stream = self.open_as_it_is_now()
         try:
             _require_unchanged(self, stream)
         except WeightsError:

@@ -56,7 +56,7 @@ class WheelFile(ExitStack):
     @classmethod
     def at(cls, path: Path) -> WheelFile:
         with ExitStack() as closing:
-            wheel = cls(closing.enter_context(SourceFile.at(path).open()), str(path))
+            wheel = cls(closing.enter_context(SourceFile.at(path).open_as_it_is_now()), str(path))
             wheel.push(closing.pop_all())
         return wheel
 

@@ -108,9 +108,10 @@ def test_hooks_only_checks_the_models_and_writes_nothing(app):
 @pytest.mark.windows
 def test_two_builds_at_once_both_succeed(app):
     add_hook(app, "import time; time.sleep(0.2)")
+    (app.root / "dist").mkdir()  # Two Hatchlings that both make this folder can collide.
     with ThreadPoolExecutor(2) as pool:
         outputs = list(pool.map(lambda _: app.build("-t", "wheel", ok=None), range(6)))
-    assert not any("Traceback" in done.output for done in outputs)
+    assert [done.output for done in outputs if "Traceback" in done.output] == []
     # Windows cannot replace a wheel that the other build has open, and says so.
     assert sys.platform == "win32" or not any(done.returncode for done in outputs)
     assert "my_app/_weights/big/big.onnx.data" in members(app.artifact("*"))
