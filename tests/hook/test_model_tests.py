@@ -104,14 +104,15 @@ def test_check_runs_a_model_wheel_that_is_alone(app, cli):
 
 @needs.signals
 def test_a_stopped_build_leaves_no_model_in_the_temporary_folder():
-    code = "from hatch_weights._measure.scratch import scratch_folder\n"
-    code += "with scratch_folder() as folder: print(folder, flush=True), input()"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", code], **pipes) as build:
+    # It sleeps in short steps, since Python misses a signal that comes just before a long wait.
+    code = "import time; from hatch_weights._measure.scratch import scratch_folder\n"
+    code += "with scratch_folder() as folder:\n"
+    code += "    print(folder, flush=True), [time.sleep(0.05) for _ in range(1000)]"
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True) as build:
         folder = Path(build.stdout.readline().strip())
         (folder / "model.onnx").touch()
         build.terminate()
-        build.wait()
+        assert build.wait() == 143
     assert not folder.exists()
 
 

@@ -217,6 +217,7 @@ def test_a_downloaded_model_is_required_only_through_its_extra(has_extra, app, t
         assert ["extra ==" in line for line in lines] == [True] * has_extra
     pyproject = tomlkit.parse((again.root / "pyproject.toml").read_bytes())
     assert pyproject["project"]["dependencies"] == ["numpy", "onnxruntime"]
+    pytest.importorskip("twine")
     call(sys.executable, "-m", "twine", "check", "--strict", own, app.artifact("*.tar.gz"))
 
 

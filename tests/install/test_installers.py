@@ -12,7 +12,7 @@ def wheel(request, app):
 
 
 def test_pip_into_read_only_site_packages(wheel, venv):
-    venv.pip("--no-index", wheel)
+    venv.pip("--no-index", "--no-deps", wheel)
     (package,) = venv.root.glob("lib/*/site-packages/my_app")
     for path in (package, *package.rglob("*")):
         path.chmod(0o555)

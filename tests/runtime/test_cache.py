@@ -26,7 +26,10 @@ ON_PREPARING = """
 import os, shutil, signal, sys, time
 def on_preparing(action):
     actions = [action]
-    sys.addaudithook(lambda event, _: event == "subprocess.Popen" and actions and actions.pop()())
+    def hook(event, about):  # On Windows, importing onnxruntime starts another program.
+        if event == "subprocess.Popen" and sys.executable in str(about[1]) and actions:
+            actions.pop()()
+    sys.addaudithook(hook)
 """
 
 
