@@ -318,6 +318,17 @@ def test_a_cache_that_another_user_made_is_not_trusted(is_filled, site, monkeypa
         loader.load("big").session("prepared")
 
 
+def test_a_model_is_prepared_although_uv_links_it_into_another_venv_meanwhile(site, tmp_path):
+    code = """
+        from my_app._weights import load
+        on_preparing(lambda: os.link(load("big").files["big.onnx.data"], sys.argv[1]))
+        load("big").session("prepared")
+    """
+    site.python(ON_PREPARING + textwrap.dedent(code), tmp_path / "link")
+    assert (tmp_path / "link").stat().st_nlink == 2
+    assert len(site.cached()) == 1
+
+
 def test_a_model_that_cannot_be_prepared_is_not_tried_at_every_start(install, cache):
     proto = models.mlp(64, 64)
     proto.opset_import.add(domain="absent", version=1)

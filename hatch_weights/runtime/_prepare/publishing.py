@@ -7,7 +7,7 @@ from .. import _entry
 from .._files import ModelFiles, ReplacedError
 from .._prepared import Preparation
 from .._shared import cache, onnx
-from .._shared.disk import free_space, is_in_memory
+from .._shared.disk import free_space, is_in_memory, remove_folder
 from .._shared.errors import LOADER, CacheUnavailableError, WeightsError
 from .._shared.manifest import FileEntry, fingerprint
 from .._tensors import tensor_index
@@ -15,6 +15,7 @@ from .steps import prepare_graphs
 
 _ATTEMPT = "attempt"  # This file stays in the draft of a process that is killed.
 _MOST_KILLED = 2
+_MOST_PASSES = 3
 _HOUR = 60 * 60
 
 
@@ -62,17 +63,23 @@ def _fill(preparation: Preparation, folder: Path) -> tuple[dict[str, FileEntry],
     model, options = preparation.model, preparation.options
     # The key in this name keeps it apart from the names of the model's own files.
     data_name = f"prepared-{preparation.key[-8:]}.data"
-    before = model.confirm(model.weights)
-    try:
-        files, outcomes = prepare_graphs(preparation, folder, data_name)
-    except Exception as error:
-        model.confirm(model.weights)
-        if isinstance(error, OSError | WeightsError | MemoryError):
-            raise
-        # No model may cost the app more than a fallback.
-        raise CacheUnavailableError(f"What onnxruntime saved is not usable: {error!r}.") from error
-    # An equal hash afterwards is not enough: another version may have been there in between.
-    if model.confirm(model.weights) != before:
+    for _ in range(_MOST_PASSES):
+        before = model.confirm(model.weights)
+        try:
+            files, outcomes = prepare_graphs(preparation, folder, data_name)
+        except Exception as error:
+            model.confirm(model.weights)
+            if isinstance(error, OSError | WeightsError | MemoryError):
+                raise
+            # No model may cost the app more than a fallback.
+            problem = f"What onnxruntime saved is not usable: {error!r}."
+            raise CacheUnavailableError(problem) from error
+        if model.confirm(model.weights) == before:
+            break
+        # The files have their hashes, but were touched. uv does that when it links them into
+        # another venv. Another version may also have been there in between, so start again.
+        remove_folder(folder, ignore_errors=True)
+    else:
         raise CacheUnavailableError(str(ReplacedError(model.name)))
     return files, {
         "settings": preparation.settings,
