@@ -80,9 +80,11 @@ def pinned_versions(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _isolated(monkeypatch, tmp_path, pinned_versions):
+def _isolated(monkeypatch, tmp_path, tmp_path_factory, pinned_versions):
     for name, value in pinned_versions.items():
         monkeypatch.setenv(name, value)
+    # pip remembers the wheel of an sdist by its path, which an earlier run may have used too.
+    monkeypatch.setenv("PIP_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "pip"))
     monkeypatch.setenv("HATCH_DATA_DIR", str(tmp_path / "hatch"))
     monkeypatch.setenv("PATH", os.pathsep.join([os.environ["PATH"], str(BASE_SCRIPTS)]))
     monkeypatch.setenv("UV_PYTHON_DOWNLOADS", "never")
