@@ -34,6 +34,14 @@ def read_all(blob: Blob) -> bytes:
         return stream.read()
 
 
+def digest_of(chunks: Iterable[bytes], algorithm: str = "sha256") -> bytes:
+    """The hash of bytes that arrive in chunks."""
+    hasher = hashlib.new(algorithm, usedforsecurity=False)
+    for chunk in chunks:
+        hasher.update(chunk)
+    return hasher.digest()
+
+
 def identity_of(path: Path) -> object:
     """A key that is equal for every hard or symbolic link to one file."""
     with suppress(OSError):
@@ -239,10 +247,7 @@ class Content:
         return self.hexdigest("sha256")
 
     def hexdigest(self, algorithm: str) -> str:
-        hasher = hashlib.new(algorithm, usedforsecurity=False)
-        for block in self.blocks():
-            hasher.update(block)
-        return hasher.hexdigest()
+        return digest_of(self.blocks(), algorithm).hex()
 
     def sample(self, count: int, size: int) -> list[bytes]:
         """`count` evenly spread stretches of `size` bytes, or everything if that is less."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import hashlib
 import io
 import re
 import shutil
@@ -21,7 +20,7 @@ from typing import IO, Any, NamedTuple
 from .._config.names import case_folded
 from ..runtime._shared.disk import data_offset
 from ..runtime._shared.errors import WeightsError, format_size
-from .content import BLOCK, Blob, Content, SourceFile
+from .content import BLOCK, Blob, Content, SourceFile, digest_of
 
 REBUILD = "Build the wheel again."
 SBOM = "sboms/hatch-weights.cdx.json"  # From the .dist-info folder, as PEP 770 asks.
@@ -80,10 +79,7 @@ class WheelFile(ExitStack):
     def digest(self, member: str, algorithm: str = "sha256") -> bytes:
         """A member's hash, which is computed only once."""
         if (member, algorithm) not in self._digests:
-            hasher = hashlib.new(algorithm)
-            for block in self._blocks(member):
-                hasher.update(block)
-            self._digests[member, algorithm] = hasher.digest()
+            self._digests[member, algorithm] = digest_of(self._blocks(member), algorithm)
         return self._digests[member, algorithm]
 
     def packed_blocks(self, info: zipfile.ZipInfo) -> Iterator[bytes]:

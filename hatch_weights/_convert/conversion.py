@@ -1,11 +1,10 @@
 """Plan a conversion: every byte of the output is decided here, and none is written."""
 
-import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
 
-from .._archive.content import Content, Extent, Piece, PieceReader, Zeros, size_of
+from .._archive.content import Content, Extent, Piece, PieceReader, Zeros, digest_of, size_of
 from .._config.alignment import LARGE_ALIGNMENT, LARGE_TENSOR, LayoutSettings
 from ..runtime._shared.errors import WeightsError, format_size
 from ..runtime._shared.onnx import RAW_DATA, external_fields
@@ -171,14 +170,6 @@ def _identities(pieces: Collection[Piece]) -> list[Hashable]:
         # Many tensors may share one range of the source, which is then read only once.
         digests = {piece: digest_of(reader.chunks(piece)) for piece in dict.fromkeys(alike)}
     return [digests.get(piece, head) for piece, head in zip(pieces, heads, strict=True)]
-
-
-def digest_of(chunks: Iterable[bytes]) -> bytes:
-    """The SHA-256 by which identical tensors are recognized."""
-    hasher = hashlib.sha256()
-    for chunk in chunks:
-        hasher.update(chunk)
-    return hasher.digest()
 
 
 def reference_fields(reference: Reference, size: int) -> bytes:

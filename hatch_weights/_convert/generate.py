@@ -11,12 +11,12 @@ import numpy as np
 import onnx
 from numpy.typing import ArrayLike, NDArray
 
-from .._archive.content import BLOCK, MemoryBlob, PieceReader
+from .._archive.content import BLOCK, MemoryBlob, PieceReader, digest_of
 from .._config.alignment import LayoutSettings
 from ..runtime._shared.errors import WeightsError
 from ..runtime._shared.onnx import DATA_TYPES, STRING
 from . import placement
-from .conversion import Allocator, Report, digest_of, make_report, reference_fields, rewrite
+from .conversion import Allocator, Report, make_report, reference_fields, rewrite
 from .output import staged_output
 from .placement import Placement, bytes_by_reason, inline_bytes
 from .scan import scan
